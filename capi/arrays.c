@@ -1,0 +1,129 @@
+#include "capi/arrays.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "capi/error.h"
+#include "capi/runtime.h"
+
+rt_label_text rt_describe(rt_label label) {
+    rt_label_text out;
+    if (label.name)
+        (void)snprintf(out.text, sizeof out.text, "the %s of '%.200s'", label.role, label.name);
+    else
+        (void)snprintf(out.text, sizeof out.text, "%s %" PRIu64, label.role, label.index);
+    return out;
+}
+
+rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, rt_label label) {
+    const uint64_t most_elements = UINT64_C(1) << 48;
+    if (!array->data)
+        return RT_OK;
+    if (array->dtype != RT_FLOAT32 && array->dtype != RT_FLOAT64)
+        return RT_REFUSE("%s must be float32 or float64", rt_describe(label).text);
+    if (array->size != size)
+        return RT_REFUSE("%s has %" PRIu64 " elements, not %" PRIu64, rt_describe(label).text,
+                         array->size, size);
+    if (size > most_elements)
+        return RT_REFUSE("%s has more than 2^48 elements", rt_describe(label).text);
+    if (size == 0)
+        return RT_OK;
+    if ((uintptr_t)array->data & (rt_dtype_size(array->dtype) - 1))
+        return RT_REFUSE("%s is not aligned to its element size", rt_describe(label).text);
+    if (!queue->backend->can_reach(queue->context, array->data))
+        return RT_REFUSE("%s is not in the memory of %s:%" PRId32, rt_describe(label).text,
+                         rt_backend_name(queue->device.backend), queue->device.index);
+    return RT_OK;
+}
+
+rt_region rt_region_of(const rt_array *array, bool written, rt_label label) {
+    const uintptr_t begin = (uintptr_t)array->data;
+    const uint64_t bytes = array->data ? array->size * rt_dtype_size(array->dtype) : 0;
+    return (rt_region){begin, begin + bytes, written, label};
+}
+
+static int by_address(const void *left, const void *right) {
+    const rt_region *a = left, *b = right;
+    return (a->begin > b->begin) - (a->begin < b->begin);
+}
+
+rt_status rt_check_overlap(rt_region *regions, uint64_t count) {
+    qsort(regions, count, sizeof *regions, by_address);
+    /* Whatever overlaps a region before it overlaps the one that reaches furthest. If that one is
+     * only read, it has already met any written one that reaches as far as this. */
+    const rt_region *furthest = NULL;
+    for (const rt_region *region = regions; region < regions + count; region++) {
+        if (region->begin == region->end)
+            continue;
+        if (furthest && region->begin < furthest->end && (region->written || furthest->written))
+            return RT_REFUSE("%s and %s share memory", rt_describe(furthest->label).text,
+                             rt_describe(region->label).text);
+        if (!furthest || region->end > furthest->end)
+            furthest = region;
+    }
+    return RT_OK;
+}
+
+double rt_overflow_threshold(rt_dtype type) {
+    return type == RT_FLOAT32 ? 0x1.ffffffp127 : INFINITY;
+}
+
+enum { BLOCK_SIZE = 2048 };
+
+typedef union host_block {
+    float narrow[BLOCK_SIZE];
+    double wide[BLOCK_SIZE];
+} host_block;
+
+static rt_status fetch(rt_queue *queue, rt_array part, host_block *block) {
+    return rt_queue_copy(queue, block, part.data, part.size * rt_dtype_size(part.dtype));
+}
+
+static double element_of(const host_block *block, rt_dtype type, uint64_t index) {
+    return type == RT_FLOAT32 ? block->narrow[index] : block->wide[index];
+}
+
+rt_status rt_read_element(rt_queue *queue, const rt_array *array, uint64_t index, double *element) {
+    host_block block;
+    RT_TRY(fetch(queue, rt_slice(array, index, 1), &block));
+    *element = element_of(&block, array->dtype, 0);
+    return RT_OK;
+}
+
+rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
+                                 bool nonnegative, rt_label label, rt_status status) {
+    const double threshold = rt_overflow_threshold(type);
+    /* Halving on the device spares fetching the whole array. */
+    uint64_t begin = 0, size = array->size;
+    while (size > BLOCK_SIZE) {
+        const rt_array half = rt_slice(array, begin, size / 2);
+        rt_extent extent;
+        rt_queue_push_measurement(queue, &half,
+                                  nonnegative ? RT_MEASURE_NONNEGATIVE : RT_MEASURE_LARGEST, 0);
+        RT_TRY(rt_queue_measure(queue, 1, &extent, 1));
+        begin += extent.largest < threshold ? half.size : 0;
+        size = extent.largest < threshold ? size - half.size : half.size;
+    }
+    host_block block;
+    RT_TRY(fetch(queue, rt_slice(array, begin, size), &block));
+    for (uint64_t i = 0; i < size; i++) {
+        const double x = element_of(&block, array->dtype, i);
+        if (!(fabs(x) < threshold) || (nonnegative && x < 0))
+            return RT_FAIL(status, "element %" PRIu64 " of %s is %.9g%s", begin + i,
+                           rt_describe(label).text, isnan(x) ? NAN : x,
+                           !isfinite(x)          ? ""
+                           : fabs(x) < threshold ? ", but cannot be negative"
+                                                 : ", which does not fit float32");
+    }
+    return RT_FAIL(status, "%s changed while it was being checked", rt_describe(label).text);
+}
+
+rt_status rt_zero_arrays(rt_queue *queue, const rt_array *arrays, uint64_t count) {
+    for (const rt_array *array = arrays; array < arrays + count; array++)
+        if (array->data)
+            rt_queue_push(queue, &(rt_span){.operands[RT_VALUE] = array->data,
+                                            .size = array->size,
+                                            .value_type = (uint8_t)array->dtype});
+    return rt_queue_apply(queue, RT_FORMULA_BLEND, &(rt_constants){0}, 1);
+}

@@ -1,0 +1,56 @@
+/* Checks on callers' arrays, and the messages that name what is wrong with them. */
+#ifndef RT_ARRAYS_H
+#define RT_ARRAYS_H
+
+#include "capi/queue.h"
+
+/* What to call an array: "the gradient of 'bias'", or "gradient 3" if it has no name. */
+typedef struct rt_label {
+    const char *role;
+    const char *name;
+    uint64_t index;
+} rt_label;
+
+typedef struct rt_label_text {
+    char text[256];
+} rt_label_text;
+
+rt_label_text rt_describe(rt_label label);
+
+static inline rt_array rt_slice(const rt_array *array, uint64_t begin, uint64_t size) {
+    char *data = array->data;
+    return (rt_array){data ? data + begin * rt_dtype_size(array->dtype) : NULL, size, array->dtype};
+}
+
+static inline bool rt_same_array(const rt_array *a, const rt_array *b) {
+    return a->data == b->data && a->size == b->size && a->dtype == b->dtype;
+}
+
+/* Passes an absent array, or an aligned one of `size` floats that the queue's device can reach. */
+rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, rt_label label);
+
+typedef struct rt_region {
+    uintptr_t begin, end;
+    bool written;
+    rt_label label;
+} rt_region;
+
+rt_region rt_region_of(const rt_array *array, bool written, rt_label label);
+
+/* Refuses a written region that overlaps any other. Reorders the regions. */
+rt_status rt_check_overlap(rt_region *regions, uint64_t count);
+
+/* The least magnitude that rounds to infinity. */
+double rt_overflow_threshold(rt_dtype type);
+
+/* Fails with `status`, naming the first element that is not finite in `type` or, if `nonnegative`,
+ * is below zero. */
+rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
+                                 bool nonnegative, rt_label label, rt_status status);
+
+rt_status rt_read_element(rt_queue *queue, const rt_array *array, uint64_t index, double *element);
+
+/* Zeroes the arrays that are present. */
+rt_status rt_zero_arrays(rt_queue *queue, const rt_array *arrays, uint64_t count);
+
+#endif

@@ -1,0 +1,28 @@
+#include "capi/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+static _Thread_local char message[768];
+
+void rt_set_error(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+}
+
+const char *rt_last_error(void) { return message; }
+
+const char *rt_status_string(rt_status status) {
+    switch (status) {
+    case RT_OK: return "success";
+    case RT_ERROR_INVALID_ARGUMENT: return "invalid argument";
+    case RT_ERROR_NONFINITE: return "non-finite input";
+    case RT_ERROR_OVERFLOW: return "overflow";
+    case RT_ERROR_OUT_OF_MEMORY: return "out of memory";
+    case RT_ERROR_BACKEND_UNAVAILABLE: return "backend unavailable";
+    case RT_ERROR_DEVICE: return "device failure";
+    default: return "unknown status";
+    }
+}

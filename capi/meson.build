@@ -1,0 +1,57 @@
+header = files('rift.h')
+
+# All of the library but a CUDA backend, which the tests also supply in emulation.
+core = declare_dependency(
+  sources: files(
+    'arrays.c',
+    'binding.c',
+    'error.c',
+    'gradients.c',
+    'norm.c',
+    'optimizer.c',
+    'options.c',
+    'parameters.c',
+    'proof.c',
+    'properties.c',
+    'queue.c',
+    'rules.c',
+    'runtime.c',
+    'state_export.c',
+    'state_keys.c',
+    'state_load.c',
+    'step.c',
+    'storage.c',
+    'structs.c',
+  ),
+  include_directories: root,
+  dependencies: [cpu_backend, system_dependencies],
+)
+
+if get_option('python')
+  python = import('python').find_installation(pure: false)
+  placement = {'install_dir': python.get_install_dir() / 'pyrift'}
+else
+  placement = {'version': meson.project_version(), 'soversion': '1'}
+endif
+
+librift = shared_library(
+  'rift',
+  dependencies: [core, cuda_backend],
+  gnu_symbol_visibility: 'hidden',
+  link_args: cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
+  link_language: 'c',
+  install: true,
+  kwargs: placement,
+)
+
+rift_dep = declare_dependency(link_with: librift, include_directories: '.')
+meson.override_dependency('rift', rift_dep)
+
+if not get_option('python')
+  install_headers(header)
+  import('pkgconfig').generate(
+    librift,
+    name: 'rift',
+    description: 'Optimizer steps that are all or nothing',
+  )
+endif

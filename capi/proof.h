@@ -1,0 +1,40 @@
+/* The proof that a step can be written in place, in float32, with no overflow and with underflow
+ * that is harmless. It is a few operations in double per tensor; docs/guarantee.md has the
+ * argument. Every test here is false for a NaN, which is what an unknown bound times zero gives. */
+#ifndef RT_PROOF_H
+#define RT_PROOF_H
+
+#include <float.h>
+#include <math.h>
+
+#include "capi/rules.h"
+
+/* Covers the roundings of one formula in float32. A bound that this inflates too far is measured
+ * afresh, so the slack cannot pile up. */
+static inline double rt_round_up(double bound) { return bound * (1 + 0x1p-20) + FLT_MIN; }
+
+static inline double rt_bound_first_moment(const rt_constants *k, double moment, double gradient) {
+    return rt_round_up(k->first_keep * moment + fabs(k->first_gain) * gradient);
+}
+
+static inline double rt_bound_second_moment(const rt_constants *k, double moment, double gradient) {
+    return rt_round_up(k->second_keep * moment + k->second_gain * gradient * gradient);
+}
+
+static inline bool rt_fits_float(double bound) { return bound < 0x1p126; }
+
+static inline bool rt_square_fits_float(const rt_constants *k, double bound) {
+    return rt_fits_float(bound * k->root_headroom * k->root_headroom);
+}
+
+double rt_root_headroom(const rt_constants *k);
+
+/* The part of the proof that is the same for all tensors with these constants. */
+bool rt_constants_suit_float(const rt_constants *k);
+
+/* The rest, given the largest magnitudes of a tensor's gradient and, for coupled decay, its value.
+ * If it holds, `bounds` has advanced to the state after the step. */
+bool rt_prove_tensor(const rt_rule_row *rule, const rt_constants *k, unsigned uses, double gradient,
+                     double value, rt_bounds *bounds);
+
+#endif

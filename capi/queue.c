@@ -1,0 +1,194 @@
+#include "capi/queue.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "capi/error.h"
+#include "capi/runtime.h"
+
+/* Keeps the findings of a span from growing with its size. */
+enum { MOST_FINDINGS_PER_SPAN = 4096, TILE_ALIGNMENT = 1024 };
+
+rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome) {
+    if (outcome.status == RT_OK)
+        return RT_OK;
+    if (queue->write_in_flight) {
+        queue->write_lost |= queue->backend->finish(queue->context).status != RT_OK;
+        queue->write_in_flight = false;
+    }
+    return RT_FAIL(outcome.status, "%s:%" PRId32 ": %s%s", rt_backend_name(queue->device.backend),
+                   queue->device.index, outcome.reason,
+                   queue->write_lost ? "; the device failed after writing began" : "");
+}
+
+rt_status rt_queue_open(rt_queue *queue, rt_device device, void *stream) {
+    *queue = (rt_queue){.device = device};
+    RT_TRY(rt_find_backend(device.backend, &queue->backend));
+    RT_TRY(rt_queue_report(queue, queue->backend->open(device.index, &queue->context)));
+    queue->backend->set_stream(queue->context, stream);
+    return RT_OK;
+}
+
+void rt_queue_close(rt_queue *queue) {
+    if (queue->context)
+        queue->backend->close(queue->context);
+    free(queue->spans);
+}
+
+enum { SPARE_QUEUES = 8 };
+static rt_queue *_Atomic spares[RT_BACKEND_COUNT][SPARE_QUEUES];
+
+static rt_queue *swap_spare(rt_device device, rt_queue *queue) {
+    const uint32_t slot = (uint32_t)device.index % SPARE_QUEUES;
+    return atomic_exchange(&spares[device.backend][slot], queue);
+}
+
+static void discard(rt_queue *queue) {
+    if (queue)
+        rt_queue_close(queue);
+    free(queue);
+}
+
+rt_status rt_queue_borrow(rt_device device, void *stream, rt_queue **queue) {
+    const rt_backend_table *backend = NULL;
+    RT_TRY(rt_find_backend(device.backend, &backend));
+    *queue = swap_spare(device, NULL);
+    if (*queue && (*queue)->device.index == device.index && !(*queue)->write_lost) {
+        backend->set_stream((*queue)->context, stream);
+        return RT_OK;
+    }
+    discard(*queue);
+    *queue = malloc(sizeof **queue);
+    if (!*queue)
+        return RT_OUT_OF_MEMORY();
+    const rt_status status = rt_queue_open(*queue, device, stream);
+    if (status != RT_OK)
+        discard(*queue);
+    return status;
+}
+
+void rt_queue_return(rt_queue *queue) { discard(swap_spare(queue->device, queue)); }
+
+rt_status rt_stream_wait(rt_device device, void *stream, void *other) {
+    rt_queue *queue = NULL;
+    RT_TRY(rt_queue_borrow(device, stream, &queue));
+    const rt_status status =
+        rt_queue_report(queue, queue->backend->stream_wait(queue->context, other));
+    rt_queue_return(queue);
+    return status;
+}
+
+rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t bytes) {
+    RT_TRY(rt_queue_report(queue, queue->backend->copy(queue->context, to, from, bytes)));
+    queue->write_in_flight = false;
+    return RT_OK;
+}
+
+void rt_queue_push(rt_queue *queue, const rt_span *span) {
+    if (span->size == 0)
+        return;
+    if (queue->span_count == queue->span_capacity) {
+        const uint64_t capacity = 2 * queue->span_capacity + 32;
+        rt_span *larger = realloc(queue->spans, capacity * sizeof *larger);
+        if (!larger) {
+            queue->out_of_memory = true;
+            return;
+        }
+        queue->spans = larger;
+        queue->span_capacity = capacity;
+    }
+    queue->spans[queue->span_count++] = *span;
+}
+
+void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,
+                               uint64_t row) {
+    if (array->data)
+        rt_queue_push(queue, &(rt_span){.operands[RT_VALUE] = array->data,
+                                        .size = array->size,
+                                        .row = (uint32_t)row,
+                                        .measurement = (uint8_t)measurement,
+                                        .value_type = (uint8_t)array->dtype});
+}
+
+static uint64_t tile_count(const rt_span *span) {
+    return span->size <= span->tile_size ? 1 : (span->size - 1) / span->tile_size + 1;
+}
+
+/* Depends on the size alone, and with it the order in which a norm is summed. */
+static uint64_t finding_tile_size(const rt_backend_table *backend, uint64_t span_size) {
+    const uint64_t size =
+        (span_size / MOST_FINDINGS_PER_SPAN / TILE_ALIGNMENT + 1) * TILE_ALIGNMENT;
+    return size > backend->least_finding_tile_size ? size : backend->least_finding_tile_size;
+}
+
+static rt_status run(rt_queue *queue, rt_batch *batch) {
+    const bool out_of_memory = queue->out_of_memory, writes = batch->task == RT_TASK_APPLY;
+    batch->spans = queue->spans;
+    batch->span_count = queue->span_count;
+    queue->span_count = 0;
+    queue->out_of_memory = false;
+    if (out_of_memory)
+        return RT_OUT_OF_MEMORY();
+    if (batch->span_count == 0)
+        return RT_OK;
+
+    for (rt_span *span = queue->spans; span < queue->spans + batch->span_count; span++) {
+        span->tile_size = writes ? queue->backend->apply_tile_size
+                                 : finding_tile_size(queue->backend, span->size);
+        span->first_tile = batch->tile_count;
+        batch->tile_count += tile_count(span);
+        batch->element_count += span->size;
+    }
+    RT_TRY(rt_queue_report(queue, queue->backend->run(queue->context, batch)));
+    queue->write_in_flight = writes;
+    return RT_OK;
+}
+
+rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows,
+                           uint64_t row_count) {
+    const rt_constants constants = {.gradient_scale = square_scale};
+    rt_batch batch = {.task = RT_TASK_MEASURE, .constants = &constants, .constants_count = 1};
+    RT_TRY(run(queue, &batch));
+    memset(rows, 0, row_count * sizeof *rows);
+    const rt_finding *finding = batch.findings;
+    for (const rt_span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
+        rt_extent *row = &rows[span->row];
+        for (uint64_t left = tile_count(span); left > 0; left--, finding++) {
+            row->sum_of_squares += finding->extent.sum_of_squares;
+            if (finding->extent.largest > row->largest || isnan(finding->extent.largest))
+                row->largest = finding->extent.largest;
+        }
+    }
+    return RT_OK;
+}
+
+rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_constants *rows,
+                            uint64_t row_count, rt_misfit *misfit) {
+    rt_batch batch = {.task = RT_TASK_REHEARSE,
+                      .formula = formula,
+                      .constants = rows,
+                      .constants_count = row_count};
+    RT_TRY(run(queue, &batch));
+    *misfit = (rt_misfit){0};
+    const rt_finding *finding = batch.findings;
+    for (const rt_span *span = batch.spans; span < batch.spans + batch.span_count; span++)
+        for (uint64_t left = tile_count(span); left > 0; left--, finding++)
+            if (finding->misfit != RT_NO_MISFIT) {
+                const uint64_t element = finding->misfit / RT_OPERAND_COUNT;
+                misfit->value =
+                    (char *)span->operands[RT_VALUE] + element * rt_dtype_size(span->value_type);
+                misfit->operand = (int)(finding->misfit % RT_OPERAND_COUNT);
+                return RT_OK;
+            }
+    return RT_OK;
+}
+
+rt_status rt_queue_apply(rt_queue *queue, rt_formula formula, const rt_constants *rows,
+                         uint64_t row_count) {
+    return run(queue, &(rt_batch){.task = RT_TASK_APPLY,
+                                  .formula = formula,
+                                  .constants = rows,
+                                  .constants_count = row_count});
+}

@@ -1,0 +1,51 @@
+/* Gathers spans into a batch, runs it on one device and combines what its tiles found. All work
+ * reaches a backend through here. */
+#ifndef RT_QUEUE_H
+#define RT_QUEUE_H
+
+#include "kernels/backend.h"
+
+typedef struct rt_queue {
+    rt_device device;
+    const rt_backend_table *backend;
+    void *context;
+    rt_span *spans;
+    uint64_t span_count, span_capacity;
+    bool out_of_memory;   /* a push failed, which the next run reports */
+    bool write_in_flight; /* the latest write has not been seen to finish */
+    bool write_lost;      /* the device failed while one was in flight */
+} rt_queue;
+
+/* The first result of a rehearsal that does not fit its type. */
+typedef struct rt_misfit {
+    const void *value; /* the address of the element's value; NULL if all fit */
+    int operand;
+} rt_misfit;
+
+rt_status rt_queue_open(rt_queue *queue, rt_device device, void *stream);
+void rt_queue_close(rt_queue *queue);
+
+/* A queue for one call. The latest ones are kept, since opening one on a GPU takes milliseconds. */
+rt_status rt_queue_borrow(rt_device device, void *stream, rt_queue **queue);
+void rt_queue_return(rt_queue *queue);
+
+/* Turns the outcome of a call to the queue's backend into a status and a message. */
+rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome);
+
+rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t bytes);
+
+/* Adds a span to the next batch, which any of the three calls below runs and empties. */
+void rt_queue_push(rt_queue *queue, const rt_span *span);
+void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,
+                               uint64_t row);
+
+/* Sets each row to the extent of its spans, having multiplied float64 elements by `square_scale`
+ * before squaring them. */
+rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows,
+                           uint64_t row_count);
+rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_constants *rows,
+                            uint64_t row_count, rt_misfit *misfit);
+rt_status rt_queue_apply(rt_queue *queue, rt_formula formula, const rt_constants *rows,
+                         uint64_t row_count);
+
+#endif

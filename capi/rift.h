@@ -1,0 +1,333 @@
+/* librift: optimizer steps that are all or nothing. This header is the reference manual.
+ *
+ * Errors.   A call that returns an rt_status other than RT_OK has changed nothing, and
+ *           rt_last_error() says why. The library never prints, exits or aborts. A null pointer is
+ *           an error unless its description gives it a meaning.
+ * Structs.  Set `struct_size` to the size of the struct. Structs only ever grow at the end, so a
+ *           program keeps working with later libraries. rt_array, rt_device and rt_override, which
+ *           sit inside other structs and arrays, never change.
+ * Floats.   The caller's rounding, trapping and flush-to-zero modes are neither relied on nor left
+ *           changed.
+ */
+#ifndef RIFT_H
+#define RIFT_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#ifdef __GNUC__
+#pragma GCC visibility push(default)
+#endif
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef int32_t rt_status;
+enum {
+    RT_OK = 0,
+    RT_ERROR_INVALID_ARGUMENT = 1,
+    RT_ERROR_NONFINITE = 2, /* an input holds a NaN or an infinity */
+    RT_ERROR_OVERFLOW = 3,  /* a result, the norm or a counter does not fit its type */
+    RT_ERROR_OUT_OF_MEMORY = 4,
+    RT_ERROR_BACKEND_UNAVAILABLE = 5,
+    RT_ERROR_DEVICE = 6 /* a launch or a copy failed */
+};
+
+/* A few static words for any status. */
+const char *rt_status_string(rt_status status);
+
+/* The message of this thread's latest failed call, valid until the thread calls librift again.
+ * Elements are numbered from 0 in memory order. */
+const char *rt_last_error(void);
+
+/* ---- The library (any thread, at any time) --------------------------------------------------- */
+
+enum { RT_ABI_VERSION = 1 };
+
+/* The RT_ABI_VERSION that the library was built with. It changes only if old programs break. */
+uint32_t rt_abi_version(void);
+
+/* The release, such as "0.1.0". */
+const char *rt_version(void);
+
+typedef int32_t rt_backend;
+enum { RT_BACKEND_CPU = 0, RT_BACKEND_CUDA = 1, RT_BACKEND_METAL = 2 };
+
+/* Whether the backend was compiled in. */
+rt_status rt_backend_is_built(rt_backend backend, int32_t *built);
+
+/* Whether it can run here. If not, rt_last_error() gives the reason. */
+rt_status rt_backend_is_available(rt_backend backend, int32_t *available);
+
+/* The CPU kernels in use: "baseline", "avx2" or "avx512". The environment variable RIFT_ISA, read
+ * once, forces one; naming one that this CPU lacks makes the CPU backend unavailable. */
+rt_status rt_instruction_set(const char **name);
+
+/* The most threads that a CPU call uses. 0, the default, follows OpenMP (OMP_NUM_THREADS). Results
+ * never depend on it. A forked child uses one thread. */
+rt_status rt_set_thread_count(int32_t count);
+rt_status rt_thread_count(int32_t *count);
+
+/* ---- Arrays and devices ---------------------------------------------------------------------- */
+
+typedef int32_t rt_dtype;
+enum { RT_FLOAT32 = 0, RT_FLOAT64 = 1, RT_INT64 = 2 /* step counts only */ };
+
+/* `size` consecutive elements at their natural alignment. Shape is the caller's business: a value,
+ * its gradient and its state only have to list their elements in the same order. A gradient whose
+ * `data` is NULL is absent. */
+typedef struct rt_array {
+    void *data;
+    uint64_t size;
+    rt_dtype dtype;
+} rt_array;
+
+/* Where arrays live. All zeros is the CPU. */
+typedef struct rt_device {
+    rt_backend backend;
+    int32_t index; /* the CUDA device ordinal; the thread's current device is left as it was */
+} rt_device;
+
+/* Streams are `cudaStream_t`s, NULL being the legacy default stream; the CPU ignores them.
+ * This makes later work on `stream` wait for the work now queued on `other`, without blocking. */
+rt_status rt_stream_wait(rt_device device, void *stream, void *other);
+
+/* ---- Parameters ------------------------------------------------------------------------------ */
+
+typedef struct rt_parameter {
+    uint64_t struct_size;
+    const char *name;  /* not empty, unique; copied */
+    rt_array value;    /* borrowed, and updated in place */
+    rt_array gradient; /* borrowed, and zeroed by each step; either float type; may be absent */
+    rt_device device;
+    uint64_t group; /* below the options' group_count */
+    /* If not NULL, called with `owner`, once, when the last list or optimizer that holds this
+     * parameter is released. Not called if rt_parameter_list_add fails. */
+    void (*release)(void *owner);
+    void *owner;
+} rt_parameter;
+
+/* The parameters for an optimizer, in order. One thread at a time may use a list. It can be
+ * released as soon as the optimizer is made. */
+typedef struct rt_parameter_list rt_parameter_list;
+
+rt_status rt_parameter_list_create(rt_parameter_list **list);
+rt_status rt_parameter_list_add(rt_parameter_list *list, const rt_parameter *parameter);
+rt_status rt_parameter_list_release(rt_parameter_list *list);
+
+/* ---- Options --------------------------------------------------------------------------------- */
+
+typedef int32_t rt_rule;
+enum { RT_RULE_ADAM = 0, RT_RULE_ADAMW = 1, RT_RULE_SGD = 2, RT_RULE_RMSPROP = 3 };
+
+/* What a non-finite gradient or an overflowing result does. A non-finite value always fails. */
+typedef int32_t rt_on_nonfinite;
+enum {
+    RT_ON_NONFINITE_RAISE = 0, /* the step fails */
+    RT_ON_NONFINITE_SKIP = 1   /* the step reports `skipped` and only zeroes the bound gradients */
+};
+
+typedef int32_t rt_validation;
+enum {
+    RT_VALIDATION_FULL = 0,
+    /* Values that are already non-finite are not looked for, unless coupled weight decay would
+     * carry them into the state. Saves reading the values twice. */
+    RT_VALIDATION_GRADIENTS = 1,
+    RT_VALIDATION_NONE = 2 /* one pass, with no guarantee, no norm and so no clipping */
+};
+
+typedef int32_t rt_state_storage;
+enum {
+    RT_STATE_CONTIGUOUS = 0, /* one run of memory per parameter and slot */
+    RT_STATE_PAGED = 1       /* whole pages in allocations of at most 8 MiB, or of one page */
+};
+
+/* Gives one group its own value of a rule's option, named as its field in rt_adam_options. A
+ * group's rate is the optimizer's times its "learning_rate_scale", which starts at 1. */
+typedef struct rt_override {
+    uint64_t group;
+    const char *option;
+    double value;
+} rt_override;
+
+/* Start from one of the *_options_init calls. Numbers must be finite and flags 0 or 1. Fields of
+ * other rules must stay 0. */
+typedef struct rt_adam_options {
+    uint64_t struct_size;
+    rt_rule rule;
+    rt_on_nonfinite on_nonfinite;
+    rt_validation validation;
+    rt_state_storage state_storage;
+    uint64_t page_size;           /* elements per page, at least 1; 4096 */
+    double maximum_gradient_norm; /* above 0, or INFINITY for no clipping */
+    void *stream;
+    uint64_t group_count;         /* 1 */
+    const rt_override *overrides; /* may be NULL if there are none */
+    uint64_t override_count;
+
+    double learning_rate; /* every rule; at least 0 */
+    double weight_decay;  /* every rule; at least 0 */
+    double beta1, beta2;  /* Adam, AdamW; in [0, 1) */
+    double epsilon;       /* Adam, AdamW, RMSProp; above 0 */
+    double momentum;      /* SGD, RMSProp; at least 0 */
+    double dampening;     /* SGD */
+    double alpha;         /* RMSProp; in [0, 1) */
+    int32_t maximize;     /* every rule */
+    int32_t amsgrad;      /* Adam, AdamW */
+    int32_t nesterov;     /* SGD; needs momentum and no dampening */
+    int32_t centered;     /* RMSProp */
+} rt_adam_options;
+
+/* Each of these selects a rule and fills in its defaults. Pass `sizeof *options`.
+ *   Adam     learning_rate 1e-3, beta1 0.9, beta2 0.999, epsilon 1e-8, maximum_gradient_norm 1
+ *   AdamW    the same, with a weight_decay of 0.01 that acts on the values, not the gradients
+ *   SGD      learning_rate 1e-3, no clipping
+ *   RMSProp  learning_rate 1e-2, alpha 0.99, epsilon 1e-8, no clipping */
+rt_status rt_adam_options_init(rt_adam_options *options, uint64_t struct_size);
+rt_status rt_adamw_options_init(rt_adam_options *options, uint64_t struct_size);
+rt_status rt_sgd_options_init(rt_adam_options *options, uint64_t struct_size);
+rt_status rt_rmsprop_options_init(rt_adam_options *options, uint64_t struct_size);
+
+/* ---- The optimizer --------------------------------------------------------------------------- */
+
+/* An optimizer, whichever its rule. Threads may share one: its calls take turns. Only
+ * rt_adam_release must not run beside another call. */
+typedef struct rt_adam rt_adam;
+
+/* Refuses an empty list, a repeated name, mixed devices, values or gradients that overlap or are
+ * not finite, and options out of range. The state starts at zero, on the parameters' device. */
+rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_options *options,
+                         rt_adam **optimizer);
+
+/* Waits for the optimizer's work on the device, then frees it. */
+rt_status rt_adam_release(rt_adam *optimizer);
+
+typedef struct rt_step_stats {
+    uint64_t struct_size;
+    int64_t step;         /* successful steps so far */
+    double gradient_norm; /* before clipping; not finite after a bad gradient or if not measured */
+    double clip_scale;    /* exactly 1 unless the gradients were clipped */
+    int32_t skipped;
+} rt_step_stats;
+
+/* Multiplies the bound gradients by `gradient_scale` (above 0), clips them by their global L2
+ * norm, updates state and values, and zeroes the gradients. A parameter whose gradient is absent is
+ * left alone.
+ *
+ * A step that fails leaves values, gradients, state and counters bit for bit as they were. The one
+ * exception is a device that fails after writing began: the next call that waits for it returns
+ * RT_ERROR_DEVICE, and so does every step until rt_adam_load_state succeeds.
+ *
+ * On CUDA the call waits once, for the norm, and returns with the update queued on the stream. */
+rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats *stats);
+
+/* The same with one gradient per parameter that is only read; the bound ones are left alone. These
+ * may overlap each other, but no value. */
+rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                            double gradient_scale, rt_step_stats *stats);
+
+/* Points every parameter at new memory. Sizes, and the values' types, stay as they were. Cheap
+ * enough to call before each step. */
+rt_status rt_adam_rebind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                         uint64_t count);
+
+/* Zeroes the bound gradients. */
+rt_status rt_adam_zero_gradients(rt_adam *optimizer);
+
+/* Moves the optimizer to another stream, on which its work follows all that it queued before. */
+rt_status rt_adam_set_stream(rt_adam *optimizer, void *stream);
+
+enum { RT_ALL_GROUPS = -1 };
+
+/* Reads or changes a rule's option between steps. RT_ALL_GROUPS is the optimizer's own value, which
+ * groups follow unless they override it, and also has "maximum_gradient_norm". A change that needs
+ * a state slot that the optimizer was made without is refused. */
+rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *option, double *value);
+rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value);
+
+rt_status rt_adam_backend(rt_adam *optimizer, rt_backend *backend);
+rt_status rt_adam_parameter_count(rt_adam *optimizer, uint64_t *count);
+rt_status rt_adam_step_count(rt_adam *optimizer, int64_t *count);
+rt_status rt_adam_skipped_step_count(rt_adam *optimizer, int64_t *count);
+
+/* Steps that could not be proved safe and took the slower path in double. Ordinary training has
+ * none. */
+rt_status rt_adam_slow_step_count(rt_adam *optimizer, int64_t *count);
+
+/* beta1 and beta2 to the power of the step count. Adam and AdamW only. */
+rt_status rt_adam_beta_powers(rt_adam *optimizer, double *beta1_power, double *beta2_power);
+
+/* ---- Optimizer state ------------------------------------------------------------------------- */
+
+rt_status rt_adam_state_storage(rt_adam *optimizer, rt_state_storage *storage);
+rt_status rt_adam_state_page_size(rt_adam *optimizer, uint64_t *elements);
+
+/* The sum of ceil(size / page_size) over the parameters; 0 for contiguous state. */
+rt_status rt_adam_state_page_count(rt_adam *optimizer, uint64_t *count);
+
+/* The bytes of all slots of all parameters, without padding. */
+rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
+
+/* State is exchanged as named host arrays, the same for every backend and storage kind:
+ *   "step"           one RT_INT64
+ *   "<slot>.<name>"  as many elements as the parameter <name>, of its type
+ *   "step.<name>"    one RT_INT64, only for a parameter that has missed steps
+ * The slots, of which only those that the options need exist, are
+ *   Adam, AdamW      exp_avg, exp_avg_sq, max_exp_avg_sq
+ *   SGD              momentum_buffer
+ *   RMSProp          square_avg, momentum_buffer, grad_avg */
+typedef struct rt_state_entry {
+    uint64_t struct_size;
+    const char *key; /* valid until the next step, load or release */
+    /* The size and type. If the entry is one run of host memory, `data` points at it, to be read
+     * only and for as long as `key`; otherwise `data` is NULL. */
+    rt_array array;
+} rt_state_entry;
+
+rt_status rt_adam_state_entry_count(rt_adam *optimizer, uint64_t *count);
+rt_status rt_adam_state_entry(rt_adam *optimizer, uint64_t index, rt_state_entry *entry);
+
+/* Copies one entry into host memory of its size and type. */
+rt_status rt_adam_read_state(rt_adam *optimizer, const char *key, const rt_array *destination);
+
+/* Replaces the whole state from host arrays of either float type, in any order. Refuses missing,
+ * repeated or unknown keys, wrong sizes, numbers that are not finite in the parameter's type, and
+ * negative counts or second moments. */
+rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
+                             uint64_t count);
+
+/* ---- Gradients without an optimizer (any thread) --------------------------------------------- */
+
+typedef struct rt_gradients {
+    uint64_t struct_size;
+    const rt_array *arrays;   /* absent ones are passed over */
+    const char *const *names; /* for messages; NULL numbers the arrays instead */
+    uint64_t count;
+    rt_device device;
+    void *stream;
+} rt_gradients;
+
+/* The L2 norm over all the arrays; not finite if one of their elements is not. */
+rt_status rt_global_gradient_norm(const rt_gradients *gradients, double *norm);
+
+/* Scales the arrays so that their norm is at most `maximum`, and gives the norm they had. Both
+ * clipping calls refuse arrays that overlap or are not finite. */
+rt_status rt_clip_gradient_norm(const rt_gradients *gradients, double maximum, double *norm);
+
+/* Clamps every element to [-limit, limit]. */
+rt_status rt_clip_gradient_value(const rt_gradients *gradients, double limit);
+
+/* Folds one micro-batch into a running weighted mean, and adds `weight` (at least 0) to
+ * `*total_weight`. While that is 0 the means are overwritten, not read: set it to 0 to start
+ * afresh. `gradients` has one array per mean; an absent one counts as zeros. */
+rt_status rt_accumulate_gradients(const rt_gradients *means, const rt_array *gradients,
+                                  double weight, double *total_weight);
+
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,63 @@
+/* What the host knows of each rule: its options, its slots, its constants and its bounds. */
+#ifndef RT_RULES_H
+#define RT_RULES_H
+
+#include <stdbool.h>
+
+#include "kernels/batch.h"
+
+typedef enum rt_option {
+    RT_LEARNING_RATE,
+    RT_LEARNING_RATE_SCALE,
+    RT_WEIGHT_DECAY,
+    RT_MAXIMIZE,
+    RT_BETA1,
+    RT_BETA2,
+    RT_EPSILON,
+    RT_AMSGRAD,
+    RT_MOMENTUM,
+    RT_DAMPENING,
+    RT_NESTEROV,
+    RT_ALPHA,
+    RT_CENTERED,
+    RT_MAXIMUM_GRADIENT_NORM,
+    RT_OPTION_COUNT,
+    RT_ALWAYS = RT_OPTION_COUNT
+} rt_option;
+
+typedef struct rt_slot_row {
+    const char *name;
+    rt_option needed_by; /* the option that needs the slot unless it is 0, or RT_ALWAYS */
+    bool is_square;
+} rt_slot_row;
+
+/* Upper bounds on the magnitudes in each slot of a tensor; infinite if unknown. */
+typedef struct rt_bounds {
+    double of[RT_SLOT_LIMIT];
+} rt_bounds;
+
+typedef struct rt_rule_row {
+    const char *name;
+    rt_formula formula;
+    bool decouples_decay;
+    uint32_t options; /* a bit per rt_option, beyond those of every rule */
+    rt_slot_row slots[RT_SLOT_LIMIT];
+    /* Says what is wrong with a combination of options. May be NULL. */
+    const char *(*find_conflict)(const double *options);
+    /* Fills in the rule's own constants for a parameter's step number `count`. */
+    void (*prepare)(const double *options, int64_t count, rt_constants *k);
+    /* Advances the bounds by a step whose effective gradients are at most `gradient`. Returns a
+     * bound on what the learning rate multiplies, or infinity if a slot may leave float32. */
+    double (*bound)(const rt_constants *k, unsigned uses, double gradient, rt_bounds *bounds);
+} rt_rule_row;
+
+/* NULL if there is no such rule. */
+const rt_rule_row *rt_find_rule(rt_rule rule);
+
+/* The RT_USES_SLOT bits that these options need. */
+unsigned rt_needed_slots(const rt_rule_row *rule, const double *options);
+
+rt_constants rt_rule_constants(const rt_rule_row *rule, const double *options, int64_t count,
+                               double gradient_scale);
+
+#endif

@@ -1,0 +1,51 @@
+/* A backend is this one table. */
+#ifndef RT_BACKEND_H
+#define RT_BACKEND_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "kernels/batch.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct rt_outcome {
+    rt_status status;
+    const char *reason; /* static text, if the status is not RT_OK */
+} rt_outcome;
+
+/* `context` is the backend's own: a device, a stream and scratch memory, for one thread at a time.
+ * Everything that is asked of one context happens in order. */
+typedef struct rt_backend_table {
+    /* Whether it can run here. NULL in a backend that was not built, which has nothing else. */
+    rt_outcome (*probe)(void);
+    uint64_t apply_tile_size;
+    uint64_t least_finding_tile_size;
+
+    rt_outcome (*open)(int32_t device, void **context);
+    void (*close)(void *context);
+    void (*set_stream)(void *context, void *stream);
+    rt_outcome (*stream_wait)(void *context, void *other);
+    rt_outcome (*finish)(void *context);
+
+    /* Zeroed, and aligned at least as malloc's. */
+    rt_outcome (*allocate)(void *context, uint64_t bytes, void **memory);
+    void (*release)(void *context, void *memory);
+    bool (*can_reach)(void *context, const void *memory);
+    /* Between host and backend memory, either way; complete on return. */
+    rt_outcome (*copy)(void *context, void *to, const void *from, uint64_t bytes);
+
+    /* RT_TASK_APPLY may return before it is done, and has written nothing if it fails. The other
+     * tasks wait, and point batch->findings at results that last until the next call. */
+    rt_outcome (*run)(void *context, rt_batch *batch);
+} rt_backend_table;
+
+extern const rt_backend_table rt_cpu_backend;
+extern const rt_backend_table rt_cuda_backend;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

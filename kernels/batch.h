@@ -1,0 +1,89 @@
+/* The work that a backend is given: one task over a list of spans. Tensors and the runs of pages in
+ * a slab are all just spans, and threads and GPU blocks both take them a tile at a time. */
+#ifndef RT_BATCH_H
+#define RT_BATCH_H
+
+#include <stdint.h>
+
+#include "capi/rift.h"
+#include "kernels/constants.h"
+
+enum { RT_SLOT_LIMIT = 3 };
+
+/* The arrays that a formula works on, element by element. */
+enum { RT_VALUE, RT_GRADIENT, RT_SLOT, RT_OPERAND_COUNT = RT_SLOT + RT_SLOT_LIMIT };
+
+/* What a span uses. The value is always written, and so is each slot that is used. */
+enum {
+    RT_READS_VALUE = 1 << RT_VALUE,
+    RT_READS_GRADIENT = 1 << RT_GRADIENT,
+    RT_USES_SLOT_0 = 1 << RT_SLOT,
+    RT_USES_SLOT_1 = 2 << RT_SLOT,
+    RT_USES_SLOT_2 = 4 << RT_SLOT,
+    RT_CLEARS_GRADIENT = 1 << RT_OPERAND_COUNT
+};
+
+/* What a measurement of the value operand finds besides the largest magnitude. */
+typedef enum rt_measurement {
+    RT_MEASURE_LARGEST,
+    RT_MEASURE_SQUARES,    /* also the sum of squares, after multiplying by gradient_scale */
+    RT_MEASURE_NONNEGATIVE /* a negative element counts as NaN */
+} rt_measurement;
+
+typedef struct rt_span {
+    void *operands[RT_OPERAND_COUNT];
+    uint64_t size; /* never 0 */
+    uint64_t tile_size;
+    uint64_t first_tile; /* tiles are numbered through the whole batch */
+    uint32_t row;        /* a formula's constants, or the total that a measurement adds to */
+    uint8_t uses;
+    uint8_t measurement;
+    uint8_t value_type; /* also the slots' */
+    uint8_t gradient_type;
+    uint8_t exact; /* compute in double and keep subnormals, whatever the types */
+} rt_span;
+
+typedef enum rt_task {
+    RT_TASK_MEASURE,
+    RT_TASK_REHEARSE, /* run the formula, write nothing, and look for results that do not fit */
+    RT_TASK_APPLY,
+    RT_TASK_COUNT
+} rt_task;
+
+typedef enum rt_formula {
+    RT_FORMULA_ADAM,
+    RT_FORMULA_SGD,
+    RT_FORMULA_RMSPROP,
+    RT_FORMULA_BLEND,
+    RT_FORMULA_CLAMP,
+    RT_FORMULA_COPY_SQUARES
+} rt_formula;
+
+typedef struct rt_extent {
+    double largest; /* NaN if any element is */
+    double sum_of_squares;
+} rt_extent;
+
+#define RT_NO_MISFIT UINT64_MAX
+
+/* What one tile found. The host combines them in order, so no result depends on scheduling. */
+typedef union rt_finding {
+    rt_extent extent;
+    uint64_t misfit; /* the least of: element within the span * RT_OPERAND_COUNT + operand */
+} rt_finding;
+
+typedef struct rt_batch {
+    rt_task task;
+    rt_formula formula;
+    const rt_span *spans;
+    uint64_t span_count;
+    uint64_t tile_count;
+    uint64_t element_count;
+    const rt_constants *constants;
+    uint64_t constants_count;
+    rt_finding *findings; /* one per tile, in the backend's memory; not for RT_TASK_APPLY */
+} rt_batch;
+
+static inline uint64_t rt_dtype_size(rt_dtype dtype) { return dtype == RT_FLOAT32 ? 4 : 8; }
+
+#endif

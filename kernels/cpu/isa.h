@@ -1,0 +1,25 @@
+/* The builds of loops.cpp, and the choice among them. */
+#ifndef RT_ISA_H
+#define RT_ISA_H
+
+#include "kernels/cpu/parallel.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each runs a range of the tiles of an rt_batch. */
+rt_range_function rt_run_tiles_baseline, rt_run_tiles_avx2, rt_run_tiles_avx512;
+
+typedef struct rt_isa {
+    const char *name;
+    rt_range_function *run_tiles;
+} rt_isa;
+
+/* The best that this CPU has, or the one that RIFT_ISA names; NULL if that one cannot run here. */
+const rt_isa *rt_chosen_isa(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,86 @@
+#include "kernels/cpu/parallel.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+typedef struct job {
+    rt_range_function *run;
+    const void *work;
+    uint64_t count, grain;
+    _Atomic uint64_t next;
+} job;
+
+/* Threads claim ranges as they go, so one that starts late or is descheduled holds up little. */
+static void work_on(void *shared, size_t thread) {
+    (void)thread;
+    job *job = shared;
+    for (uint64_t begin; (begin = atomic_fetch_add(&job->next, job->grain)) < job->count;) {
+        const uint64_t end = begin + job->grain;
+        job->run(job->work, begin, end < job->count ? end : job->count);
+    }
+}
+
+#if defined(_OPENMP)
+#include <omp.h>
+
+static int32_t usable_threads(int32_t requested) {
+    return requested ? requested : omp_get_max_threads();
+}
+
+static void run_on_threads(job *job, int32_t threads) {
+#pragma omp parallel num_threads(threads)
+    work_on(job, 0);
+}
+#elif defined(__APPLE__)
+#include <dispatch/dispatch.h>
+#include <unistd.h>
+
+static int32_t usable_threads(int32_t requested) {
+    return requested ? requested : (int32_t)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+static void run_on_threads(job *job, int32_t threads) {
+    dispatch_apply_f((size_t)threads, DISPATCH_APPLY_AUTO, job, work_on);
+}
+#else
+static int32_t usable_threads(int32_t requested) {
+    (void)requested;
+    return 1;
+}
+
+static void run_on_threads(job *job, int32_t threads) {
+    (void)threads;
+    work_on(job, 0);
+}
+#endif
+
+static _Atomic int32_t requested_threads;
+static bool is_forked_child;
+
+static void note_fork(void) { is_forked_child = true; }
+
+/* A child has none of its parent's workers, and would wait for them for ever. */
+__attribute__((constructor)) static void watch_for_fork(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+void rt_parallel_set_threads(int32_t count) { requested_threads = count; }
+
+int32_t rt_parallel_threads(void) {
+    return is_forked_child ? 1 : usable_threads(requested_threads);
+}
+
+void rt_parallel_for(rt_range_function *run, const void *work, uint64_t count,
+                     uint64_t useful_threads) {
+    enum { RANGES_PER_THREAD = 32 };
+    uint64_t threads = useful_threads > 1 ? (uint64_t)rt_parallel_threads() : 1;
+    if (threads == 1) {
+        run(work, 0, count);
+        return;
+    }
+    if (threads > useful_threads)
+        threads = useful_threads;
+    job job = {run, work, count, count / (threads * RANGES_PER_THREAD) + 1, 0};
+    run_on_threads(&job, (int32_t)threads);
+}

@@ -1,0 +1,49 @@
+// Every formula that a backend runs: the rules, and the small ones behind the helpers.
+#pragma once
+
+#include "kernels/rules.hpp"
+
+namespace {
+
+template <unsigned Always, unsigned Optional> struct Helper {
+    static constexpr unsigned always = Always, optional = Optional;
+    static constexpr bool may_flush_subnormals = false;
+};
+
+// keep * value + gain * gradient. Leaving terms out zeroes, scales or copies.
+struct Blend : Helper<0, RT_READS_VALUE | RT_READS_GRADIENT> {
+    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
+        if (uses == (RT_READS_VALUE | RT_READS_GRADIENT))
+            advance_first_moment(k, x[RT_VALUE], x[RT_GRADIENT]);
+        else if (uses == RT_READS_GRADIENT)
+            x[RT_VALUE] = k.first_gain * x[RT_GRADIENT];
+        else
+            x[RT_VALUE] = uses == RT_READS_VALUE ? k.first_keep * x[RT_VALUE] : T(0);
+    }
+};
+
+struct Clamp : Helper<RT_READS_VALUE, 0> {
+    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned, T *x) {
+        x[RT_VALUE] = at_most(at_least(x[RT_VALUE], -k.limit), k.limit);
+    }
+};
+
+// Copies second moments as a step would have stored them.
+struct CopySquares : Helper<RT_READS_GRADIENT, 0> {
+    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned, T *x) {
+        x[RT_VALUE] = at_least(x[RT_GRADIENT], x[RT_GRADIENT] > 0 ? k.smallest_normal : T(0));
+    }
+};
+
+template <class Visitor> inline void with_formula(rt_formula formula, Visitor visit) {
+    switch (formula) {
+    case RT_FORMULA_ADAM: return visit(Adam{});
+    case RT_FORMULA_SGD: return visit(Sgd{});
+    case RT_FORMULA_RMSPROP: return visit(RmsProp{});
+    case RT_FORMULA_BLEND: return visit(Blend{});
+    case RT_FORMULA_CLAMP: return visit(Clamp{});
+    case RT_FORMULA_COPY_SQUARES: return visit(CopySquares{});
+    }
+}
+
+} // namespace

@@ -1,0 +1,60 @@
+// Magnitudes as integers: they order as the numbers do, with infinity and then NaN on top, so one
+// integer maximum both bounds an array and tests it for finiteness.
+#pragma once
+
+#include <string.h>
+
+#include "kernels/tiles.hpp"
+
+namespace {
+
+template <class T> struct BitsOf;
+template <> struct BitsOf<float> {
+    using Type = int32_t;
+    static constexpr Type not_a_number = INT32_MAX;
+};
+template <> struct BitsOf<double> {
+    using Type = int64_t;
+    static constexpr Type not_a_number = INT64_MAX;
+};
+template <class T> using Magnitude = typename BitsOf<T>::Type;
+
+template <rt_measurement Measurement, class T> RT_INLINE Magnitude<T> magnitude_of(T x) {
+    Magnitude<T> bits;
+    memcpy(&bits, &x, sizeof bits);
+    if (Measurement == RT_MEASURE_NONNEGATIVE && x < 0)
+        return BitsOf<T>::not_a_number;
+    return bits & BitsOf<T>::not_a_number;
+}
+
+template <class T> RT_INLINE double number_of(Magnitude<T> magnitude) {
+    T x;
+    memcpy(&x, &magnitude, sizeof x);
+    return x;
+}
+
+// The square of a float32 is exact in double, so only float64 ever needs the scale.
+template <class T> RT_INLINE double add_square(double sum, T x, double scale) {
+    const double scaled = sizeof(T) == 4 ? double(x) : double(x) * scale;
+    return multiply_add(scaled, scaled, sum);
+}
+
+// Runs Loop<element type, measurement>::run for a span.
+template <template <class, rt_measurement> class Loop, class T>
+RT_INLINE rt_extent measure_as(const Tile &tile, double scale) {
+    const T *data = tile.operand<T>(RT_VALUE);
+    switch (tile.span.measurement) {
+    case RT_MEASURE_SQUARES: return Loop<T, RT_MEASURE_SQUARES>::run(data, tile.size, scale);
+    case RT_MEASURE_LARGEST: return Loop<T, RT_MEASURE_LARGEST>::run(data, tile.size, scale);
+    default: return Loop<T, RT_MEASURE_NONNEGATIVE>::run(data, tile.size, scale);
+    }
+}
+
+template <template <class, rt_measurement> class Loop>
+RT_INLINE rt_extent measure_tile(const rt_batch &batch, const Tile &tile) {
+    if (tile.span.value_type == RT_FLOAT32)
+        return measure_as<Loop, float>(tile, 1);
+    return measure_as<Loop, double>(tile, batch.constants->gradient_scale);
+}
+
+} // namespace

@@ -1,0 +1,91 @@
+// The optimizers' formulas. Each maps one element of every operand, `x`, to its new contents.
+// `uses` is the same for a whole span, so its tests cost nothing in a loop.
+// capi/rules.c fills in their constants and bounds their intermediates: change the two together.
+#pragma once
+
+#include "kernels/scalar.hpp"
+
+namespace {
+
+// Without decay the value is not looked at: it may be infinite when only gradients are validated.
+template <class T> RT_INLINE T add_decay(T term, T decay, T value) {
+    return decay != 0 ? multiply_add(decay, value, term) : term;
+}
+
+template <class T> RT_INLINE T effective_gradient(const Constants<T> &k, const T *x) {
+    return add_decay(k.gradient_scale * x[RT_GRADIENT], k.coupled_decay, x[RT_VALUE]);
+}
+
+template <class T> RT_INLINE T advance_first_moment(const Constants<T> &k, T &moment, T gradient) {
+    return moment = multiply_add(k.first_keep, moment, k.first_gain * gradient);
+}
+
+// Returns the new moment times the headroom. A positive moment is never stored as zero, which would
+// blow up the next update.
+template <class T> RT_INLINE T advance_second_moment(const Constants<T> &k, T &moment, T gradient) {
+    const T kept = k.second_keep != 0 ? moment : T(0);
+    const T floor = (kept != 0) | (gradient != 0) ? k.smallest_normal : T(0);
+    const T raised = multiply_add(k.second_gain * gradient, gradient, k.second_keep * moment);
+    moment = at_least(raised * k.inverse_headroom, floor);
+    return raised;
+}
+
+template <class T> RT_INLINE T denominator(const Constants<T> &k, T raised_square) {
+    return multiply_add(square_root(raised_square), k.root_correction, k.epsilon);
+}
+
+// Decay joins the update before the value is rounded, so that a small one is not lost.
+template <class T> RT_INLINE void descend(const Constants<T> &k, T &value, T direction) {
+    value -= add_decay(k.learning_rate * direction, k.decoupled_decay, value);
+}
+
+// A formula says what its spans always use and what they may, so that only those loops are built.
+template <unsigned Always, unsigned Optional> struct Rule {
+    static constexpr unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | Always;
+    static constexpr unsigned optional = RT_CLEARS_GRADIENT | Optional;
+    static constexpr bool may_flush_subnormals = true;
+};
+
+struct Adam : Rule<RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2> {
+    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
+        T &exp_avg = x[RT_SLOT], &exp_avg_sq = x[RT_SLOT + 1], &max_exp_avg_sq = x[RT_SLOT + 2];
+        const T gradient = effective_gradient(k, x);
+        const T mean = advance_first_moment(k, exp_avg, gradient) * k.first_correction;
+        T square = advance_second_moment(k, exp_avg_sq, gradient);
+        if (uses & RT_USES_SLOT_2) {
+            square = at_least(square, max_exp_avg_sq * k.headroom);
+            max_exp_avg_sq = at_least(exp_avg_sq, max_exp_avg_sq);
+        }
+        descend(k, x[RT_VALUE], mean / denominator(k, square));
+    }
+};
+
+struct Sgd : Rule<0, RT_USES_SLOT_0> {
+    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
+        T direction = effective_gradient(k, x);
+        if (uses & RT_USES_SLOT_0) {
+            const T buffer = advance_first_moment(k, x[RT_SLOT], direction);
+            const bool nesterov = k.momentum != 0;
+            direction = nesterov ? multiply_add(k.momentum, buffer, direction) : buffer;
+        }
+        descend(k, x[RT_VALUE], direction);
+    }
+};
+
+struct RmsProp : Rule<RT_USES_SLOT_0, RT_USES_SLOT_1 | RT_USES_SLOT_2> {
+    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
+        T &square_avg = x[RT_SLOT], &buffer = x[RT_SLOT + 1], &grad_avg = x[RT_SLOT + 2];
+        const T gradient = effective_gradient(k, x);
+        T square = advance_second_moment(k, square_avg, gradient);
+        if (uses & RT_USES_SLOT_2) {
+            const T mean = advance_first_moment(k, grad_avg, gradient);
+            square = at_least(multiply_add(-mean * k.headroom, mean, square), T(0));
+        }
+        T direction = gradient / denominator(k, square);
+        if (uses & RT_USES_SLOT_1)
+            direction = buffer = multiply_add(k.momentum, buffer, direction);
+        descend(k, x[RT_VALUE], direction);
+    }
+};
+
+} // namespace

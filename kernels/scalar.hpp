@@ -1,0 +1,63 @@
+// Arithmetic that every formula shares, in the C++ that all backends compile.
+//
+// Kernel headers are compiled once per instruction set. They keep internal linkage, or the linker
+// could hand the AVX-512 copy of a function to the baseline loops.
+#pragma once
+
+#include <float.h>
+#include <math.h>
+
+#include "kernels/batch.h"
+
+#ifdef __CUDACC__
+#define RT_INLINE __device__ __forceinline__
+#else
+#define RT_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace {
+
+// Contraction is off, so a loop's tail rounds as its body does; fusing is asked for here alone.
+#if defined(__CUDACC__) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+RT_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+RT_INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+#else
+template <class T> RT_INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
+#endif
+
+RT_INLINE float square_root(float x) { return sqrtf(x); }
+RT_INLINE double square_root(double x) { return sqrt(x); }
+
+// Both keep a NaN in `x`.
+template <class T> RT_INLINE T at_least(T x, T bound) { return bound > x ? bound : x; }
+template <class T> RT_INLINE T at_most(T x, T bound) { return bound < x ? bound : x; }
+
+RT_INLINE bool fits(double x, rt_dtype type) {
+    return type == RT_FLOAT32 ? fabsf(float(x)) <= FLT_MAX : fabs(x) <= DBL_MAX;
+}
+
+template <class T> constexpr rt_dtype dtype_of = sizeof(T) == 4 ? RT_FLOAT32 : RT_FLOAT64;
+
+template <class T> struct Constants {
+#define RT_DECLARE(name) T name;
+    RT_FOR_EACH_CONSTANT(RT_DECLARE)
+#undef RT_DECLARE
+    T headroom, inverse_headroom;
+    T smallest_normal; // of the type that results are stored in
+
+    RT_INLINE Constants(const rt_constants &exact, rt_dtype storage) {
+#define RT_ROUND(name) name = T(exact.name);
+        RT_FOR_EACH_CONSTANT(RT_ROUND)
+#undef RT_ROUND
+        const bool has_headroom = sizeof(T) == 4 && exact.root_headroom > 1;
+        const T root_headroom = has_headroom ? T(exact.root_headroom) : T(1);
+        headroom = root_headroom * root_headroom;
+        inverse_headroom = 1 / headroom;
+        second_keep *= headroom;
+        second_gain *= headroom;
+        root_correction /= root_headroom;
+        smallest_normal = T(storage == RT_FLOAT32 ? FLT_MIN : DBL_MIN);
+    }
+};
+
+} // namespace
