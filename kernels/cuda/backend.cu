@@ -1,0 +1,262 @@
+// The host side of the CUDA backend.
+#include "kernels/backend.h"
+
+#include <cuda_runtime.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels/cuda/kernels.hpp"
+
+#define CUDA_TRY(call)                                                                             \
+    do {                                                                                           \
+        const cudaError_t tried = (call);                                                          \
+        if (tried != cudaSuccess)                                                                  \
+            return tried;                                                                          \
+    } while (0)
+
+namespace {
+
+// A table on the device, and what it holds: most steps send the same spans as the one before.
+struct Mirror {
+    void *device, *host;
+    uint64_t size, capacity;
+
+    cudaError_t reserve(uint64_t bytes) {
+        if (bytes <= capacity)
+            return cudaSuccess;
+        release();
+        host = malloc(2 * bytes);
+        CUDA_TRY(host ? cudaMalloc(&device, 2 * bytes) : cudaErrorMemoryAllocation);
+        capacity = 2 * bytes;
+        return cudaSuccess;
+    }
+
+    template <class T> cudaError_t send(const T *&table, uint64_t count, cudaStream_t stream) {
+        const uint64_t bytes = count * sizeof(T);
+        if (bytes != size || memcmp(host, table, bytes) != 0) {
+            size = 0;
+            CUDA_TRY(reserve(bytes));
+            // A copy from pageable memory has taken its bytes by the time that it returns.
+            CUDA_TRY(cudaMemcpyAsync(device, table, bytes, cudaMemcpyHostToDevice, stream));
+            memcpy(host, table, bytes);
+            size = bytes;
+        }
+        table = static_cast<const T *>(device);
+        return cudaSuccess;
+    }
+
+    void release() {
+        if (device)
+            (void)cudaFree(device);
+        free(host);
+        *this = {};
+    }
+};
+
+struct Context {
+    int device;
+    cudaStream_t stream;
+    // Marks work that was left running. Later work waits for it, on whichever stream.
+    cudaEvent_t latest_work;
+    bool is_busy;
+    cudaEvent_t other_stream;
+    Mirror spans[RT_TASK_COUNT], constants[RT_TASK_COUNT];
+    rt_finding *findings; // pinned: kernels write them straight to the host
+    uint64_t findings_capacity;
+
+    cudaError_t follow_latest_work() const {
+        return is_busy ? cudaStreamWaitEvent(stream, latest_work, 0) : cudaSuccess;
+    }
+
+    cudaError_t wait() {
+        CUDA_TRY(cudaStreamSynchronize(stream));
+        is_busy = false;
+        return cudaSuccess;
+    }
+
+    // Must not fail, for writing has begun. A device that is lost says so at the next call.
+    void leave_running() {
+        if (cudaEventRecord(latest_work, stream) == cudaSuccess)
+            is_busy = true;
+        else
+            (void)wait();
+    }
+
+    cudaError_t reserve_findings(uint64_t count) {
+        if (count <= findings_capacity)
+            return cudaSuccess;
+        void *larger = nullptr;
+        CUDA_TRY(cudaHostAlloc(&larger, 2 * count * sizeof(rt_finding), cudaHostAllocMapped));
+        if (findings)
+            (void)cudaFreeHost(findings);
+        findings = static_cast<rt_finding *>(larger);
+        findings_capacity = 2 * count;
+        return cudaSuccess;
+    }
+
+    cudaError_t launch(rt_batch batch) {
+        CUDA_TRY(follow_latest_work());
+        CUDA_TRY(spans[batch.task].send(batch.spans, batch.span_count, stream));
+        CUDA_TRY(constants[batch.task].send(batch.constants, batch.constants_count, stream));
+        const rt_cuda_kernel kernel = batch.task == RT_TASK_MEASURE
+                                          ? rt_cuda_measure_kernel()
+                                          : rt_cuda_formula_kernel(batch.task, batch.formula);
+        void *arguments[] = {&batch};
+        return cudaLaunchKernel(reinterpret_cast<const void *>(kernel), unsigned(batch.tile_count),
+                                rt_cuda_block_threads, arguments, 0, stream);
+    }
+};
+
+rt_outcome outcome_of(cudaError_t error) {
+    switch (error) {
+    case cudaSuccess: return {RT_OK, nullptr};
+    case cudaErrorMemoryAllocation: return {RT_ERROR_OUT_OF_MEMORY, "out of memory"};
+    case cudaErrorInvalidDevice: return {RT_ERROR_INVALID_ARGUMENT, "there is no such device"};
+    case cudaErrorInsufficientDriver:
+        return {RT_ERROR_BACKEND_UNAVAILABLE, "there is no NVIDIA driver, or one that is too old"};
+    default: return {RT_ERROR_DEVICE, cudaGetErrorString(error)};
+    }
+}
+
+// Runs `body` with the context's device current, and then puts the caller's back.
+template <class Body> rt_outcome on_device(void *opaque, Body body) {
+    Context &context = *static_cast<Context *>(opaque);
+    int callers = 0;
+    cudaError_t error = cudaGetDevice(&callers);
+    if (error == cudaSuccess && callers != context.device)
+        error = cudaSetDevice(context.device);
+    if (error != cudaSuccess)
+        return outcome_of(error);
+    error = body(context);
+    if (callers != context.device)
+        (void)cudaSetDevice(callers);
+    return outcome_of(error);
+}
+
+rt_outcome probe() {
+    int count = 0;
+    return outcome_of(cudaGetDeviceCount(&count));
+}
+
+void close_context(void *opaque) {
+    on_device(opaque, [](Context &context) {
+        for (int task = 0; task < RT_TASK_COUNT; task++) {
+            context.spans[task].release();
+            context.constants[task].release();
+        }
+        if (context.findings)
+            (void)cudaFreeHost(context.findings);
+        if (context.latest_work)
+            (void)cudaEventDestroy(context.latest_work);
+        if (context.other_stream)
+            (void)cudaEventDestroy(context.other_stream);
+        return cudaSuccess;
+    });
+    free(opaque);
+}
+
+rt_outcome open_context(int32_t device, void **opened) {
+    Context *made = static_cast<Context *>(calloc(1, sizeof(Context)));
+    if (!made)
+        return outcome_of(cudaErrorMemoryAllocation);
+    made->device = device;
+    const rt_outcome outcome = on_device(made, [](Context &context) {
+        CUDA_TRY(cudaEventCreateWithFlags(&context.latest_work, cudaEventDisableTiming));
+        return cudaEventCreateWithFlags(&context.other_stream, cudaEventDisableTiming);
+    });
+    if (outcome.status == RT_OK)
+        *opened = made;
+    else
+        close_context(made);
+    return outcome;
+}
+
+void set_stream(void *opaque, void *stream) {
+    static_cast<Context *>(opaque)->stream = static_cast<cudaStream_t>(stream);
+}
+
+rt_outcome stream_wait(void *opaque, void *other) {
+    return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(cudaEventRecord(context.other_stream, static_cast<cudaStream_t>(other)));
+        return cudaStreamWaitEvent(context.stream, context.other_stream, 0);
+    });
+}
+
+rt_outcome finish(void *opaque) {
+    return on_device(opaque, [](Context &context) {
+        CUDA_TRY(cudaEventSynchronize(context.latest_work));
+        context.is_busy = false;
+        return cudaSuccess;
+    });
+}
+
+rt_outcome allocate(void *opaque, uint64_t bytes, void **memory) {
+    return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(cudaMalloc(memory, bytes));
+        cudaError_t error = context.follow_latest_work();
+        if (error == cudaSuccess)
+            error = cudaMemsetAsync(*memory, 0, bytes, context.stream);
+        if (error == cudaSuccess)
+            context.leave_running();
+        else
+            (void)cudaFree(*memory);
+        return error;
+    });
+}
+
+void release(void *opaque, void *memory) {
+    on_device(opaque, [&](Context &) { return cudaFree(memory); });
+}
+
+bool can_reach(void *opaque, const void *memory) {
+    cudaPointerAttributes attributes;
+    // If the device is lost, the launch that follows says so; a wrong pointer is not the cause.
+    if (cudaPointerGetAttributes(&attributes, memory) != cudaSuccess)
+        return true;
+    return attributes.type == cudaMemoryTypeManaged ||
+           (attributes.type == cudaMemoryTypeDevice &&
+            attributes.device == static_cast<Context *>(opaque)->device);
+}
+
+rt_outcome copy(void *opaque, void *to, const void *from, uint64_t bytes) {
+    return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(context.follow_latest_work());
+        CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, context.stream));
+        return context.wait();
+    });
+}
+
+rt_outcome run(void *opaque, rt_batch *batch) {
+    if (batch->tile_count > INT32_MAX)
+        return {RT_ERROR_INVALID_ARGUMENT, "too many elements for one launch"};
+    return on_device(opaque, [&](Context &context) {
+        const bool writes = batch->task == RT_TASK_APPLY;
+        CUDA_TRY(context.reserve_findings(writes ? 0 : batch->tile_count));
+        batch->findings = context.findings;
+        const cudaError_t error = context.launch(*batch);
+        if (error == cudaSuccess && !writes)
+            return context.wait();
+        // After a failure too: a table may be on its way.
+        if (error == cudaSuccess || context.follow_latest_work() == cudaSuccess)
+            context.leave_running();
+        return error;
+    });
+}
+
+} // namespace
+
+extern "C" const rt_backend_table rt_cuda_backend = {
+    .probe = probe,
+    .apply_tile_size = 4096,
+    .least_finding_tile_size = 1 << 15,
+    .open = open_context,
+    .close = close_context,
+    .set_stream = set_stream,
+    .stream_wait = stream_wait,
+    .finish = finish,
+    .allocate = allocate,
+    .release = release,
+    .can_reach = can_reach,
+    .copy = copy,
+    .run = run,
+};

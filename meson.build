@@ -1,0 +1,36 @@
+project(
+  'rift',
+  ['c', 'cpp'],
+  version: '0.1.0',
+  meson_version: '>=1.3',
+  default_options: [
+    'buildtype=release',
+    'b_ndebug=true',
+    'warning_level=2',
+    'c_std=gnu11',
+    'cpp_std=c++20',
+    'cpp_eh=none',
+    'cpp_rtti=false',
+  ],
+)
+
+cc = meson.get_compiler('c')
+root = include_directories('.')
+
+# Results must not depend on what a compiler chooses to fuse.
+add_project_arguments('-ffp-contract=off', language: ['c', 'cpp'])
+add_project_arguments('-DRT_VERSION="@0@"'.format(meson.project_version()), language: 'c')
+
+system_dependencies = [dependency('threads'), cc.find_library('m', required: false)]
+
+subdir('kernels')
+subdir('capi')
+
+if get_option('python')
+  subdir('python')
+endif
+if get_option('tests')
+  subdir('tests')
+endif
+
+summary({'CUDA': has_cuda, 'OpenMP': openmp.found()}, bool_yn: true)
