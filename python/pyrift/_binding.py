@@ -1,0 +1,96 @@
+"""Keeps an optimizer's handle pointed at its parameters' present arrays, and those alive."""
+
+import operator
+from typing import Any
+
+from pyrift._libraries import library_of
+from pyrift._native import check, encode, ffi, lib, new_struct, query
+from pyrift._parameters import Collected, Parameter, view_of_value
+from pyrift._tables import GradientTable, Layouts
+from pyrift._views import View
+from pyrift.errors import InvalidArgumentError
+
+_value_of, _gradient_of = operator.attrgetter("_value"), operator.attrgetter("_gradient")
+
+
+class Binding:
+    epoch: object  # the Parameter._epoch at which the handle was known to be up to date
+
+    def __init__(self, collected: Collected) -> None:
+        if not collected.items:
+            raise InvalidArgumentError("an optimizer needs at least one parameter")
+        self.names = collected.names
+        self.takes_only_passed_gradients = not any(
+            isinstance(item, Parameter) for item in collected.items
+        )
+        self._parameters = [
+            item if isinstance(item, Parameter) else Parameter(item, None)
+            for item in collected.items
+        ]
+        self._group_indices = collected.group_indices
+        epoch = Parameter._epoch
+        self._values = list(map(_value_of, self._parameters))
+        self.layouts = Layouts(self.names, list(map(view_of_value, self._values, self.names)))
+        self.device = self.layouts.device
+        self._value_table = _table_of(self.layouts)
+        self._hold(self._read_gradients(self.layouts), epoch)
+
+    def create_handle(self, options: Any) -> Any:
+        names = [encode(name, "a parameter's name") for name in self.names]
+        parameter_list = query("rt_parameter_list*", lib.rt_parameter_list_create)
+        try:
+            parameter = new_struct("rt_parameter", device=self.device)
+            for index, name in enumerate(names):
+                parameter.name = name
+                parameter.value = self._value_table[index]
+                parameter.gradient = self.bound.table[index]
+                parameter.group = self._group_indices[index]
+                check(lib.rt_parameter_list_add(parameter_list, parameter))
+            return query("rt_adam*", lib.rt_adam_create, parameter_list, options)
+        finally:
+            lib.rt_parameter_list_release(parameter_list)
+
+    def refresh(self, handle: Any) -> None:
+        """Takes in whatever was reassigned, and copies afresh the gradients that need a copy."""
+        epoch = Parameter._epoch
+        values = list(map(_value_of, self._parameters))
+        layouts, value_table = self.layouts, self._value_table
+        if not all(map(operator.is_, values, self._values)):
+            layouts = Layouts(self.names, list(map(self._rebound_view, range(len(values)), values)))
+            value_table = _table_of(layouts)
+        bound = self._read_gradients(layouts)
+        # Until the new arrays are held, no step may trust the handle's pointers.
+        self.epoch = None
+        check(lib.rt_adam_rebind(handle, value_table, bound.table, len(values)))
+        self._values, self.layouts, self._value_table = values, layouts, value_table
+        self._hold(bound, epoch)
+
+    def _rebound_view(self, index: int, value: Any) -> View:
+        old, name = self.layouts.views[index], self.names[index]
+        if value is self._values[index]:
+            return old
+        new = view_of_value(value, name)
+        for aspect in ("shape", "dtype", "device", "strides"):
+            if getattr(new, aspect) != getattr(old, aspect):
+                raise InvalidArgumentError(
+                    f"the value of {name!r} cannot change its {aspect} "
+                    f"from {getattr(old, aspect)} to {getattr(new, aspect)}"
+                )
+        return new
+
+    def _read_gradients(self, layouts: Layouts) -> GradientTable:
+        gradients = list(map(_gradient_of, self._parameters))
+        bound = GradientTable(self.names, gradients, self.device, layouts, written=True)
+        bound.check_converted_apart(self.names, layouts.views)
+        return bound
+
+    def _hold(self, bound: GradientTable, epoch: object) -> None:
+        self.bound = bound
+        self._anchors = [library_of(array).anchor(array) for array in bound.gradients]
+        kinds = dict(zip(map(type, self._values), self._values, strict=True)).values()
+        self.libraries = list(dict.fromkeys([*map(library_of, kinds), *bound.libraries]))
+        self.epoch = None if bound.converted else epoch
+
+
+def _table_of(layouts: Layouts) -> Any:
+    return ffi.new("rt_array[]", [view.row for view in layouts.views])

@@ -1,0 +1,93 @@
+"""The norm and clipping, for gradients that no optimizer is stepping.
+
+Each takes `Parameter`s or bare gradient arrays, in a mapping or any iterable, and passes over None.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pyrift._libraries import Library, library_of, view_of
+from pyrift._native import check, encode, ffi, lib, new_struct, number
+from pyrift._parameters import Parameter, Parameters, collect, is_array
+from pyrift._streams import Ordered
+from pyrift._tables import GradientTable
+from pyrift._views import HOST, Device
+from pyrift.errors import InvalidArgumentError
+
+
+def global_gradient_norm(parameters: Parameters) -> float:
+    """The L2 norm over all the gradients; not finite if one of their elements is not.
+
+    >>> import numpy as np
+    >>> global_gradient_norm({"a": np.float32([3]), "b": np.float32([4])})
+    5.0
+    """
+    norm = ffi.new("double*")
+    _run(lib.rt_global_gradient_norm, parameters, norm, written=False)
+    return float(norm[0])
+
+
+def clip_gradient_norm(parameters: Parameters, maximum: float) -> float:
+    """Scales the gradients in place to a global norm of at most `maximum`; returns the old norm.
+
+    >>> import numpy as np
+    >>> gradients = [np.float32([3]), np.float32([4])]
+    >>> clip_gradient_norm(gradients, 1), gradients
+    (5.0, [array([0.6], dtype=float32), array([0.8], dtype=float32)])
+    """
+    norm = ffi.new("double*")
+    _run(lib.rt_clip_gradient_norm, parameters, number("maximum", maximum), norm, written=True)
+    return float(norm[0])
+
+
+def clip_gradient_value(parameters: Parameters, limit: float) -> None:
+    """Clamps every element of the gradients to [-limit, limit], in place."""
+    _run(lib.rt_clip_gradient_value, parameters, number("limit", limit), written=True)
+
+
+def call_on_gradients(
+    function: Any,
+    names: list[str],
+    table: Any,
+    device: Device,
+    libraries: Iterable[Library],
+    *arguments: Any,
+) -> None:
+    """Calls a function of librift whose first argument is an rt_gradients."""
+    gradients = new_struct("rt_gradients", arrays=table, count=len(names), device=device)
+    with Ordered(device, libraries) as gradients.stream:
+        status = function(gradients, *arguments)
+        if status in (lib.RT_ERROR_INVALID_ARGUMENT, lib.RT_ERROR_NONFINITE):
+            # Only a message needs the names, and a call that was refused can be made again.
+            texts = [encode(str(name), "a name") for name in names]
+            gradients.names = _pointers = ffi.new("char*[]", texts)
+            status = function(gradients, *arguments)
+        check(status)
+
+
+def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) -> None:
+    names, items, _, _ = collect(parameters)
+    gradients = list(map(_gradient_of, items, names))
+    device = _device_of(names, gradients)
+    table = GradientTable(names, gradients, device, None, written=written)
+    if written:
+        table.check_converted_apart(names)
+    call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
+    if written:
+        table.write_back()
+
+
+def _gradient_of(item: Any, name: str) -> Any:
+    if isinstance(item, Parameter):
+        return item.gradient
+    if getattr(item, "requires_grad", False) and item.is_leaf:
+        raise InvalidArgumentError(f"{name!r} is a torch parameter, not a gradient: pass its .grad")
+    return item
+
+
+def _device_of(names: list[str], gradients: list[Any]) -> Device:
+    for name, gradient in zip(names, gradients, strict=True):
+        if is_array(gradient):
+            on_host = library_of(gradient).plain_row(gradient, HOST)
+            return HOST if on_host else view_of(gradient, f"the gradient of {name!r}").device
+    return HOST

@@ -1,0 +1,198 @@
+"""What pyrift needs from an array's own library, beyond the address that DLPack gives."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyrift._native import ffi, lib
+from pyrift._views import (
+    HOST,
+    NATIVE_TYPES,
+    Device,
+    Row,
+    View,
+    device_of_dlpack,
+    inverse,
+    view_of_capsule,
+    view_of_numpy,
+)
+from pyrift.errors import InvalidArgumentError
+
+_NUMPY_TYPES = {np.dtype(name): code for name, code in NATIVE_TYPES.items()}
+
+
+class Library:
+    """Any producer of DLPack. Its host arrays are copied through NumPy."""
+
+    def view(self, array: Any) -> View:
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(f"a {type(array).__name__} is not a NumPy or DLPack array")
+        on_cuda = device_of_dlpack(*array.__dlpack_device__()).backend == lib.RT_BACKEND_CUDA
+        stream = 1 if on_cuda else None  # DLPack's name for the legacy default stream
+        try:
+            return view_of_capsule(array.__dlpack__(stream=stream, max_version=(1, 0)))
+        except TypeError:  # a producer from before DLPack 1.0
+            return view_of_capsule(array.__dlpack__(stream=stream))
+
+    def plain_row(self, array: Any, device: Device) -> Row | None:
+        """A short cut past `view` for a writable C-ordered float32 or float64 array on `device`."""
+        return None
+
+    def anchor(self, array: Any) -> object:
+        """Keeps the array's present memory alive."""
+        return array
+
+    def current_stream(self, device: Device) -> int:
+        return 0
+
+    def empty(self, like: View, dtype: str) -> Any:
+        """An array with the shape, device and order of axes of `like`."""
+        order = like.order
+        return self.allocate([like.shape[axis] for axis in order], dtype, like.device).transpose(
+            inverse(order)
+        )
+
+    def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
+        if device != HOST:
+            raise InvalidArgumentError(
+                f"pyrift can allocate or convert arrays on {device} only through torch or CuPy; "
+                "give each gradient the layout of its value, as float32 or float64"
+            )
+        return np.empty(shape, dtype)
+
+    def assign(self, target: Any, source: Any) -> None:
+        """Copies an array of the same shape, or the number 0."""
+        with np.errstate(all="ignore"):
+            _as_numpy(target)[...] = _as_numpy(source)
+
+
+def _as_numpy(array: Any) -> np.ndarray:
+    only_dlpack = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
+    return np.from_dlpack(array) if only_dlpack else np.asarray(array)
+
+
+class NumPy(Library):
+    def view(self, array: Any) -> View:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError("its mask would be ignored")
+        return view_of_numpy(array)
+
+    def plain_row(self, array: Any, device: Device) -> Row | None:
+        code = _NUMPY_TYPES.get(array.dtype)
+        if code is None or device != HOST or type(array) is not np.ndarray:
+            return None
+        return (ffi.from_buffer(array), array.size, code) if array.flags.carray else None
+
+
+class Jax(Library):
+    def view(self, array: Any) -> View:
+        view = super().view(array)
+        view.writable = False  # its capsules do not say that its arrays are immutable
+        return view
+
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self._cupy = importlib.import_module("cupy")
+
+    def view(self, array: Any) -> View:
+        return view_of_capsule(array.__dlpack__(stream=-1))
+
+    def plain_row(self, array: Any, device: Device) -> Row | None:
+        code, memory = _NUMPY_TYPES.get(array.dtype), array.data
+        if code is None or not array.flags.c_contiguous or not memory.ptr:
+            return None
+        if device != (lib.RT_BACKEND_CUDA, memory.device_id) or memory.ptr % array.itemsize:
+            return None
+        return ffi.cast("void*", memory.ptr), array.size, code
+
+    def current_stream(self, device: Device) -> int:
+        return int(self._cupy.cuda.get_current_stream(device.ordinal).ptr)
+
+    def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
+        with self._cupy.cuda.Device(device.ordinal):
+            return self._cupy.empty(shape, dtype)
+
+    def assign(self, target: Any, source: Any) -> None:
+        with target.device:
+            target[...] = source
+
+
+class Torch(Library):
+    def __init__(self) -> None:
+        torch = self._torch = importlib.import_module("torch")
+        self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
+
+    def view(self, array: Any) -> View:
+        if array.is_neg():
+            raise TypeError("it is negated lazily; call resolve_neg() on it")
+        if array.numel() and not array.data_ptr():
+            raise TypeError("it has no memory of its own")
+        return view_of_capsule(self._torch.utils.dlpack.to_dlpack(array.detach()))
+
+    def plain_row(self, array: Any, device: Device) -> Row | None:
+        code = self._types.get(array.dtype)
+        if code is None or array.layout is not self._torch.strided:
+            return None
+        if device == HOST:
+            is_there = array.is_cpu
+        else:
+            is_there = array.is_cuda and device == (lib.RT_BACKEND_CUDA, array.get_device())
+        if not is_there or not array.is_contiguous() or array.is_neg():
+            return None
+        address = array.data_ptr()
+        if not address or address % array.itemsize:
+            return None
+        return ffi.cast("void*", address), array.numel(), code
+
+    def anchor(self, array: Any) -> object:
+        return array.detach()  # assigning to .data would otherwise free the memory
+
+    def current_stream(self, device: Device) -> int:
+        return int(self._torch.cuda.current_stream(device.ordinal).cuda_stream)
+
+    def empty(self, like: View, dtype: str) -> Any:
+        return self._torch.empty_permuted(
+            like.shape, like.order, dtype=getattr(self._torch, dtype), device=str(like.device)
+        )
+
+    def assign(self, target: Any, source: Any) -> None:
+        with self._torch.no_grad():
+            target[...] = source
+
+
+# By the package that defines an array's class, or a base of it.
+LIBRARIES: dict[str, Callable[[], Library]] = {
+    "numpy": NumPy,
+    "torch": Torch,
+    "cupy": CuPy,
+    "jax": Jax,
+    "jaxlib": Jax,
+}
+
+
+@functools.cache
+def _library_named(package: str) -> Library:
+    return LIBRARIES.get(package, Library)()
+
+
+def library_of(array: Any) -> Library:
+    return _library_of_class(array.__class__)
+
+
+@functools.lru_cache(maxsize=64)
+def _library_of_class(kind: type) -> Library:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    known = (package for package in packages if package in LIBRARIES)
+    is_array = hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
+    return _library_named(next(known, "") if is_array else "")
+
+
+def view_of(array: Any, label: str) -> View:
+    try:
+        return library_of(array).view(array)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{label} cannot be used: {error}") from error

@@ -1,0 +1,106 @@
+"""Loads librift, and converts what crosses into and out of it."""
+
+import numbers
+import os
+import sys
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from pyrift.errors import (
+    BackendUnavailableError,
+    DeviceError,
+    InvalidArgumentError,
+    NonFiniteError,
+)
+
+_FILE_NAME = "librift.dylib" if sys.platform == "darwin" else "librift.so"
+library_path = os.environ.get("RIFT_LIBRARY") or str(resources.files("pyrift") / _FILE_NAME)
+
+try:
+    from pyrift import _declarations  # type: ignore[attr-defined]
+
+    ffi: Any = _declarations.ffi
+    lib: Any = ffi.dlopen(library_path)
+except (ImportError, OSError) as error:
+    raise ImportError(
+        f"pyrift cannot load its compiled library ({error}). Build and install it with "
+        "`pip install .` in the repository; on Linux it also needs libgomp."
+    ) from error
+
+BACKENDS = {"cpu": lib.RT_BACKEND_CPU, "cuda": lib.RT_BACKEND_CUDA, "metal": lib.RT_BACKEND_METAL}
+
+_ERRORS: dict[int, type[Exception]] = {
+    lib.RT_ERROR_INVALID_ARGUMENT: InvalidArgumentError,
+    lib.RT_ERROR_NONFINITE: NonFiniteError,
+    lib.RT_ERROR_OVERFLOW: NonFiniteError,
+    lib.RT_ERROR_OUT_OF_MEMORY: MemoryError,
+    lib.RT_ERROR_BACKEND_UNAVAILABLE: BackendUnavailableError,
+    lib.RT_ERROR_DEVICE: DeviceError,
+}
+
+
+def decode(text: Any) -> str:
+    # A long name in a message may have been cut in mid-character.
+    return str(ffi.string(text), "utf-8", "replace")
+
+
+def encode(text: object, what: str) -> Any:
+    """A C string, which lives as long as the returned object."""
+    try:
+        if isinstance(text, str) and "\0" not in text:
+            return ffi.new("char[]", text.encode())
+    except UnicodeEncodeError:
+        pass
+    raise InvalidArgumentError(f"{what} must be a valid string with no NUL in it, not {text!r}")
+
+
+def check(status: int) -> None:
+    if status:
+        raise _ERRORS[status](decode(lib.rt_last_error()))
+
+
+def query(c_type: str, function: Any, *arguments: Any) -> Any:
+    """Calls a function whose last argument receives its result."""
+    result = ffi.new(c_type + "*")
+    check(function(*arguments, result))
+    return result[0]
+
+
+def new_struct(c_type: str, **fields: Any) -> Any:
+    return ffi.new(c_type + "*", {"struct_size": ffi.sizeof(c_type), **fields})
+
+
+def number(name: str, value: Any) -> float:
+    """Takes Python and NumPy numbers and 0-d arrays, but no text and no truth value."""
+    if type(value) is float:
+        return value
+    scalar = value.item() if getattr(value, "shape", None) == () else value
+    try:
+        if isinstance(scalar, numbers.Real | np.floating) and not isinstance(scalar, bool):
+            return float(scalar)
+    except OverflowError:
+        pass
+    raise InvalidArgumentError(f"{name} must be a finite number, not {value!r}")
+
+
+def integer(name: str, value: Any, c_type: str) -> int:
+    """Takes a whole number that fits the C type."""
+    scalar = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(scalar, numbers.Integral) or isinstance(scalar, bool):
+        raise InvalidArgumentError(f"{name} must be an integer, not {value!r}")
+    if int(ffi.cast(c_type, int(scalar))) != scalar:
+        raise InvalidArgumentError(f"{name} is {scalar}, which is out of range")
+    return int(scalar)
+
+
+def choose(name: str, value: object, choices: dict[str, int]) -> int:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise InvalidArgumentError(f"{name} is {value!r}; it must be one of {listed}")
+    return choices[value]
+
+
+def name_of(code: int, choices: dict[str, int]) -> str:
+    return next(name for name, candidate in choices.items() if candidate == code)

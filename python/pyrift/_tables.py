@@ -1,0 +1,166 @@
+"""Turns gradients, as users bring them, into the tables of flat arrays that librift takes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyrift._libraries import Library, library_of, view_of
+from pyrift._native import ffi
+from pyrift._parameters import is_array
+from pyrift._views import ABSENT, NATIVE_TYPES, Device, Row, View, share_memory
+from pyrift.errors import InvalidArgumentError
+
+
+class Layouts:
+    """The names and views of some values, which their gradients have to match."""
+
+    def __init__(self, names: list[str], views: list[View]) -> None:
+        for name, view in zip(names, views, strict=True):
+            if view.device != views[0].device:
+                raise InvalidArgumentError(
+                    f"{names[0]!r} is on {views[0].device}, but {name!r} is on {view.device}"
+                )
+        self.names, self.views, self.device = names, views, views[0].device
+        self.index_of = {name: index for index, name in enumerate(names)}
+        # A C-ordered gradient of this shape needs no closer look.
+        self.plain_shapes = [
+            view.shape if view.is_dense_in(tuple(range(len(view.shape)))) else None
+            for view in views
+        ]
+
+    def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
+        """One gradient or None per value."""
+        if isinstance(gradients, dict | Mapping):
+            if not gradients.keys() <= self.index_of.keys():
+                unknown = next(name for name in gradients if name not in self.index_of)
+                raise InvalidArgumentError(f"there is no parameter named {unknown!r}")
+            return list(map(gradients.get, self.names))
+        if not isinstance(gradients, list | Iterable):
+            raise InvalidArgumentError("gradients must be a mapping or a sequence")
+        listed = [gradients] if is_array(gradients) else list(gradients)
+        if len(listed) != len(self.names):
+            raise InvalidArgumentError(
+                f"{len(listed)} gradients were given for {len(self.names)} parameters"
+            )
+        return listed
+
+
+class Converted(NamedTuple):
+    """A gradient that librift sees through a copy."""
+
+    position: int
+    original: Any
+    copy: Any
+
+
+class GradientTable:
+    """`table` is an rt_array per gradient, valid while this object lives.
+
+    With `layouts`, each gradient is made to list its elements as its value does.
+    """
+
+    __slots__ = ("_held", "converted", "gradients", "libraries", "table")
+
+    def __init__(
+        self,
+        names: list[str],
+        gradients: list[Any],
+        device: Device,
+        layouts: Layouts | None,
+        *,
+        written: bool,
+    ) -> None:
+        self.gradients = gradients
+        self.libraries: list[Library] = []
+        self.converted: list[Converted] = []
+        self._held: list[View] = []
+        rows: list[Row] = []
+        kind = None
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                rows.append(ABSENT)
+                continue
+            if type(gradient) is not kind:
+                kind, library = type(gradient), library_of(gradient)
+                if library not in self.libraries:
+                    self.libraries.append(library)
+            row = library.plain_row(gradient, device)
+            if row is None or (layouts and gradient.shape != layouts.plain_shapes[index]):
+                value = layouts.views[index] if layouts else None
+                row = self._examine(index, names[index], device, value, written)
+            rows.append(row)
+        self.table = ffi.new("rt_array[]", rows)
+
+    def _examine(
+        self, index: int, name: str, device: Device, value: View | None, written: bool
+    ) -> Row:
+        label = f"the gradient of {name!r}"
+        gradient = self.gradients[index] if written else as_array(self.gradients[index], label)
+        view = view_of(gradient, label)
+        _check_gradient(label, view, device, value, written)
+        layout = value or view
+        if view.dtype not in NATIVE_TYPES or not (
+            view.is_aligned and view.is_dense_in(layout.order)
+        ):
+            library = library_of(gradient)
+            copy = library.empty(layout, "float64" if view.item_size > 4 else "float32")
+            library.assign(copy, gradient)
+            self.converted.append(Converted(index, gradient, copy))
+            view = view_of(copy, label)
+        self._held.append(view)
+        return view.row
+
+    def check_converted_apart(self, names: list[str], values: Sequence[View] = ()) -> None:
+        """Refuses overlap with a gradient that is to be written, where librift sees only a copy."""
+        if not self.converted:
+            return
+        present = [(i, array) for i, array in enumerate(self.gradients) if array is not None]
+        labels = [f"the gradient of {names[i]!r}" for i, _ in present]
+        views = [view_of(array, label) for (_, array), label in zip(present, labels, strict=True)]
+        labels += [f"the value of {name!r}" for name in names[: len(values)]]
+        views += values
+        begins, ends = np.array([_reach(view) for view in views], np.uint64).T
+        position_of = {index: position for position, (index, _) in enumerate(present)}
+        for own in (position_of[index] for index, _, _ in self.converted):
+            for other in np.flatnonzero((begins < ends[own]) & (ends > begins[own])):
+                if other != own and share_memory(views[own], views[other]):
+                    raise InvalidArgumentError(f"{labels[own]} and {labels[other]} share memory")
+
+    def write_back(self, *, zeros: bool = False) -> None:
+        """Gives the originals of converted gradients what librift wrote to their copies."""
+        for _, original, copy in self.converted:
+            library_of(original).assign(original, 0 if zeros else copy)
+
+
+def as_array(item: Any, label: str) -> Any:
+    """Lets a number or nested lists stand for an array that is only read."""
+    if is_array(item) and not isinstance(item, np.generic):
+        return item
+    try:
+        array = np.asarray(item)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{label} cannot be used: {error}") from error
+    whole_numbers = array.dtype.kind == "i" and isinstance(item, int | list | tuple)
+    return array.astype(np.float64) if whole_numbers else array
+
+
+def _check_gradient(
+    label: str, view: View, device: Device, value: View | None, written: bool
+) -> None:
+    if not view.is_float:
+        raise InvalidArgumentError(f"{label} is {view.dtype}; it must be of a float type")
+    if view.device != device:
+        raise InvalidArgumentError(f"{label} is on {view.device}, not {device}")
+    if value and view.shape != value.shape:
+        raise InvalidArgumentError(f"{label} has shape {view.shape}, not {value.shape}")
+    repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
+    if written and (not view.writable or (repeats and view.size)):
+        raise InvalidArgumentError(f"{label} is read-only or broadcast, but has to be written")
+
+
+def _reach(view: View) -> tuple[int, int]:
+    """The first address that a view covers, and the one after its last."""
+    spans = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+    begin = view.address + sum(span for span in spans if span < 0)
+    return begin, begin + (sum(map(abs, spans)) + view.item_size if view.size else 0)

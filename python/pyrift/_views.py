@@ -1,0 +1,153 @@
+"""Where an array's elements are in memory, read from NumPy or through DLPack."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyrift._native import BACKENDS, ffi, lib, name_of
+from pyrift.errors import InvalidArgumentError
+
+# An rt_array, as cffi takes it.
+Row = tuple[Any, int, int]
+
+NATIVE_TYPES = {"float32": lib.RT_FLOAT32, "float64": lib.RT_FLOAT64}
+ABSENT: Row = (ffi.NULL, 0, 0)
+_NOWHERE = ffi.new("double*")  # an empty array may have no address, yet is not absent
+
+
+class Device(NamedTuple):
+    backend: int
+    ordinal: int
+
+    def __str__(self) -> str:
+        name = name_of(self.backend, BACKENDS)
+        return name if self == HOST else f"{name}:{self.ordinal}"
+
+
+HOST = Device(lib.RT_BACKEND_CPU, 0)
+
+
+@dataclass(slots=True)
+class View:
+    owner: object  # keeps the memory alive
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes; 0 where they do not matter
+    dtype: str
+    item_size: int
+    device: Device
+    writable: bool
+
+    def __post_init__(self) -> None:
+        empty = 0 in self.shape
+        pairs = zip(self.shape, self.strides, strict=True)
+        self.strides = tuple(0 if empty or length == 1 else stride for length, stride in pairs)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the outermost in memory to the innermost."""
+        return tuple(sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True))
+
+    def is_dense_in(self, order: tuple[int, ...]) -> bool:
+        expected = self.item_size
+        for axis in reversed(order):
+            if self.shape[axis] != 1 and self.strides[axis] != expected:
+                return 0 in self.shape
+            expected *= self.shape[axis]
+        return True
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.address % self.item_size == 0 or 0 in self.shape
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def row(self) -> Row:
+        size = self.size
+        pointer = ffi.cast("void*", self.address) if size else _NOWHERE
+        return pointer, size, NATIVE_TYPES[self.dtype]
+
+
+def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+_COMMON_NAMES = {np.dtype(name): name for name in NATIVE_TYPES}  # dtype.name is slow
+
+
+def view_of_numpy(array: np.ndarray) -> View:
+    dtype = array.dtype
+    name = _COMMON_NAMES.get(dtype) or ("" if dtype.isnative else "byte-swapped ") + dtype.name
+    address, writable = array.ctypes.data, array.flags.writeable
+    return View(array, address, array.shape, array.strides, name, dtype.itemsize, HOST, writable)
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DLPACK_BACKENDS = {1: "cpu", 3: "cpu", 2: "cuda", 13: "cuda", 8: "metal"}  # 3 pinned, 13 managed
+_DLPACK_READ_ONLY_OR_COPY = 0b11
+
+
+def device_of_dlpack(device_type: int, ordinal: int) -> Device:
+    if device_type not in _DLPACK_BACKENDS:
+        raise InvalidArgumentError(f"no backend takes DLPack device type {device_type}")
+    backend = _DLPACK_BACKENDS[device_type]
+    return HOST if backend == "cpu" else Device(BACKENDS[backend], ordinal)
+
+
+def view_of_capsule(capsule: object) -> View:
+    """The capsule is never marked as consumed, so it frees the tensor when the view is dropped."""
+    name = _capsule_name(capsule)
+    pointer = _capsule_pointer(capsule, name)
+    if name == b"dltensor_versioned":
+        versioned = ffi.cast("dl_versioned_tensor*", pointer)
+        tensor, writable = versioned.tensor, not versioned.flags & _DLPACK_READ_ONLY_OR_COPY
+    else:
+        tensor, writable = ffi.cast("dl_tensor*", pointer), True
+    shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
+    item_size = max(1, tensor.bits // 8)
+    strides = tuple(
+        item_size * (tensor.strides[axis] if tensor.strides else math.prod(shape[axis + 1 :]))
+        for axis in range(tensor.ndim)
+    )
+    kind = _DLPACK_KINDS.get(tensor.code, "float") if tensor.lanes == 1 else "vector"
+    device = device_of_dlpack(tensor.device_type, tensor.device_id)
+    address = tensor.data + tensor.byte_offset
+    return View(
+        capsule, address, shape, strides, f"{kind}{tensor.bits}", item_size, device, writable
+    )
+
+
+def share_memory(a: View, b: View) -> bool:
+    """Exact for any strides, so that interleaved slices of one array pass."""
+    return bool(np.shares_memory(_footprint(a), _footprint(b)))
+
+
+def _footprint(view: View) -> np.ndarray:
+    """An array over the view's addresses, never to be read: they may be a device's."""
+
+    class Addresses:
+        __array_interface__ = {  # noqa: RUF012
+            "version": 3,
+            "data": (view.address, True),
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": f"V{view.item_size}",
+        }
+
+    return np.asarray(Addresses())
