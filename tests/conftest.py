@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from tests.devices import DEVICES
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=DEVICES, default="cpu", help="where the contract tests put their arrays"
+    )
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return DEVICES[request.config.getoption("--device")]()
+
+
+def _forbid_skip(report, node):
+    """In CI a skip would hide a missing tool, so only a missing GPU may cause one."""
+    in_ci = os.environ.get("CI") == "true"
+    if in_ci and report.skipped and not node.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"only tests marked `gpu` may skip in CI: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip((yield), collector)
