@@ -23,8 +23,8 @@ template <class T> RT_INLINE T advance_first_moment(const Constants<T> &k, T &mo
 // Returns the new moment times the headroom. A positive moment is never stored as zero, which would
 // blow up the next update.
 template <class T> RT_INLINE T advance_second_moment(const Constants<T> &k, T &moment, T gradient) {
-    const T kept = k.second_keep != 0 ? moment : T(0);
-    const T floor = (kept != 0) | (gradient != 0) ? k.smallest_normal : T(0);
+    const bool positive = multiply_add(k.keeps_second, moment, absolute(gradient)) > 0;
+    const T floor = positive ? k.smallest_normal : T(0);
     const T raised = multiply_add(k.second_gain * gradient, gradient, k.second_keep * moment);
     moment = at_least(raised * k.inverse_headroom, floor);
     return raised;

@@ -28,6 +28,9 @@ template <class T> RT_INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
 RT_INLINE float square_root(float x) { return sqrtf(x); }
 RT_INLINE double square_root(double x) { return sqrt(x); }
 
+RT_INLINE float absolute(float x) { return fabsf(x); }
+RT_INLINE double absolute(double x) { return fabs(x); }
+
 // Both keep a NaN in `x`.
 template <class T> RT_INLINE T at_least(T x, T bound) { return bound > x ? bound : x; }
 template <class T> RT_INLINE T at_most(T x, T bound) { return bound < x ? bound : x; }
@@ -43,6 +46,7 @@ template <class T> struct Constants {
     RT_FOR_EACH_CONSTANT(RT_DECLARE)
 #undef RT_DECLARE
     T headroom, inverse_headroom;
+    T keeps_second; // 1 or 0: a factor that, unlike second_keep, cannot underflow
     T smallest_normal; // of the type that results are stored in
 
     RT_INLINE Constants(const rt_constants &exact, rt_dtype storage) {
@@ -53,6 +57,7 @@ template <class T> struct Constants {
         const T root_headroom = has_headroom ? T(exact.root_headroom) : T(1);
         headroom = root_headroom * root_headroom;
         inverse_headroom = 1 / headroom;
+        keeps_second = second_keep != 0;
         second_keep *= headroom;
         second_gain *= headroom;
         root_correction /= root_headroom;

@@ -1,0 +1,77 @@
+"""Times each feature beside its peers and the memory floor, and lists the worst first."""
+
+import argparse
+import gc
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import helpers
+import memory
+import steps
+import torch
+import training
+from harness import COLUMNS, Bench, Result
+from tabulate import tabulate
+from tqdm import tqdm
+
+import pyrift
+
+
+class Suite(NamedTuple):
+    run: Callable[[Bench, str], Iterator[Result]]
+    cpu: Sequence[str]  # the workloads on each device
+    cuda: Sequence[str] = ()
+
+
+MODELS = ("mlp", "lora", "resnet50", "gpt2")
+UNTUNED = ("odd", "tiny", "huge")
+SUITES = {
+    suite.run.__name__: suite
+    for suite in (
+        Suite(steps.adamw, MODELS + UNTUNED, (*MODELS, *UNTUNED, "billion")),
+        Suite(steps.paged, MODELS, MODELS),
+        Suite(steps.passed, MODELS, MODELS),
+        Suite(steps.sgd, MODELS, MODELS),
+        Suite(steps.rmsprop, MODELS, MODELS),
+        Suite(steps.hard_data, ["lora"], ["resnet50"]),
+        Suite(helpers.clipping, MODELS, MODELS),
+        Suite(helpers.accumulation, MODELS, MODELS),
+        Suite(training.numpy_training, list(training.WIDTHS)),
+        Suite(memory.memory, ["lora", "gpt2"]),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--workloads", nargs="+", help="default: all of each suite")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seconds", type=float, default=2, help="for each race")
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)  # pyrift follows, through the shared OpenMP runtime
+
+    bench = Bench(arguments.device, arguments.seconds)
+    jobs = [
+        (SUITES[name], workload)
+        for name in arguments.suites
+        for workload in getattr(SUITES[name], bench.device)
+        if workload in (arguments.workloads or [workload])
+    ]
+    results: list[Result] = []
+    for suite, workload in tqdm(jobs, disable=None):
+        results += suite.run(bench, workload)
+        gc.collect()
+
+    machine = f"{platform.machine()} ({pyrift.instruction_set()}), {pyrift.thread_count()} threads"
+    if bench.device == "cuda":
+        machine = torch.cuda.get_device_name()
+    print(f"{machine}; torch {torch.__version__}\n")
+    rows = [result.cells() for result in sorted(results, key=lambda result: result.margin)]
+    print(tabulate(rows, COLUMNS, "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()
