@@ -16,6 +16,7 @@ core = declare_dependency(
     'queue.c',
     'rules.c',
     'runtime.c',
+    'schedules.c',
     'state_export.c',
     'state_keys.c',
     'state_load.c',

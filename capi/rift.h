@@ -324,6 +324,39 @@ rt_status rt_clip_gradient_value(const rt_gradients *gradients, double limit);
 rt_status rt_accumulate_gradients(const rt_gradients *means, const rt_array *gradients,
                                   double weight, double *total_weight);
 
+/* ---- Learning-rate schedules (any thread) ---------------------------------------------------- */
+
+/* Each gives the rate for a zero-based `step`, which may lie past the schedule's end. Phases may be
+ * empty. Counts must be at least 0, and rates finite and at least 0. */
+
+/* peak * step / warmup_steps, then `peak`. */
+rt_status rt_schedule_linear_warmup(int64_t step, double peak, int64_t warmup_steps, double *rate);
+
+/* The same warm-up, then half a cosine that reaches `final` at `total_steps` and stays there. */
+rt_status rt_schedule_warmup_cosine(int64_t step, double peak, int64_t warmup_steps,
+                                    int64_t total_steps, double final, double *rate);
+
+/* The same warm-up, then `peak`, then a line over the last `decay_steps` that reaches `final` at
+ * `total_steps` and stays there. The warm-up and the decay must fit in the total. */
+rt_status rt_schedule_warmup_stable_decay(int64_t step, double peak, int64_t warmup_steps,
+                                          int64_t decay_steps, int64_t total_steps, double final,
+                                          double *rate);
+
+/* Half a cosine from peak / initial_divisor up to `peak`, over `warmup_fraction` of the steps, then
+ * another down to peak / initial_divisor / final_divisor, reached at total_steps - 1. The divisors
+ * must be at least 1. With 0.3, 25 and 1e4 this is the default of torch's OneCycleLR. */
+rt_status rt_schedule_one_cycle(int64_t step, double peak, int64_t total_steps,
+                                double warmup_fraction, double initial_divisor,
+                                double final_divisor, double *rate);
+
+/* initial * factor^floor(step / every), for `every` at least 1 and `factor` in [0, 1]. */
+rt_status rt_schedule_step_decay(int64_t step, double initial, int64_t every, double factor,
+                                 double *rate);
+
+/* The same without the floor. */
+rt_status rt_schedule_exponential_decay(int64_t step, double initial, int64_t every, double factor,
+                                        double *rate);
+
 #ifdef __GNUC__
 #pragma GCC visibility pop
 #endif

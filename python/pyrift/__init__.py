@@ -1,6 +1,6 @@
 """Optimizer steps that are all or nothing, and fast."""
 
-from pyrift import _native
+from pyrift import _native, schedules
 from pyrift._accumulator import GradientAccumulator
 from pyrift._gradients import clip_gradient_norm, clip_gradient_value, global_gradient_norm
 from pyrift._optimizer import Optimizer, StepStats
@@ -39,6 +39,7 @@ __all__ = [
     "clip_gradient_value",
     "global_gradient_norm",
     "instruction_set",
+    "schedules",
     "set_thread_count",
     "thread_count",
 ]
