@@ -247,7 +247,7 @@ rt_outcome run(void *opaque, rt_batch *batch) {
 
 extern "C" const rt_backend_table rt_cuda_backend = {
     .probe = probe,
-    .apply_tile_size = 4096,
+    .apply_tile_size = 2048,
     .least_finding_tile_size = 1 << 15,
     .open = open_context,
     .close = close_context,
