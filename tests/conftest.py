@@ -4,11 +4,14 @@ import pytest
 
 from tests.devices import DEVICES
 
+pytest.register_assert_rewrite("tests.model")
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=DEVICES, default="cpu", help="where the contract tests put their arrays"
     )
+    parser.addoption("--cases", type=int, default=400, help="per all-or-nothing property test")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+from tests.variants import RULES, VARIANTS
+
+
+@pytest.fixture(params=VARIANTS, ids=str)
+def variant(request):
+    return request.param
+
+
+@pytest.fixture(params=RULES, ids=lambda variant: variant.rule)
+def rule(request):
+    return request.param
+
+
+@pytest.fixture(params=[np.float32, np.float64])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["contiguous", "paged"])
+def storage(request):
+    return {"state_storage": request.param, "page_size": 16}

@@ -1,0 +1,113 @@
+"""However extreme its inputs, a step matches the oracle or changes nothing."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pyrift
+import pytest
+
+from tests import oracle
+from tests.model import Model
+from tests.variants import VARIANTS
+
+SHAPES = {"a": (3,), "b": ()}
+
+
+class Extremes:
+    """Draws numbers that are wild with a chance that differs from case to case."""
+
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+        self.wildness = self.pick(0.05, 0.2, 0.5)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def is_wild(self):
+        return self.rng.random() < self.wildness
+
+    def positive(self, usual, least=-45, most=40):
+        reach = self.pick(0.2, 0.5, 1)
+        return 10 ** (reach * self.rng.uniform(least, most)) if self.is_wild() else usual
+
+    def fraction(self, usual):
+        near = 10 ** self.rng.uniform(-15, 0)
+        return self.pick(0.0, near, near**3, 1 - near) if self.is_wild() else usual
+
+    def array(self, shape, dtype):
+        if not self.is_wild():
+            return self.rng.standard_normal(shape, dtype)
+        limits = np.finfo(self.pick(np.float32, dtype))
+        least, most = math.log2(limits.smallest_subnormal), math.log2(limits.max)
+        anywhere = self.rng.uniform(least, most)
+        centre = self.pick(anywhere, anywhere, least + 20, least / 2, most / 2, most)
+        exponents = centre + self.pick(1, 8, 60) * self.rng.standard_normal(shape)
+        with np.errstate(all="ignore"):
+            sizes = np.minimum(np.exp2(exponents), float(limits.max))
+            return np.asarray(sizes * self.rng.choice([-1, -1, 0, 1, 1], shape), dtype)
+
+    def options(self, variant):
+        usual = oracle.DEFAULTS[variant.rule] | variant.options
+        drawn = {"validation": self.pick("full", "gradients")}
+        for name, value in usual.items():
+            if name in ("beta1", "beta2", "alpha"):
+                drawn[name] = self.fraction(value)
+            elif name == "epsilon":
+                drawn[name] = self.positive(value, least=self.pick(-45, -140))
+            elif name == "maximum_gradient_norm":
+                drawn[name] = self.pick(None, self.positive(value))
+            elif name in ("learning_rate", "weight_decay") or (value and type(value) is float):
+                drawn[name] = self.positive(value)
+        return drawn
+
+    def state(self, like):
+        state = {"step": self.pick(0, 1, 10, 10**4, 2**40)}
+        for key, array in like.items():
+            if key != "step":
+                drawn = self.array(array.shape, array.dtype)
+                is_square = key.partition(".")[0] in oracle.SECOND_MOMENTS
+                state[key] = np.abs(drawn) if is_square else drawn
+        return state
+
+
+def step_or_refuse(model, dtype, gradient_scale):
+    before, slow_steps = model.snapshot(), model.optimizer.slow_step_count
+    try:
+        model.checked_step(gradient_scale=gradient_scale)
+    except pyrift.NonFiniteError:
+        assert model.snapshot() == before
+        norm, _, results = model.predict(model.gradients(), gradient_scale)
+        fits = all(expected.surely_fits(dtype) for expected in results.values())
+        assert not (fits and math.isfinite(norm * 1.000001)), "a step that fits was refused"
+        return "refused"
+    return "slow" if model.optimizer.slow_step_count > slow_steps else "fast"
+
+
+def run_case(device, variant, dtype, seed):
+    draw = Extremes(seed)
+    values = {name: draw.array(shape, dtype) for name, shape in SHAPES.items()}
+    storage = {"state_storage": draw.pick("contiguous", "paged"), "page_size": 2}
+    model = Model(device, variant, values, **draw.options(variant), **storage)
+    if draw.pick(False, True):
+        model.optimizer.load_state(draw.state(model.optimizer.state()))
+    if draw.is_wild():
+        model["a"].gradient = device.put(np.zeros(SHAPES["a"], draw.pick("f4", "f8")))
+    for _ in range(3):
+        like = model.gradients()
+        model.write_gradients({name: draw.array(g.shape, g.dtype) for name, g in like.items()})
+        try:
+            yield step_or_refuse(model, dtype, draw.positive(1.0))
+        except AssertionError as error:
+            error.add_note(f"seed {seed}: {model.variant.options}")
+            raise
+
+
+@pytest.mark.parametrize("rule", oracle.DEFAULTS)
+def test_a_step_matches_the_oracle_or_changes_nothing(device, rule, dtype, request):
+    variants = [variant for variant in VARIANTS if variant.rule == rule]
+    cases = max(40, int(request.config.getoption("--cases") * device.effort))
+    paths = Counter()
+    for seed in range(cases):
+        paths.update(run_case(device, variants[seed % len(variants)], dtype, seed))
+    assert set(paths) == {"fast", "slow", "refused"}, paths

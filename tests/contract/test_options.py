@@ -1,0 +1,165 @@
+"""Options, groups and queries."""
+
+import math
+
+import numpy as np
+import pyrift
+import pytest
+from pyrift import Group, InvalidArgumentError
+
+from tests import oracle
+from tests.model import SHAPES, Model, random_arrays
+from tests.variants import ADAM, ADAMW, RMSPROP, SGD
+
+NOT_NUMBERS = [math.nan, math.inf, -math.inf, "1", True, 1j, 10**400]
+OUT_OF_RANGE = {
+    "learning_rate": [-1e-9, None],
+    "weight_decay": [-1],
+    "momentum": [-0.1],
+    "dampening": [],
+    "beta1": [-0.1, 1],
+    "beta2": [-0.1, 1],
+    "alpha": [-0.1, 1],
+    "epsilon": [0, -1e-8],
+    "maximum_gradient_norm": [0, -1],
+}
+FIXED = {
+    "on_nonfinite": "raise",
+    "validation": "full",
+    "state_storage": "contiguous",
+    "page_size": 4096,
+}
+
+
+def test_options_report_the_defaults_and_rebuild_the_optimizer(device, variant):
+    model = Model(device, variant)
+    options = model.optimizer.options
+    assert options == FIXED | oracle.DEFAULTS[variant.rule] | variant.options
+    assert type(model.optimizer)(model.parameters, **options).options == options
+
+
+def test_an_option_out_of_range_is_named_wherever_it_is_given(device, rule):
+    model = Model(device, rule)
+    for name in oracle.DEFAULTS[rule.rule]:
+        for bad in OUT_OF_RANGE[name] + NOT_NUMBERS if name in OUT_OF_RANGE else [2, "no", None]:
+            with pytest.raises(InvalidArgumentError, match=name):
+                rule(model.parameters, **{name: bad})
+            with pytest.raises(InvalidArgumentError, match=name):
+                rule([Group(model.parameters, **{name: bad})])
+            for target in (model.optimizer, model.optimizer.groups[0]):
+                with pytest.raises(InvalidArgumentError, match=name):
+                    setattr(target, name, bad)
+    assert model.train(1).snapshot() == Model(device, rule).train(1).snapshot()
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "match"),
+    [
+        (ADAM, {"beta1": 1.5}, r"beta1 is 1.5.*\[0, 1\)"),
+        (ADAM, {"state_storage": "sparse"}, "'contiguous', 'paged'"),
+        (ADAM, {"on_nonfinite": "ignore"}, "on_nonfinite"),
+        (ADAM, {"validation": None}, "validation"),
+        (ADAM, {"validation": "none"}, "maximum_gradient_norm"),
+        *((ADAM, {"page_size": size}, "page_size") for size in (0, -1, 1.5, 2**64)),
+        (ADAM, {"page_size": 0, "state_storage": "paged"}, "page_size"),
+        (ADAM, {"lr": 0.1}, "no option 'lr'"),
+        (ADAM, {"momentum": 0.9}, "no option 'momentum'"),
+        (SGD, {"nesterov": True}, "nesterov"),
+        (SGD, {"nesterov": True, "momentum": 0.9, "dampening": 0.1}, "nesterov"),
+    ],
+    ids=str,
+)
+def test_construction_refuses(device, rule, options, match):
+    with pytest.raises(InvalidArgumentError, match=match):
+        Model(device, rule, **options)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "value", "match"),
+    [
+        (ADAM, "amsgrad", True, "max_exp_avg_sq"),
+        (SGD, "momentum", 0.9, "momentum_buffer"),
+        (RMSPROP, "momentum", 0.9, "momentum_buffer"),
+        (RMSPROP, "centered", True, "grad_avg"),
+        (SGD.using(momentum=0.9, nesterov=True), "momentum", 0, "nesterov"),
+        (SGD.using(validation="none"), "maximum_gradient_norm", 1, "validation"),
+    ],
+    ids=str,
+)
+def test_a_change_that_cannot_hold_is_refused(device, rule, name, value, match):
+    model = Model(device, rule)
+    with model.refuses(InvalidArgumentError, match):
+        setattr(model.optimizer, name, value)
+
+
+@pytest.mark.parametrize("name", ["lr", "page_size", "state_storage", "step_count", "validation"])
+def test_a_misspelt_or_fixed_option_cannot_be_set(device, name):
+    optimizer = Model(device, ADAM).optimizer
+    for target in (optimizer, optimizer.groups[0]):
+        with pytest.raises(AttributeError):
+            setattr(target, name, 1)
+
+
+def test_every_option_can_change_between_steps(device, rule):
+    model = Model(device, rule).train(1)
+    for name, value in (oracle.DEFAULTS[rule.rule] | rule.options).items():
+        if name not in ("nesterov", "centered") and (name, value) != ("amsgrad", False):
+            changed = not value if type(value) is bool else np.float32(0.25)
+            setattr(model.optimizer, name, changed)
+            assert getattr(model.optimizer, name) == changed
+            model.variant = model.variant.using(**{name: getattr(model.optimizer, name)})
+            model.train(1, checked=True)
+
+
+def test_groups_override_options(device, rule, storage):
+    own = {"momentum": 0} if "momentum" in rule.options else {"amsgrad": True, "beta1": 0.5}
+    groups = {
+        "matrix": {"learning_rate_scale": 3, "weight_decay": 0.2},
+        "bias": own | {"maximize": True},
+        "scalar": {"learning_rate_scale": 0},
+        "empty": {},
+    }
+    model = Model(device, rule, groups=groups, **storage).train(2, checked=True)
+    model.optimizer.groups[1].weight_decay = groups["bias"]["weight_decay"] = 0.5
+    model.train(1, checked=True)
+    assert model.values()["scalar"] == random_arrays(0)["scalar"]
+
+
+def test_groups_follow_the_optimizer_unless_they_override_it(device):
+    a, b = (device.put(np.ones(2)) for _ in range(2))
+    optimizer = ADAMW([Group([a], learning_rate_scale=0.5, weight_decay=0), Group([]), Group([b])])
+    optimizer.learning_rate, optimizer.weight_decay = 0.2, 0.3
+    assert [group.learning_rate for group in optimizer.groups] == [0.1, 0.2, 0.2]
+    assert [group.weight_decay for group in optimizer.groups] == [0, 0.3, 0.3]
+    assert optimizer.parameter_names == ("0", "1")
+
+
+@pytest.mark.parametrize(
+    "name", ["learning_rate", "maximum_gradient_norm", "page_size", "momentum", "typo"]
+)
+def test_a_group_cannot_set(device, name):
+    with pytest.raises(InvalidArgumentError, match=name):
+        ADAM([Group([device.put(np.ones(2))], **{name: 0.5})])
+
+
+def test_queries(device, variant, dtype, storage):
+    optimizer = Model(device, variant, random_arrays(0, dtype), **storage).train(2).optimizer
+    assert optimizer.backend == device.backend
+    assert optimizer.state_storage == storage["state_storage"]
+    assert optimizer.page_size == optimizer.state_page_size == 16
+    assert optimizer.state_page_count == (9 + 1 + 1 if optimizer.state_storage == "paged" else 0)
+    assert optimizer.state_payload_bytes == 139 * len(variant.slots) * dtype().itemsize
+    assert (optimizer.parameter_names, optimizer.parameter_tensor_count) == (tuple(SHAPES), 4)
+    assert (optimizer.step_count, optimizer.skipped_step_count, optimizer.closed) == (2, 0, False)
+
+
+def test_beta_powers(device):
+    model = Model(device, ADAM, beta1=0.5)
+    assert (model.optimizer.beta1_power, model.optimizer.beta2_power) == (1, 1)
+    model.train(3)
+    powers = model.optimizer.beta1_power, model.optimizer.beta2_power
+    assert powers == pytest.approx((0.125, 0.999**3), rel=1e-15)
+
+
+def test_the_backend_is_available(device):
+    assert pyrift.backend_available(device.backend)
