@@ -86,6 +86,16 @@ rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t by
     return RT_OK;
 }
 
+rt_status rt_copy(rt_device device, void *stream, void *to, const void *from, uint64_t bytes) {
+    RT_REQUIRE(to);
+    RT_REQUIRE(from);
+    rt_queue *queue = NULL;
+    RT_TRY(rt_queue_borrow(device, stream, &queue));
+    const rt_status status = rt_queue_copy(queue, to, from, bytes);
+    rt_queue_return(queue);
+    return status;
+}
+
 void rt_queue_push(rt_queue *queue, const rt_span *span) {
     if (span->size == 0)
         return;

@@ -93,6 +93,10 @@ typedef struct rt_device {
  * This makes later work on `stream` wait for the work now queued on `other`, without blocking. */
 rt_status rt_stream_wait(rt_device device, void *stream, void *other);
 
+/* Copies between the host and `device`, in either direction, after the work now queued on `stream`,
+ * and waits for the copy. */
+rt_status rt_copy(rt_device device, void *stream, void *to, const void *from, uint64_t bytes);
+
 /* ---- Parameters ------------------------------------------------------------------------------ */
 
 typedef struct rt_parameter {
