@@ -2,6 +2,7 @@
 
 from pyrift import _native, schedules
 from pyrift._accumulator import GradientAccumulator
+from pyrift._checkpoint import TrainingCheckpoint, load_checkpoint, save_checkpoint
 from pyrift._gradients import clip_gradient_norm, clip_gradient_value, global_gradient_norm
 from pyrift._optimizer import Optimizer, StepStats
 from pyrift._parameters import Group, Parameter
@@ -34,11 +35,14 @@ __all__ = [
     "RMSProp",
     "RiftError",
     "StepStats",
+    "TrainingCheckpoint",
     "backend_available",
     "clip_gradient_norm",
     "clip_gradient_value",
     "global_gradient_norm",
     "instruction_set",
+    "load_checkpoint",
+    "save_checkpoint",
     "schedules",
     "set_thread_count",
     "thread_count",

@@ -1,6 +1,7 @@
 """The one optimizer under every rule."""
 
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -252,6 +253,20 @@ class Optimizer:
         with self._lock, self._ordered(self._open()) as stream:
             self._call(lib.rt_adam_set_stream, stream)
             yield self._open()
+
+    @contextmanager
+    def _borrowed_state(self) -> Iterator[dict[str, np.ndarray]]:
+        """`state()` without copies where it can be. Other threads' calls wait for the block."""
+        with self._on_stream() as binding:
+            state = export_state(self._handle, binding.layouts, borrow=True)
+            try:
+                yield state
+            except BaseException as error:
+                # A traceback that prints its variables would read the views after close().
+                traceback.clear_frames(error.__traceback__)
+                raise
+            finally:
+                state.clear()
 
     def _run(
         self, binding: Binding, libraries: Iterable[Library], function: Any, *arguments: Any
