@@ -9,7 +9,7 @@ import pytest
 
 from tests import oracle
 from tests.model import Model
-from tests.variants import VARIANTS
+from tests.variants import ADAM, RMSPROP, SGD, VARIANTS
 
 SHAPES = {"a": (3,), "b": ()}
 
@@ -111,3 +111,48 @@ def test_a_step_matches_the_oracle_or_changes_nothing(device, rule, dtype, reque
     for seed in range(cases):
         paths.update(run_case(device, variants[seed % len(variants)], dtype, seed))
     assert set(paths) == {"fast", "slow", "refused"}, paths
+
+
+def one_element(device, variant, **slots):
+    model = Model(device, variant, {"p": np.zeros((), np.float32)}, maximum_gradient_norm=None)
+    loaded = {f"{slot}.p": np.float32(number) for slot, number in slots.items()}
+    model.optimizer.load_state(model.optimizer.state() | {"step": 10} | loaded)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("variant", "gradient"),
+    [
+        (SGD.using(momentum=1), 1e37),
+        (SGD.using(momentum=3, nesterov=True), 1e30),
+        (RMSPROP.using(momentum=50), 1e3),
+        (ADAM.using(beta2=0.99), 4e19),
+    ],
+    ids=str,
+)
+def test_state_that_creeps_up_is_refused_at_the_limit(device, variant, gradient):
+    model, path = one_element(device, variant.using(learning_rate=1e-20)), None
+    for _ in range(60):
+        model.write_gradients({"p": gradient})
+        path = step_or_refuse(model, np.float32, 1.0)
+    assert path == "refused"
+
+
+@pytest.mark.parametrize(
+    ("variant", "slots"),
+    [
+        (ADAM.using(amsgrad=True, epsilon=1e-15), {"exp_avg": 1e12, "max_exp_avg_sq": 1e25}),
+        (RMSPROP.using(centered=True, epsilon=1e-15), {"square_avg": 1e25, "grad_avg": 1e12}),
+        (SGD.using(momentum=100, nesterov=True, learning_rate=1e-20), {"momentum_buffer": 1e35}),
+    ],
+    ids=str,
+)
+def test_results_that_fit_though_float32_intermediates_would_not(device, variant, slots):
+    model = one_element(device, variant, **slots)
+    model.write_gradients({"p": 1e10})
+    assert step_or_refuse(model, np.float32, 1.0) == "slow"
+
+
+def test_a_float64_gradient_that_only_its_scale_brings_into_float32(device):
+    model = one_element(device, SGD)
+    model.checked_step({"p": device.put(np.float64(1e40))}, gradient_scale=1e-30)
