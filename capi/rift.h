@@ -242,6 +242,9 @@ rt_status rt_adam_zero_gradients(rt_adam *optimizer);
 /* Moves the optimizer to another stream, on which its work follows all that it queued before. */
 rt_status rt_adam_set_stream(rt_adam *optimizer, void *stream);
 
+/* Waits for the optimizer's work on the device, and fails if any of it was lost. */
+rt_status rt_adam_synchronize(rt_adam *optimizer);
+
 enum { RT_ALL_GROUPS = -1 };
 
 /* Reads or changes a rule's option between steps. RT_ALL_GROUPS is the optimizer's own value, which

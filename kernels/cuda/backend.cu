@@ -177,8 +177,12 @@ void set_stream(void *opaque, void *stream) {
 
 rt_outcome stream_wait(void *opaque, void *other) {
     return on_device(opaque, [&](Context &context) {
-        CUDA_TRY(cudaEventRecord(context.other_stream, static_cast<cudaStream_t>(other)));
-        return cudaStreamWaitEvent(context.stream, context.other_stream, 0);
+        const cudaStream_t earlier = static_cast<cudaStream_t>(other);
+        if (cudaEventRecord(context.other_stream, earlier) == cudaSuccess &&
+            cudaStreamWaitEvent(context.stream, context.other_stream, 0) == cudaSuccess)
+            return cudaSuccess;
+        // This may follow a write, which a failure could not undo; blocking orders them as well.
+        return cudaStreamSynchronize(earlier);
     });
 }
 

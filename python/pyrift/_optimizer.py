@@ -68,6 +68,7 @@ class Optimizer:
 
     def __init__(self, parameters: Parameters, **options: Any) -> None:
         self._lock = threading.RLock()
+        self._handle: Any = None
         collected = collect(parameters)
         stream = options.pop("stream", None)
         native = NativeOptions(type(self), options, collected.groups)
@@ -246,7 +247,8 @@ class Optimizer:
 
     def _ordered(self, binding: Binding, libraries: Iterable[Library] = ()) -> Ordered:
         chosen = None if self._stream is None else handle_of(self._stream)
-        return Ordered(binding.device, dict.fromkeys([*binding.libraries, *libraries]), chosen)
+        everyone = dict.fromkeys([*binding.libraries, *libraries])
+        return Ordered(binding.device, everyone, chosen, self._handle)
 
     @contextmanager
     def _on_stream(self) -> Iterator[Binding]:

@@ -6,6 +6,7 @@ from typing import Any
 from pyrift._libraries import Library
 from pyrift._native import check, ffi, integer, lib
 from pyrift._views import Device
+from pyrift.errors import DeviceError
 
 
 def handle_of(stream: Any) -> int:
@@ -23,23 +24,35 @@ class Ordered:
     follows the work, so their arrays can be read, rewritten and freed as usual.
     """
 
-    __slots__ = ("_device", "_others", "_stream")
+    __slots__ = ("_device", "_optimizer", "_others", "_stream")
 
     def __init__(
-        self, device: Device, libraries: Iterable[Library], chosen: int | None = None
+        self,
+        device: Device,
+        libraries: Iterable[Library],
+        chosen: int | None = None,
+        optimizer: Any = None,
     ) -> None:
         on_cuda = device.backend == lib.RT_BACKEND_CUDA
         streams = [library.current_stream(device) for library in libraries] if on_cuda else [0]
         stream = streams[0] if chosen is None else chosen
-        self._device = device
+        self._device, self._optimizer = device, optimizer
         self._stream = ffi.cast("void*", stream)
         self._others = [ffi.cast("void*", other) for other in streams if other != stream]
 
     def __enter__(self) -> Any:
         for other in self._others:
-            check(lib.rt_stream_wait(self._device, self._stream, other))
+            self._wait(self._stream, other)
         return self._stream
 
     def __exit__(self, error_type: object, *_: object) -> None:
         for other in self._others if error_type is None else ():
-            check(lib.rt_stream_wait(self._device, other, self._stream))
+            self._wait(other, self._stream)
+
+    def _wait(self, stream: Any, other: Any) -> None:
+        try:
+            check(lib.rt_stream_wait(self._device, stream, other))
+        except DeviceError:
+            if self._optimizer:  # only it knows whether a write went down with the device
+                check(lib.rt_adam_synchronize(self._optimizer))
+            raise
