@@ -1,0 +1,1 @@
+"""The check_*.py files need the emulated library, so test_emulation.py gives them a process."""

@@ -1,0 +1,4 @@
+# pytest builds and runs these: see test_native.py and test_emulation.py.
+if host_machine.system() == 'linux'
+  subdir('emulation')
+endif
