@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pyrift
 import torch
 from harness import Bench, Contender, Result, check_agreement, race, refill
 from workloads import WORKLOADS
-
-import pyrift
 
 
 def clipping(bench: Bench, workload: str) -> Iterator[Result]:

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyrift
 from harness import Bench, Result
 from workloads import WORKLOADS, element_count
-
-import pyrift
 
 
 def _resident_bytes(field: str) -> int:

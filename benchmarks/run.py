@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import helpers
 import memory
+import pyrift
 import steps
 import torch
 import training
 from harness import COLUMNS, Bench, Result
 from tabulate import tabulate
 from tqdm import tqdm
-
-import pyrift
 
 
 class Suite(NamedTuple):

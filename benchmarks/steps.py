@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pyrift
 import torch
 from floors import Floor, Traffic
 from harness import Bench, Contender, Result, check_agreement, race, refill, target_for
 from workloads import WORKLOADS, element_count
-
-import pyrift
 
 CHECKED = Traffic(surveyed=2, slots=2, clears=True)
 
@@ -60,9 +59,7 @@ class Field:
         for values in self._values[1:]:
             check_agreement(values, self._values[0], tolerance)
 
-    def result(
-        self, name: str, peer: str, target: float, traffic: Traffic | None = None
-    ) -> Result:
+    def result(self, name: str, peer: str, target: float, traffic: Traffic | None = None) -> Result:
         floor = self._floor.seconds(traffic, self.times) if traffic else None
         share = 0.9 if self.bench.device == "cuda" else 0.95
         times = self.times

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyrift
 import torch
 from harness import Bench, Contender, Result, race
-
-import pyrift
 
 Arrays = list[np.ndarray]
 WIDTHS = {"narrow": 64, "medium": 384, "wide": 2048}

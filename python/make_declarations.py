@@ -29,7 +29,9 @@ typedef struct {
 def declarations_in(header: str) -> str:
     """The header without its preprocessor lines, which cffi does not take."""
     without_cplusplus = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
-    return re.sub(r"^#.*", "", without_cplusplus, flags=re.MULTILINE)
+    # Tables of arrays are built many times faster from integers than from pointer objects.
+    with_addresses = without_cplusplus.replace("void *data;", "uintptr_t data;")
+    return re.sub(r"^#.*", "", with_addresses, flags=re.MULTILINE)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 from pyrift._gradients import call_on_gradients
-from pyrift._libraries import library_of, view_of
+from pyrift._libraries import library_of
 from pyrift._native import ffi, lib, number
 from pyrift._parameters import Parameters, collect, value_of, view_of_value
 from pyrift._tables import GradientTable, Layouts
-from pyrift._views import Row
 from pyrift.errors import InvalidArgumentError
 
 
@@ -34,6 +35,7 @@ class GradientAccumulator:
             raise InvalidArgumentError("two parameters have the same name")
         self._libraries = [library_of(value) for value in values]
         self._lock = threading.Lock()
+        self._no_means = self._table_of({})
         self._start_afresh()
 
     def add(self, gradients: Mapping[str, Any] | Iterable[Any], weight: float = 1.0) -> None:
@@ -42,21 +44,21 @@ class GradientAccumulator:
         names, listed = layouts.names, layouts.in_order(gradients)
         passed = GradientTable(names, listed, layouts.device, layouts, written=False)
         with self._lock:
-            for index, gradient in enumerate(listed):
-                if gradient is not None and self._means[index] is None:
-                    self._table[index] = self._start_mean(index)
+            present = set(compress(range(len(listed)), map(is_not, listed, repeat(None))))
+            if not present <= self._means.keys():
+                self._start_means(present - self._means.keys())
             call_on_gradients(
                 lib.rt_accumulate_gradients,
                 names,
-                self._table,
+                self._table.table,
                 layouts.device,
-                dict.fromkeys(self._libraries + passed.libraries),
+                dict.fromkeys([self._libraries[0], *self._table.libraries, *passed.libraries]),
                 passed.table,
                 weight,
                 self._total_weight,
             )
             if weight > 0:
-                self._given.update(i for i, gradient in enumerate(listed) if gradient is not None)
+                self._given |= present
 
     def mean(self) -> dict[str, Any]:
         """Hands over the mean, ready for `step()`, and starts afresh.
@@ -71,14 +73,21 @@ class GradientAccumulator:
             return means
 
     def _start_afresh(self) -> None:
-        self._means: list[Any] = [None] * len(self._libraries)
+        self._means: dict[int, Any] = {}
         self._given: set[int] = set()
-        self._table = ffi.new("rt_array[]", len(self._means))
         self._total_weight = ffi.new("double*")
+        self._table = self._no_means
 
-    def _start_mean(self, index: int) -> Row:
-        library, value = self._libraries[index], self._layouts.views[index]
-        mean = self._means[index] = library.empty(value, value.dtype)
-        if self._total_weight[0] > 0:
-            library.assign(mean, 0)
-        return library.plain_row(mean, value.device) or view_of(mean, "a mean").row
+    def _start_means(self, indices: set[int]) -> None:
+        means = self._means.copy()
+        for index in indices:
+            library, value = self._libraries[index], self._layouts.views[index]
+            means[index] = library.empty(value, value.dtype)
+            if self._total_weight[0] > 0:
+                library.assign(means[index], 0)
+        self._means, self._table = means, self._table_of(means)
+
+    def _table_of(self, means: dict[int, Any]) -> GradientTable:
+        names, device = self._layouts.names, self._layouts.device
+        listed = list(map(means.get, range(len(names))))
+        return GradientTable(names, listed, device, None, written=True)

@@ -24,10 +24,10 @@ class Value(NamedTuple):
         """In C order. A value that is already so is not copied."""
         view = self.view
         if view.device == HOST:
-            flat = np.frombuffer(ffi.buffer(view.row[0], view.size * view.item_size), view.dtype)
+            flat = np.frombuffer(ffi.buffer(view.pointer, view.size * view.item_size), view.dtype)
         else:
             flat = np.empty(view.size, view.dtype)
-            self._copy(ffi.from_buffer(flat), view.row[0])
+            self._copy(ffi.from_buffer(flat), view.pointer)
         shaped = flat.reshape([view.shape[axis] for axis in view.order])
         return np.asarray(shaped.transpose(inverse(view.order)), order="C")
 
@@ -41,7 +41,7 @@ class Value(NamedTuple):
         return saved.transpose(view.order).ravel()
 
     def overwrite(self, flat: np.ndarray) -> None:
-        self._copy(self.view.row[0], ffi.from_buffer(flat))
+        self._copy(self.view.pointer, ffi.from_buffer(flat))
 
     def _copy(self, target: Any, source: Any) -> None:
         view = self.view

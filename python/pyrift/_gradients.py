@@ -6,7 +6,9 @@ Each takes `Parameter`s or bare gradient arrays, in a mapping or any iterable, a
 from collections.abc import Iterable
 from typing import Any
 
-from pyrift._libraries import Library, library_of, view_of
+import numpy as np
+
+from pyrift._libraries import Library, device_of
 from pyrift._native import check, encode, ffi, lib, new_struct, number
 from pyrift._parameters import Parameter, Parameters, collect, is_array
 from pyrift._streams import Ordered
@@ -66,9 +68,10 @@ def call_on_gradients(
 
 
 def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) -> None:
-    names, items, _, _ = collect(parameters)
-    gradients = list(map(_gradient_of, items, names))
-    device = _device_of(names, gradients)
+    names, gradients, _, _ = collect(parameters)
+    if set(map(type, gradients)) != {np.ndarray}:
+        gradients = list(map(_gradient_of, gradients, names))
+    device = next((device_of(gradient) for gradient in gradients if is_array(gradient)), HOST)
     table = GradientTable(names, gradients, device, None, written=written)
     if written:
         table.check_converted_apart(names)
@@ -83,11 +86,3 @@ def _gradient_of(item: Any, name: str) -> Any:
     if getattr(item, "requires_grad", False) and item.is_leaf:
         raise InvalidArgumentError(f"{name!r} is a torch parameter, not a gradient: pass its .grad")
     return item
-
-
-def _device_of(names: list[str], gradients: list[Any]) -> Device:
-    for name, gradient in zip(names, gradients, strict=True):
-        if is_array(gradient):
-            on_host = library_of(gradient).plain_row(gradient, HOST)
-            return HOST if on_host else view_of(gradient, f"the gradient of {name!r}").device
-    return HOST

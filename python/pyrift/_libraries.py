@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter, or_
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,19 @@ from pyrift._views import (
 from pyrift.errors import InvalidArgumentError
 
 _NUMPY_TYPES = {np.dtype(name): code for name, code in NATIVE_TYPES.items()}
+_POINTERS, _ADDRESSES = ffi.typeof("void*[]"), ffi.typeof("uintptr_t*")
+_dtype_of, _size_of, _is_carray = map(attrgetter, ("dtype", "size", "flags.carray"))
+
+
+def _codes_of(arrays: list[Any], codes_by_dtype: dict[Any, int]) -> list[Any] | None:
+    codes = list(map(codes_by_dtype.get, map(_dtype_of, arrays)))
+    return None if None in codes else codes
+
+
+def _rows(addresses: list[int], sizes: Iterable[int], codes: list[int] | None) -> list[Row] | None:
+    if not codes or not all(addresses) or functools.reduce(or_, addresses) % 8:
+        return None
+    return list(zip(addresses, sizes, codes, strict=True))
 
 
 class Library:
@@ -30,15 +44,22 @@ class Library:
     def view(self, array: Any) -> View:
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"a {type(array).__name__} is not a NumPy or DLPack array")
-        on_cuda = device_of_dlpack(*array.__dlpack_device__()).backend == lib.RT_BACKEND_CUDA
+        on_cuda = self.device(array).backend == lib.RT_BACKEND_CUDA
         stream = 1 if on_cuda else None  # DLPack's name for the legacy default stream
         try:
             return view_of_capsule(array.__dlpack__(stream=stream, max_version=(1, 0)))
         except TypeError:  # a producer from before DLPack 1.0
             return view_of_capsule(array.__dlpack__(stream=stream))
 
-    def plain_row(self, array: Any, device: Device) -> Row | None:
-        """A short cut past `view` for a writable C-ordered float32 or float64 array on `device`."""
+    def device(self, array: Any) -> Device:
+        return device_of_dlpack(*array.__dlpack_device__())
+
+    def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        """A short cut past `view`, if all are writable, C-ordered float32 or float64 on `device`.
+
+        The arrays are of one class. Python code per array would take longer than a small step, so
+        these go through `map` alone.
+        """
         return None
 
     def anchor(self, array: Any) -> object:
@@ -80,11 +101,18 @@ class NumPy(Library):
             raise TypeError("its mask would be ignored")
         return view_of_numpy(array)
 
-    def plain_row(self, array: Any, device: Device) -> Row | None:
-        code = _NUMPY_TYPES.get(array.dtype)
-        if code is None or device != HOST or type(array) is not np.ndarray:
+    def device(self, array: Any) -> Device:
+        return HOST
+
+    def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        if device != HOST or type(arrays[0]) is not np.ndarray or not all(map(_is_carray, arrays)):
             return None
-        return (ffi.from_buffer(array), array.size, code) if array.flags.carray else None
+        codes = _codes_of(arrays, _NUMPY_TYPES)
+        if not codes:
+            return None
+        pointers = ffi.new(_POINTERS, list(map(ffi.from_buffer, arrays)))
+        addresses = ffi.unpack(ffi.cast(_ADDRESSES, pointers), len(arrays))
+        return list(zip(addresses, map(_size_of, arrays), codes, strict=True))
 
 
 class Jax(Library):
@@ -101,13 +129,12 @@ class CuPy(Library):
     def view(self, array: Any) -> View:
         return view_of_capsule(array.__dlpack__(stream=-1))
 
-    def plain_row(self, array: Any, device: Device) -> Row | None:
-        code, memory = _NUMPY_TYPES.get(array.dtype), array.data
-        if code is None or not array.flags.c_contiguous or not memory.ptr:
+    def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        places = set(map(attrgetter("flags.c_contiguous", "data.device_id"), arrays))
+        if device.backend != lib.RT_BACKEND_CUDA or places != {(True, device.ordinal)}:
             return None
-        if device != (lib.RT_BACKEND_CUDA, memory.device_id) or memory.ptr % array.itemsize:
-            return None
-        return ffi.cast("void*", memory.ptr), array.size, code
+        addresses = list(map(attrgetter("data.ptr"), arrays))
+        return _rows(addresses, map(_size_of, arrays), _codes_of(arrays, _NUMPY_TYPES))
 
     def current_stream(self, device: Device) -> int:
         return int(self._cupy.cuda.get_current_stream(device.ordinal).ptr)
@@ -125,6 +152,7 @@ class Torch(Library):
     def __init__(self) -> None:
         torch = self._torch = importlib.import_module("torch")
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
+        self._device = functools.cache(lambda device: torch.device(str(device)))
 
     def view(self, array: Any) -> View:
         if array.is_neg():
@@ -133,30 +161,32 @@ class Torch(Library):
             raise TypeError("it has no memory of its own")
         return view_of_capsule(self._torch.utils.dlpack.to_dlpack(array.detach()))
 
-    def plain_row(self, array: Any, device: Device) -> Row | None:
-        code = self._types.get(array.dtype)
-        if code is None or array.layout is not self._torch.strided:
+    def device(self, array: Any) -> Device:
+        # Any other kind is refused, by name, when it is viewed.
+        return Device(lib.RT_BACKEND_CUDA, array.get_device()) if array.is_cuda else HOST
+
+    def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        tensor = self._torch.Tensor
+        if set(map(attrgetter("device"), arrays)) != {self._device(device)}:
             return None
-        if device == HOST:
-            is_there = array.is_cpu
-        else:
-            is_there = array.is_cuda and device == (lib.RT_BACKEND_CUDA, array.get_device())
-        if not is_there or not array.is_contiguous() or array.is_neg():
+        try:
+            addresses = list(map(tensor.data_ptr, arrays))
+        except RuntimeError:  # sparse
             return None
-        address = array.data_ptr()
-        if not address or address % array.itemsize:
+        if not all(map(tensor.is_contiguous, arrays)) or any(map(tensor.is_neg, arrays)):
             return None
-        return ffi.cast("void*", address), array.numel(), code
+        return _rows(addresses, map(tensor.numel, arrays), _codes_of(arrays, self._types))
 
     def anchor(self, array: Any) -> object:
         return array.detach()  # assigning to .data would otherwise free the memory
 
     def current_stream(self, device: Device) -> int:
-        return int(self._torch.cuda.current_stream(device.ordinal).cuda_stream)
+        return int(self._torch._C._cuda_getCurrentRawStream(device.ordinal))
 
     def empty(self, like: View, dtype: str) -> Any:
-        return self._torch.empty_permuted(
-            like.shape, like.order, dtype=getattr(self._torch, dtype), device=str(like.device)
+        torch, device = self._torch, self._device(like.device)
+        return torch.empty_permuted(
+            like.shape, like.order, dtype=getattr(torch, dtype), device=device
         )
 
     def assign(self, target: Any, source: Any) -> None:
@@ -189,6 +219,10 @@ def _library_of_class(kind: type) -> Library:
     known = (package for package in packages if package in LIBRARIES)
     is_array = hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
     return _library_named(next(known, "") if is_array else "")
+
+
+def device_of(array: Any) -> Device:
+    return library_of(array).device(array)
 
 
 def view_of(array: Any, label: str) -> View:

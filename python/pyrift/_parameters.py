@@ -1,7 +1,8 @@
 """Parameters and groups, and the forms in which callers list them."""
 
+import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, final
 
 from pyrift._libraries import library_of, view_of
 from pyrift._views import HOST, NATIVE_TYPES, View
@@ -63,6 +64,7 @@ def _default_gradient(value: Any) -> Any:
 Parameters = Mapping[str, Any] | Iterable[Any] | Parameter
 
 
+@final
 class Group:
     """Parameters that override some of the rule's options, such as `weight_decay=0`.
 
@@ -80,10 +82,12 @@ def is_array(item: object) -> bool:
     return hasattr(item, "__dlpack__")
 
 
-def _listed(parameters: Parameters | Group) -> dict[str, Any] | list[Any]:
-    if isinstance(parameters, Mapping):
+def _listed(parameters: Parameters) -> dict[str, Any] | list[Any]:
+    if isinstance(parameters, list):
+        return parameters.copy()
+    if isinstance(parameters, dict | Mapping):
         return dict(parameters)
-    if isinstance(parameters, Parameter | Group) or is_array(parameters):
+    if isinstance(parameters, Parameter) or is_array(parameters):
         return [parameters]
     if isinstance(parameters, Iterable) and not isinstance(parameters, str | set | frozenset):
         return list(parameters)
@@ -99,23 +103,28 @@ class Collected(NamedTuple):
     groups: list[Group]
 
 
+@functools.lru_cache(maxsize=8)
+def _positions(start: int, count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(start, start + count)))
+
+
 def collect(parameters: Parameters | Group) -> Collected:
     """Flattens a mapping, a sequence or a list of groups. Unnamed items take their position."""
-    listed = _listed(parameters)
-    groups = [item for item in listed if isinstance(item, Group)]
-    if groups and len(groups) < len(listed):
+    whole = Group([parameters] if isinstance(parameters, Group) else parameters)
+    kinds = set(map(type, whole.parameters))
+    if Group in kinds and len(kinds) > 1:
         raise InvalidArgumentError("a list of parameters must hold only groups, or none")
-    collected = Collected([], [], [], groups or [Group(listed)])
-    for index, group in enumerate(collected.groups):
-        members, start = group.parameters, len(collected.names)
-        if isinstance(members, dict):
-            collected.names.extend(members)
-            collected.items.extend(members.values())
-        else:
-            collected.names.extend(map(str, range(start, start + len(members))))
-            collected.items.extend(members)
-        collected.group_indices.extend([index] * len(members))
-    return collected
+    groups: list[Any] = list(whole.parameters) if Group in kinds else [whole]
+    names: list[str] = []
+    items: list[Any] = []
+    group_indices: list[int] = []
+    for index, group in enumerate(groups):
+        members = group.parameters
+        named = isinstance(members, dict)
+        names += members if named else _positions(len(names), len(members))
+        items += members.values() if named else members
+        group_indices += [index] * len(members)
+    return Collected(names, items, group_indices, groups)
 
 
 def value_of(item: Any) -> Any:

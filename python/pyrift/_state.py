@@ -7,7 +7,7 @@ import numpy as np
 
 from pyrift._native import check, decode, encode, ffi, lib, new_struct, query
 from pyrift._tables import Layouts
-from pyrift._views import NATIVE_TYPES, inverse
+from pyrift._views import NATIVE_TYPES, Row, inverse
 from pyrift.errors import InvalidArgumentError
 
 _TYPES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
@@ -24,7 +24,7 @@ def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np
         key, data, size = decode(entry.key), entry.array.data, entry.array.size
         dtype = _NUMPY_TYPES[entry.array.dtype]
         if borrow and data:
-            flat = np.frombuffer(ffi.buffer(data, size * dtype.itemsize), dtype)
+            flat = np.frombuffer(ffi.buffer(ffi.cast("void*", data), size * dtype.itemsize), dtype)
             flat.flags.writeable = False
         else:
             flat = np.empty(size, dtype)
@@ -48,8 +48,8 @@ def import_state(handle: Any, layouts: Layouts, state: Mapping[str, Any]) -> Non
     check(lib.rt_adam_load_state(handle, ffi.new("char*[]", keys), table, len(keys)))
 
 
-def _row(flat: np.ndarray) -> tuple[Any, int, int]:
-    return ffi.from_buffer(flat), flat.size, _CODES[flat.dtype]
+def _row(flat: np.ndarray) -> Row:
+    return flat.ctypes.data, flat.size, _CODES[flat.dtype]
 
 
 def _flatten(key: str, entry: Any, layouts: Layouts) -> np.ndarray:

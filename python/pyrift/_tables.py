@@ -1,6 +1,9 @@
 """Turns gradients, as users bring them, into the tables of flat arrays that librift takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
+from operator import attrgetter
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +13,9 @@ from pyrift._native import ffi
 from pyrift._parameters import is_array
 from pyrift._views import ABSENT, NATIVE_TYPES, Device, Row, View, share_memory
 from pyrift.errors import InvalidArgumentError
+
+_TABLE = ffi.typeof("rt_array[]")
+_shape_of = attrgetter("shape")
 
 
 class Layouts:
@@ -75,22 +81,41 @@ class GradientTable:
         self.libraries: list[Library] = []
         self.converted: list[Converted] = []
         self._held: list[View] = []
-        rows: list[Row] = []
-        kind = None
-        for index, gradient in enumerate(gradients):
-            if gradient is None:
-                rows.append(ABSENT)
-                continue
-            if type(gradient) is not kind:
-                kind, library = type(gradient), library_of(gradient)
-                if library not in self.libraries:
-                    self.libraries.append(library)
-            row = library.plain_row(gradient, device)
-            if row is None or (layouts and gradient.shape != layouts.plain_shapes[index]):
-                value = layouts.views[index] if layouts else None
-                row = self._examine(index, names[index], device, value, written)
-            rows.append(row)
-        self.table = ffi.new("rt_array[]", rows)
+        shapes = layouts.plain_shapes if layouts else None
+        rows = self._plain_rows(gradients, device, shapes) or [
+            ABSENT if gradient is None else self._row(index, names[index], device, layouts, written)
+            for index, gradient in enumerate(gradients)
+        ]
+        self.table = ffi.new(_TABLE, rows)
+
+    def _plain_rows(
+        self, gradients: list[Any], device: Device, shapes: list[Any] | None
+    ) -> list[Row] | None:
+        kinds = set(map(type, gradients))
+        if NoneType in kinds and len(kinds) == 2:
+            present = [gradient is not None for gradient in gradients]
+            rows = self._plain_rows(
+                list(compress(gradients, present)),
+                device,
+                shapes and list(compress(shapes, present)),
+            )
+            found = iter(rows or ())
+            return rows and [next(found) if is_present else ABSENT for is_present in present]
+        if len(kinds) != 1 or NoneType in kinds:
+            return None
+        library = library_of(gradients[0])
+        if library not in self.libraries:
+            self.libraries.append(library)
+        rows = library.plain_rows(gradients, device)
+        return None if rows and shapes and list(map(_shape_of, gradients)) != shapes else rows
+
+    def _row(
+        self, index: int, name: str, device: Device, layouts: Layouts | None, written: bool
+    ) -> Row:
+        shapes = layouts.plain_shapes[index : index + 1] if layouts else None
+        rows = self._plain_rows(self.gradients[index : index + 1], device, shapes)
+        value = layouts.views[index] if layouts else None
+        return rows[0] if rows else self._examine(index, name, device, value, written)
 
     def _examine(
         self, index: int, name: str, device: Device, value: View | None, written: bool

@@ -1,8 +1,9 @@
 """Where an array's elements are in memory, read from NumPy or through DLPack."""
 
 import ctypes
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from pyrift._native import BACKENDS, ffi, lib, name_of
 from pyrift.errors import InvalidArgumentError
 
 # An rt_array, as cffi takes it.
-Row = tuple[Any, int, int]
+Row = tuple[int, int, int]
 
 NATIVE_TYPES = {"float32": lib.RT_FLOAT32, "float64": lib.RT_FLOAT64}
-ABSENT: Row = (ffi.NULL, 0, 0)
-_NOWHERE = ffi.new("double*")  # an empty array may have no address, yet is not absent
+ABSENT: Row = (0, 0, 0)
+_NOWHERE = 8  # an empty array may have no address, yet is not absent
 
 
 class Device(NamedTuple):
@@ -40,20 +41,18 @@ class View:
     item_size: int
     device: Device
     writable: bool
+    order: tuple[int, ...] = field(init=False)  # the axes, from the outermost in memory inwards
 
     def __post_init__(self) -> None:
         empty = 0 in self.shape
         pairs = zip(self.shape, self.strides, strict=True)
         self.strides = tuple(0 if empty or length == 1 else stride for length, stride in pairs)
+        axes = range(len(self.shape))
+        self.order = tuple(sorted(axes, key=self.strides.__getitem__, reverse=True))
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The axes from the outermost in memory to the innermost."""
-        return tuple(sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True))
 
     def is_dense_in(self, order: tuple[int, ...]) -> bool:
         expected = self.item_size
@@ -72,12 +71,16 @@ class View:
         return "float" in self.dtype
 
     @property
+    def pointer(self) -> Any:
+        return ffi.cast("void*", self.row[0])
+
+    @property
     def row(self) -> Row:
         size = self.size
-        pointer = ffi.cast("void*", self.address) if size else _NOWHERE
-        return pointer, size, NATIVE_TYPES[self.dtype]
+        return self.address if size else _NOWHERE, size, NATIVE_TYPES[self.dtype]
 
 
+@functools.lru_cache(maxsize=64)
 def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
