@@ -1,15 +1,21 @@
 #include "capi/error.h"
 
+#include <fenv.h>
 #include <stdarg.h>
 #include <stdio.h>
 
 static _Thread_local char message[768];
 
 void rt_set_error(const char *format, ...) {
+    /* printf rounds digits by the x87's mode, which rt_float_mode_enter leaves alone. */
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
+    fesetenv(&callers);
 }
 
 const char *rt_last_error(void) { return message; }
