@@ -15,8 +15,9 @@ ROOT = Path(__file__).parent.parent
 _PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
 OPTIONS = {
-    "release": [],
-    "sanitized": ["-Db_sanitize=address,undefined", "-Doptimization=1", "-Ddebug=true"],
+    "release": ["-Dcuda=disabled"],
+    "sanitized": ["-Dcuda=disabled", "-Db_sanitize=address,undefined", "-Dbuildtype=debug"],
+    "cuda": ["-Dgpu_architectures=90", "-Doptimization=0"],
 }
 
 
@@ -51,7 +52,7 @@ def run(*command, **environment):
 
 def configure(source, directory, *options):
     require("meson", "ninja")
-    common = ["-Dtests=true", "-Dcuda=disabled", "-Dlibdir=lib"]
+    common = "-Dtests=true", "-Dlibdir=lib"
     run("meson", "setup", "--reconfigure", directory, source, *common, *options)
     return directory
 

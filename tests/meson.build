@@ -1,4 +1,5 @@
 # pytest builds and runs these: see test_native.py and test_emulation.py.
 if host_machine.system() == 'linux'
+  subdir('c')
   subdir('emulation')
 endif

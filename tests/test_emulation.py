@@ -25,7 +25,8 @@ def library():
 
 
 def test_the_contract_holds(library):
-    builds.run(*PYTEST, "tests/contract", "--device=emulated", RIFT_LIBRARY=library)
+    # The device's low effort is for the long runs; this leaves 100 cases per property test.
+    builds.run(*PYTEST, "tests/contract", "--device=emulated", "--cases=1000", RIFT_LIBRARY=library)
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -51,7 +52,7 @@ def copied_build(tmp_path_factory):
         shutil.copytree(builds.ROOT / name, source / name)
     for path in builds.ROOT.glob("meson.*"):
         shutil.copy(path, source)
-    return builds.configure(source, source / "build", "-Doptimization=0")
+    return builds.configure(source, source / "build", "-Dcuda=disabled", "-Doptimization=0")
 
 
 def check_kernels_with(copied_build, pattern, replacement):

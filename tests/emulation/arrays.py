@@ -110,7 +110,7 @@ _libraries.LIBRARIES[DeviceArray.__module__] = EmulatedLibrary
 
 class EmulatedDevice(Device):
     name = "emulated"
-    effort = 0.25
+    effort = 0.1
 
     def upload(self, data):
         buffer = Buffer(data.size)

@@ -1,0 +1,163 @@
+/* Fails each of the library's allocations in turn. The linker sends them here with --wrap. */
+#include <stddef.h>
+
+#include "model.h"
+
+static _Thread_local int64_t allocations, failing = -1;
+
+static bool may_allocate(void) { return allocations++ != failing; }
+
+void *__real_malloc(size_t size);
+void *__real_calloc(size_t count, size_t size);
+void *__real_realloc(void *memory, size_t size);
+
+void *__wrap_malloc(size_t size) { return may_allocate() ? __real_malloc(size) : NULL; }
+
+void *__wrap_calloc(size_t count, size_t size) {
+    return may_allocate() ? __real_calloc(count, size) : NULL;
+}
+
+void *__wrap_realloc(void *memory, size_t size) {
+    return may_allocate() ? __real_realloc(memory, size) : NULL;
+}
+
+typedef rt_status operation(model *);
+
+/* False once the operation makes too few allocations for that one to be reached. */
+static bool fails_at(int64_t allocation, operation *operate, model *m) {
+    allocations = 0;
+    failing = allocation;
+    const rt_status status = operate(m);
+    failing = -1;
+    if (allocations <= allocation) {
+        OK(status);
+        return false;
+    }
+    FAILS(status, RT_ERROR_OUT_OF_MEMORY, "out of memory");
+    return true;
+}
+
+static void count_release(void *count) { ++*(int *)count; }
+
+TEST(creation_survives_each_failed_allocation) {
+    for (rt_state_storage storage = RT_STATE_CONTIGUOUS; storage <= RT_STATE_PAGED; storage++) {
+        int64_t allocation = 0;
+        for (bool failed = true; failed; allocation++) {
+            model m;
+            model_init(&m, rt_adam_options_init);
+            int releases = 0;
+            m.options.state_storage = storage;
+            m.parameters[1].release = count_release;
+            m.parameters[1].owner = &releases;
+            failed = fails_at(allocation, model_create, &m);
+            CHECK(failed == !m.optimizer);
+            if (!failed)
+                model_close(&m);
+            CHECK(releases == 1 || (failed && releases == 0));
+        }
+        CHECK(allocation > 10);
+    }
+}
+
+/* The library keeps scratch memory between calls; a call on a device that it lacks discards it. */
+static void drop_cached_scratch(void) {
+    REFUSED(rt_stream_wait((rt_device){RT_BACKEND_CPU, 1024}, NULL, NULL), "index");
+}
+
+static void open_with_epsilon(model *m, double epsilon) {
+    model_init(m, rt_adam_options_init);
+    m->options.epsilon = epsilon;
+    OK(model_create(m));
+}
+
+static void check_each_failure(operation *operate, double epsilon) {
+    int64_t allocation = 0;
+    for (bool failed = true; failed; allocation++) {
+        model m, twin;
+        open_with_epsilon(&m, epsilon);
+        open_with_epsilon(&twin, epsilon);
+        drop_cached_scratch();
+        failed = fails_at(allocation, operate, &m);
+        if (failed) {
+            CHECK(same_models(&m, &twin));
+            OK(operate(&m));
+        }
+        OK(operate(&twin));
+        OK(model_step(&m));
+        OK(model_step(&twin));
+        CHECK(same_models(&m, &twin));
+        model_close(&m);
+        model_close(&twin);
+    }
+    CHECK(allocation > 1);
+}
+
+static saved_state state_after_a_step;
+
+static rt_status export_state(model *m) { return save_state(m->optimizer, &(saved_state){0}); }
+static rt_status import_state(model *m) { return load_state(m->optimizer, &state_after_a_step); }
+
+static rt_status clip_norm(model *m) {
+    const arrays listed = arrays_of(&m->gradients);
+    const rt_gradients set = gradient_set(listed.of, 2);
+    return rt_clip_gradient_norm(&set, 1, &(double){0});
+}
+
+static rt_status clip_value(model *m) {
+    const arrays listed = arrays_of(&m->gradients);
+    const rt_gradients set = gradient_set(listed.of, 2);
+    return rt_clip_gradient_value(&set, 0.5);
+}
+
+static rt_status accumulate(model *m) {
+    const arrays listed = arrays_of(&m->gradients);
+    const rt_gradients set = gradient_set(listed.of, 2);
+    return rt_accumulate_gradients(&set, arrays_of(&m->values).of, 1, &(double){1});
+}
+
+TEST(steps_survive_each_failed_allocation) {
+    check_each_failure(model_step, 1e-8);
+    check_each_failure(model_step, 1e-40); /* takes the path in double */
+}
+
+TEST(state_calls_survive_each_failed_allocation) {
+    model source;
+    model_open(&source, rt_adam_options_init);
+    OK(model_step(&source));
+    OK(save_state(source.optimizer, &state_after_a_step));
+    model_close(&source);
+    check_each_failure(export_state, 1e-8);
+    check_each_failure(import_state, 1e-8);
+}
+
+TEST(helpers_survive_each_failed_allocation) {
+    check_each_failure(clip_norm, 1e-8);
+    check_each_failure(clip_value, 1e-8);
+    check_each_failure(accumulate, 1e-8);
+}
+
+TEST(a_warm_step_allocates_nothing) {
+    options_init *inits[] = {rt_adam_options_init, rt_adamw_options_init, rt_sgd_options_init,
+                             rt_rmsprop_options_init};
+    for (size_t i = 0; i < 2 * LENGTH(inits); i++) {
+        model m;
+        model_init(&m, inits[i / 2]);
+        m.options.state_storage = i % 2;
+        m.options.page_size = 2;
+        allocations = 0;
+        OK(model_create(&m));
+        OK(model_step(&m));
+        CHECK(allocations > 0);
+        allocations = 0;
+        numbers gradients[2] = {samples(2), samples(3)};
+        for (int step = 0; step < 10; step++) {
+            const arrays listed = arrays_of(&gradients[step % 2]);
+            OK(rt_adam_set_option(m.optimizer, RT_ALL_GROUPS, "learning_rate", 1e-3 * step));
+            OK(rt_adam_step_with(m.optimizer, listed.of, 2, 1, &m.stats));
+            OK(rt_adam_rebind(m.optimizer, arrays_of(&m.values).of, listed.of, 2));
+            OK(model_step(&m));
+        }
+        CHECK(allocations == 0);
+        model_close(&m);
+    }
+}

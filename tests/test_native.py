@@ -1,0 +1,154 @@
+"""librift as C programs meet it: the header, the exports, the install and the C tests."""
+
+import platform
+import re
+import shlex
+import sys
+
+import numpy as np
+import pyrift
+import pytest
+from pyrift import _native, _views
+
+from tests import builds
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the GNU toolchain")
+
+HEADER = builds.ROOT / "capi" / "rift.h"
+C_SOURCES = sorted((builds.ROOT / "tests" / "c").glob("*.c"))
+C_TESTS = [name for path in C_SOURCES for name in re.findall(r"\bTEST\((\w+)\)", path.read_text())]
+SANITIZERS = {
+    "ASAN_OPTIONS": "detect_leaks=1:detect_stack_use_after_return=1",
+    "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
+}
+
+# Programs in other languages bind these by name.
+PROMISED = {
+    "rt_abi_version",
+    "rt_status_string",
+    "rt_last_error",
+    "rt_backend_is_available",
+    "rt_adam_options_init",
+    "rt_adam_create",
+    "rt_adam_release",
+    "rt_adam_step",
+    "rt_adam_zero_gradients",
+    "rt_adam_backend",
+    "rt_adam_step_count",
+    "rt_adam_parameter_count",
+    "rt_adam_state_storage",
+    "rt_adam_state_page_size",
+    "rt_adam_state_page_count",
+    "rt_adam_state_payload_bytes",
+}
+
+
+@pytest.fixture(scope="module")
+def sanitized():
+    return builds.build(builds.configured("sanitized"), "tests/c/c_tests")
+
+
+@pytest.mark.parametrize("name", C_TESTS)
+def test_under_sanitizers(sanitized, name):
+    assert "1 passed" in builds.run(sanitized, name, **SANITIZERS)
+
+
+def test_baseline_kernels_under_sanitizers(sanitized):
+    output = builds.run(sanitized, RIFT_ISA="baseline", **SANITIZERS)
+    assert f"{len(C_TESTS)} passed on baseline" in output
+
+
+@pytest.mark.parametrize(
+    "compiler", ["cc -x c -std=c99", "c++ -x c++ -std=c++11", "c++ -x c++ -std=c++20"]
+)
+def test_header_compiles_strictly(compiler):
+    warnings = "-pedantic-errors", "-Wall", "-Wextra", "-Wundef", "-Werror"
+    builds.run(*compiler.split(), *warnings, "-fsyntax-only", HEADER)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The prefix of a `meson install`."""
+    directory, staging = builds.configured("release"), tmp_path_factory.mktemp("install")
+    builds.run("meson", "compile", "-C", directory, "rift")
+    builds.run("meson", "install", "-C", directory, "--no-rebuild", "--destdir", staging)
+    (library,) = staging.rglob("librift.so")
+    return library.parent.parent
+
+
+@pytest.fixture(scope="module")
+def consumer(installed):
+    """The C tests that need no help from the linker, built as a user's program would be."""
+    builds.require("pkg-config")
+    query = "pkg-config", "--define-prefix", "--cflags", "--libs", "rift"
+    flags = shlex.split(builds.run(*query, PKG_CONFIG_PATH=str(installed / "lib" / "pkgconfig")))
+    sources = [path for path in C_SOURCES if path.name != "test_allocation.c"]
+    program, run_path = installed.parent / "consumer", f"-Wl,-rpath,{installed / 'lib'}"
+    builds.run("cc", *sources, *flags, "-lm", "-pthread", run_path, "-o", program)
+    return program
+
+
+def test_a_program_builds_against_the_install(consumer):
+    assert "passed on" in builds.run(consumer)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 build")
+def test_a_cpu_without_avx_runs_the_baseline(consumer):
+    builds.require("qemu-x86_64")
+    nehalem = "qemu-x86_64", "-cpu", "Nehalem", consumer
+    assert "passed on baseline" in builds.run(*nehalem, RIFT_ISA="")
+    forced = builds.attempt(*nehalem, RIFT_ISA="avx2")
+    assert forced.returncode == 1
+    assert "the cpu backend is unavailable" in forced.stdout
+
+
+@pytest.mark.parametrize("which", ["meson", "pip"])
+def test_exports_are_the_headers_functions(request, which):
+    code = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
+    declared = set(re.findall(r"\b(rt_\w+)\(", code))
+    library = _native.library_path
+    if which == "meson":
+        library = request.getfixturevalue("installed") / "lib" / "librift.so"
+    symbols = builds.run("nm", "--dynamic", "--defined-only", library).splitlines()
+    assert {line.split()[-1] for line in symbols} == declared
+    assert declared >= PROMISED
+
+
+class ClaimsCuda:
+    """Host memory labelled as a GPU's, which no call gets far enough to touch."""
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **_):
+        capsule = np.ones(3).__dlpack__()
+        tensor = _native.ffi.cast("dl_tensor*", _views._capsule_pointer(capsule, b"dltensor"))
+        tensor.device_type = 2
+        return capsule
+
+
+def test_cuda_is_refused_with_the_reason():
+    if pyrift.backend_available("cuda"):
+        error, reason = pyrift.InvalidArgumentError, "not in the memory of cuda:0"
+    elif _native.query("int32_t", _native.lib.rt_backend_is_built, _native.BACKENDS["cuda"]):
+        error, reason = pyrift.BackendUnavailableError, "unavailable: .*(driver|device)"
+    else:
+        error, reason = pyrift.BackendUnavailableError, "unavailable: librift was built without"
+    for call in (pyrift.Adam, pyrift.global_gradient_norm):
+        with pytest.raises(error, match=reason):
+            call([ClaimsCuda()])
+    with pyrift.SGD([np.ones(3)]) as optimizer:
+        assert optimizer.step([np.ones(3)]).step == 1
+
+
+def test_a_default_build_has_cuda_where_nvcc_is_and_needs_no_driver():
+    builds.require("nvcc")
+    directory = builds.configured("cuda")
+    builds.run("meson", "compile", "-C", directory, "rift")
+    library = directory / "capi" / "librift.so"
+    assert not re.search(r"NEEDED.*(cuda|stdc\+\+)", builds.run("readelf", "--dynamic", library))
+    info = builds.run(sys.executable, "-m", "pyrift", "info", RIFT_LIBRARY=str(library))
+    assert "cuda: built" in info
+    tests = f"{__file__}::test_cuda_is_refused_with_the_reason"
+    exports = f"{__file__}::test_exports_are_the_headers_functions[pip]"
+    builds.run(sys.executable, "-m", "pytest", tests, exports, RIFT_LIBRARY=str(library))
