@@ -139,18 +139,22 @@ def test_helpers(helper):
 
 
 def test_accumulator():
+    """An `add` that failed is made again, so any trace that it left would show in the mean."""
+
     def scenario():
         accumulator = pyrift.GradientAccumulator(on_device(random_arrays(0)))
-        accumulator.add(on_device(random_arrays(1)), weight=1)
-        gradients = on_device(random_arrays(2))
+        batches, mean = [on_device(random_arrays(seed)) for seed in (1, 2, 3)], {}
+        del batches[-1]["wide"]  # so that one mean starts late
 
-        def observe():
-            means = {i: mean.get().tobytes() for i, mean in enumerate(accumulator._means)}
-            return means | {"weight": accumulator._total_weight[0]}
+        def finish():
+            while batches:
+                accumulator.add(batches[-1], weight=len(batches))
+                batches.pop()
+            mean.update(accumulator.mean())
 
-        return lambda: accumulator.add(gradients, weight=3), observe
+        return finish, lambda: {name: array.get().tobytes() for name, array in mean.items()}
 
-    assert fail_each_call(scenario) >= 1
+    assert fail_each_call(scenario) >= 3
 
 
 def test_a_failed_load_changes_nothing_or_demands_another():
