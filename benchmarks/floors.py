@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from harness import Bench, Contender
 
 

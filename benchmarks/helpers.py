@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pyrift
 import torch
+
+import pyrift
 from harness import Bench, Contender, Result, check_agreement, race, refill
 from workloads import WORKLOADS
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+
 import pyrift
 from harness import Bench, Result
 from workloads import WORKLOADS, element_count

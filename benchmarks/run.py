@@ -6,15 +6,16 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
 import helpers
 import memory
 import pyrift
 import steps
-import torch
 import training
 from harness import COLUMNS, Bench, Result
-from tabulate import tabulate
-from tqdm import tqdm
 
 
 class Suite(NamedTuple):

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import pyrift
 import torch
+
+import pyrift
 from floors import Floor, Traffic
 from harness import Bench, Contender, Result, check_agreement, race, refill, target_for
 from workloads import WORKLOADS, element_count

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import pyrift
 import torch
+
+import pyrift
 from harness import Bench, Contender, Result, race
 
 Arrays = list[np.ndarray]

@@ -48,6 +48,11 @@ static int by_address(const void *left, const void *right) {
     return (a->begin > b->begin) - (a->begin < b->begin);
 }
 
+static rt_status refuse_overlap(const rt_region *a, const rt_region *b) {
+    return RT_REFUSE("%s and %s share memory", rt_describe(a->label).text,
+                     rt_describe(b->label).text);
+}
+
 rt_status rt_check_overlap(rt_region *regions, uint64_t count) {
     qsort(regions, count, sizeof *regions, by_address);
     /* Whatever overlaps a region before it overlaps the one that reaches furthest. If that one is
@@ -57,12 +62,21 @@ rt_status rt_check_overlap(rt_region *regions, uint64_t count) {
         if (region->begin == region->end)
             continue;
         if (furthest && region->begin < furthest->end && (region->written || furthest->written))
-            return RT_REFUSE("%s and %s share memory", rt_describe(furthest->label).text,
-                             rt_describe(region->label).text);
+            return refuse_overlap(furthest, region);
         if (!furthest || region->end > furthest->end)
             furthest = region;
     }
     return RT_OK;
+}
+
+rt_status rt_check_clear_of(rt_region region, const rt_region *held, uint64_t count) {
+    if (region.begin == region.end || count == 0)
+        return RT_OK;
+    /* Finds the last one that begins before the region ends. */
+    for (; count > 1; count -= count / 2)
+        held += held[count / 2].begin < region.end ? count / 2 : 0;
+    const bool overlaps = held->begin < region.end && region.begin < held->end;
+    return overlaps ? refuse_overlap(held, &region) : RT_OK;
 }
 
 double rt_overflow_threshold(rt_dtype type) {

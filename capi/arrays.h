@@ -40,6 +40,9 @@ rt_region rt_region_of(const rt_array *array, bool written, rt_label label);
 /* Refuses a written region that overlaps any other. Reorders the regions. */
 rt_status rt_check_overlap(rt_region *regions, uint64_t count);
 
+/* Refuses a region that overlaps one of `held`, which are sorted, disjoint and not empty. */
+rt_status rt_check_clear_of(rt_region region, const rt_region *held, uint64_t count);
+
 /* The least magnitude that rounds to infinity. */
 double rt_overflow_threshold(rt_dtype type);
 

@@ -23,24 +23,51 @@ static rt_status check_moved(rt_adam *optimizer, const char *role, const rt_arra
     return RT_OK;
 }
 
-static rt_status check_overlap(rt_adam *optimizer, const rt_array *values,
-                               const rt_array *gradients, bool gradients_are_written) {
-    rt_region *region = optimizer->regions;
-    for (uint64_t i = 0; i < optimizer->count; i++) {
-        *region++ = rt_region_of(&values[i], true, rt_label_of(optimizer, "value", i));
-        *region++ = rt_region_of(&gradients[i], gradients_are_written,
-                                 rt_label_of(optimizer, "gradient", i));
-    }
-    return rt_check_overlap(optimizer->regions, 2 * optimizer->count);
+static rt_status check_clear_of(const rt_adam *optimizer, const rt_array *gradients,
+                                const rt_region *held, uint64_t held_count) {
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        RT_TRY(rt_check_clear_of(
+            rt_region_of(&gradients[i], false, rt_label_of(optimizer, "gradient", i)), held,
+            held_count));
+    return RT_OK;
 }
 
-rt_status rt_check_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count) {
-    RT_REQUIRE(gradients);
+static rt_status check_gradients_apart(rt_adam *optimizer, const rt_array *gradients) {
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        optimizer->regions[i] =
+            rt_region_of(&gradients[i], true, rt_label_of(optimizer, "gradient", i));
+    return rt_check_overlap(optimizer->regions, optimizer->count);
+}
+
+rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                          const rt_piece *pieces) {
+    rt_region *regions = optimizer->regions;
+    uint64_t count = 0;
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        if (values[i].size == 0)
+            continue;
+        regions[count++] = rt_region_of(&values[i], true, rt_label_of(optimizer, "value", i));
+        for (int slot = 0; pieces && slot < RT_SLOT_LIMIT; slot++)
+            if (pieces[i].slots[slot])
+                regions[count++] = rt_region_of(
+                    &(rt_array){pieces[i].slots[slot], values[i].size, values[i].dtype}, true,
+                    rt_label_of(optimizer, optimizer->settings.rule->slots[slot].name, i));
+    }
+    RT_TRY(rt_check_overlap(regions, count));
+    RT_TRY(check_clear_of(optimizer, gradients, regions, count));
+    optimizer->regions = optimizer->held;
+    optimizer->held = regions;
+    optimizer->held_count = count;
+    memset(optimizer->checked_gradients, 0, optimizer->count * sizeof(rt_array));
+    return RT_OK;
+}
+
+rt_status rt_take_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count) {
     RT_TRY(check_count(optimizer, count));
     bool moved = false;
     RT_TRY(check_moved(optimizer, "gradient", gradients, optimizer->checked_gradients, &moved));
     if (moved) {
-        RT_TRY(check_overlap(optimizer, optimizer->values, gradients, false));
+        RT_TRY(check_clear_of(optimizer, gradients, optimizer->held, optimizer->held_count));
         memcpy(optimizer->checked_gradients, gradients, count * sizeof *gradients);
     }
     return RT_OK;
@@ -66,16 +93,20 @@ rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gr
     bool values_moved = false, gradients_moved = false;
     RT_TRY(check_moved(optimizer, "value", values, optimizer->values, &values_moved));
     RT_TRY(check_moved(optimizer, "gradient", gradients, optimizer->gradients, &gradients_moved));
-    if (values_moved || gradients_moved)
-        RT_TRY(check_overlap(optimizer, values, gradients, true));
+    if (gradients_moved)
+        RT_TRY(check_gradients_apart(optimizer, gradients));
+    const bool has_bound_state = optimizer->settings.state_storage == RT_STATE_BOUND;
+    if (values_moved)
+        RT_TRY(rt_hold_regions(optimizer, values, gradients,
+                               has_bound_state ? optimizer->storage.pieces : NULL));
+    else if (gradients_moved)
+        RT_TRY(check_clear_of(optimizer, gradients, optimizer->held, optimizer->held_count));
     memcpy(optimizer->values, values, count * sizeof *values);
     memcpy(optimizer->gradients, gradients, count * sizeof *gradients);
-    if (values_moved)
-        memset(optimizer->checked_gradients, 0, count * sizeof *gradients);
     return RT_OK;
 }
 
 rt_status rt_adam_rebind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
                          uint64_t count) {
-    RT_RETURN_IN_TURN(optimizer, rt_bind(optimizer, values, gradients, count));
+    RT_RETURN_CHANGING(optimizer, rt_bind(optimizer, values, gradients, count));
 }

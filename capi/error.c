@@ -29,6 +29,7 @@ const char *rt_status_string(rt_status status) {
     case RT_ERROR_OUT_OF_MEMORY: return "out of memory";
     case RT_ERROR_BACKEND_UNAVAILABLE: return "backend unavailable";
     case RT_ERROR_DEVICE: return "device failure";
+    case RT_ERROR_ELSEWHERE: return "another participant failed";
     default: return "unknown status";
     }
 }

@@ -59,8 +59,11 @@ static rt_span span_of(const rt_array *array, unsigned uses) {
 static bool is_lost_in_float(double factor) { return factor != 0 && factor < FLT_MIN; }
 
 static rt_status measure_norm(const call *call, double *norm) {
-    return rt_measure_norm(call->queue, call->set.arrays, call->set.count, 1, call->extents,
-                           call->set.count, norm);
+    const uint64_t count = call->set.count;
+    int shift = 0;
+    RT_TRY(rt_measure_squares(call->queue, call->set.arrays, count, call->extents, count, &shift));
+    *norm = rt_norm_of(call->extents, count, shift, 1);
+    return RT_OK;
 }
 
 static rt_status fail_at_norm(const call *call) {

@@ -10,34 +10,51 @@ static void push_gradients(rt_queue *queue, const rt_array *gradients, uint64_t 
         rt_queue_push_measurement(queue, &gradients[i], RT_MEASURE_SQUARES, i);
 }
 
-/* The power of two that brings the squares of float64 elements into range. If it is not 0, the
- * float32 ones are either all zero or negligible. */
-static int shift_for(const rt_extent *rows, uint64_t count) {
+enum { SHIFT = 600 };
+
+/* The power of two that brings a square into range. */
+static int shift_for(double magnitude) {
+    if (magnitude > 0x1p400 && isfinite(magnitude))
+        return -SHIFT;
+    return magnitude < 0x1p-400 && magnitude > 0 ? SHIFT : 0;
+}
+
+rt_status rt_measure_squares(rt_queue *queue, const rt_array *gradients, uint64_t count,
+                             rt_extent *rows, uint64_t row_count, int *shift) {
+    push_gradients(queue, gradients, count);
+    RT_TRY(rt_queue_measure(queue, 1, rows, row_count));
     double largest = 0;
     for (uint64_t i = 0; i < count; i++)
         largest = rows[i].largest > largest ? rows[i].largest : largest;
-    if (largest > 0x1p400 && isfinite(largest))
-        return -600;
-    return largest < 0x1p-400 && largest > 0 ? 600 : 0;
+    *shift = shift_for(largest);
+    if (*shift == 0)
+        return RT_OK;
+    push_gradients(queue, gradients, count);
+    RT_TRY(rt_queue_measure(queue, ldexp(1, *shift), rows, count));
+    /* Only float64 is shifted. Narrower gradients are then either all zero or negligible. */
+    for (uint64_t i = 0; i < count; i++)
+        if (gradients[i].dtype != RT_FLOAT64 && isfinite(rows[i].largest))
+            rows[i].sum_of_squares = 0;
+    return RT_OK;
 }
 
-rt_status rt_measure_norm(rt_queue *queue, const rt_array *gradients, uint64_t count, double scale,
-                          rt_extent *rows, uint64_t row_count, double *norm) {
-    push_gradients(queue, gradients, count);
-    RT_TRY(rt_queue_measure(queue, 1, rows, row_count));
-    const int shift = shift_for(rows, count);
-    if (shift != 0) {
-        push_gradients(queue, gradients, count);
-        RT_TRY(rt_queue_measure(queue, ldexp(1, shift), rows, count));
-    }
+double rt_norm_of(const rt_extent *rows, uint64_t count, int shift, double scale) {
     double sum = 0;
     for (uint64_t i = 0; i < count; i++)
-        if (shift == 0 || gradients[i].dtype == RT_FLOAT64 || !isfinite(rows[i].largest))
-            sum += rows[i].sum_of_squares;
+        sum += rows[i].sum_of_squares;
     int exponent = 0;
     const double fraction = frexp(scale, &exponent);
-    *norm = ldexp(sqrt(sum) * fraction, exponent - shift);
-    return RT_OK;
+    return ldexp(sqrt(sum) * fraction, exponent - shift);
+}
+
+void rt_add_squared_norm(double norm, double *sums) {
+    const int shift = shift_for(norm);
+    const double shifted = ldexp(norm, shift);
+    sums[1 + shift / SHIFT] += shifted * shifted;
+}
+
+double rt_norm_of_sums(const double *sums) {
+    return hypot(hypot(ldexp(sqrt(sums[0]), SHIFT), sqrt(sums[1])), ldexp(sqrt(sums[2]), -SHIFT));
 }
 
 rt_status rt_fail_at_norm(rt_queue *queue, const rt_array *gradients, const char *const *names,

@@ -5,9 +5,18 @@
 #include "capi/queue.h"
 
 /* Measures the gradients into rows [0, count), along with whatever else has been pushed for the
- * rows up to `row_count`, in one pass. `*norm` is that of the gradients times `scale`. */
-rt_status rt_measure_norm(rt_queue *queue, const rt_array *gradients, uint64_t count, double scale,
-                          rt_extent *rows, uint64_t row_count, double *norm);
+ * rows up to `row_count`, in one pass. Their elements were multiplied by 2^`*shift` for squaring.
+ */
+rt_status rt_measure_squares(rt_queue *queue, const rt_array *gradients, uint64_t count,
+                             rt_extent *rows, uint64_t row_count, int *shift);
+
+/* The norm of these rows' gradients times `scale`. */
+double rt_norm_of(const rt_extent *rows, uint64_t count, int shift, double scale);
+
+/* A squared norm as three sums, in ranges of magnitude, which can be added up across participants
+ * with no overflow or underflow. */
+void rt_add_squared_norm(double norm, double *sums);
+double rt_norm_of_sums(const double *sums);
 
 /* Says why a norm is not finite: which element is bad, or that the sum is too large. */
 rt_status rt_fail_at_norm(rt_queue *queue, const rt_array *gradients, const char *const *names,

@@ -24,11 +24,14 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->by_name = calloc(count, sizeof(rt_named_tensor));
     optimizer->values = calloc(3 * count, sizeof(rt_array));
     optimizer->extents = calloc((RT_SLOT_LIMIT + 2) * count, sizeof(rt_extent));
-    optimizer->regions = calloc(2 * count, sizeof(rt_region));
+    const bool has_bound_state = optimizer->settings.state_storage == RT_STATE_BOUND;
+    const uint64_t most_regions = has_bound_state ? (1 + RT_SLOT_LIMIT) * count : count;
+    optimizer->held = calloc(most_regions, sizeof(rt_region));
+    optimizer->regions = calloc(most_regions, sizeof(rt_region));
     optimizer->constants = calloc(count, sizeof(rt_constants));
     optimizer->group_plans = calloc(optimizer->settings.group_count, sizeof(rt_group_plan));
     if (!optimizer->tensors || !optimizer->names || !optimizer->by_name || !optimizer->values ||
-        !optimizer->extents || !optimizer->regions || !optimizer->constants ||
+        !optimizer->extents || !optimizer->held || !optimizer->regions || !optimizer->constants ||
         !optimizer->group_plans)
         return RT_OUT_OF_MEMORY();
     optimizer->gradients = optimizer->values + count;
@@ -49,6 +52,7 @@ static void destroy(rt_adam *optimizer) {
     free(optimizer->by_name);
     free(optimizer->values);
     free(optimizer->extents);
+    free(optimizer->held);
     free(optimizer->regions);
     free(optimizer->constants);
     free(optimizer->group_plans);
@@ -113,6 +117,8 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
     RT_TRY(take_parameters(optimizer, list));
     RT_TRY(rt_queue_open(&optimizer->queue, list->items[0]->parameter.device, options->stream));
     RT_TRY(bind_as_added(optimizer));
+    if (optimizer->settings.state_storage == RT_STATE_BOUND)
+        return rt_storage_await_binding(optimizer);
     RT_TRY(check_finite(optimizer, "value", optimizer->values));
     RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
     return rt_storage_allocate(optimizer);

@@ -7,6 +7,7 @@
 #include "capi/error.h"
 #include "capi/options.h"
 #include "capi/parameters.h"
+#include "capi/step.h"
 #include "capi/storage.h"
 #include "kernels/float_mode.h"
 
@@ -32,6 +33,7 @@ struct rt_adam {
     rt_settings settings;
     rt_queue queue;
     rt_storage storage;
+    rt_step step;
     int64_t step_count, skipped_step_count, slow_step_count;
 
     uint64_t count;
@@ -42,9 +44,12 @@ struct rt_adam {
     rt_array *checked_gradients; /* the latest passed ones, if they suit the present values */
     struct rt_listing *listing;  /* the state's keys, while they hold */
 
+    rt_region *held; /* the values and any bound state, by address */
+    uint64_t held_count;
+
     /* Scratch, so that a step need not allocate. */
     rt_extent *extents; /* RT_SLOT_LIMIT + 2 per tensor */
-    rt_region *regions; /* 2 per tensor */
+    rt_region *regions; /* as many as `held` has room for */
     rt_constants *constants;
     struct rt_group_plan *group_plans; /* 1 per group */
 };
@@ -69,6 +74,19 @@ typedef struct rt_group_plan {
         return status;                                                                             \
     } while (0)
 
+/* The same for a call that abandons a phased step. */
+#define RT_RETURN_CHANGING(optimizer, call)                                                        \
+    RT_RETURN_IN_TURN(optimizer, ((optimizer)->step.phase = RT_PHASE_IDLE, (call)))
+
+static inline bool rt_is_checked(const rt_adam *optimizer) {
+    return optimizer->settings.validation != RT_VALIDATION_NONE;
+}
+
+/* The RT_USES_SLOT bits of a tensor in the step that was last planned. */
+static inline unsigned rt_slots_used(const rt_adam *optimizer, uint64_t tensor) {
+    return optimizer->group_plans[optimizer->tensors[tensor].group].uses;
+}
+
 static inline rt_label rt_label_of(const rt_adam *optimizer, const char *role, uint64_t index) {
     return (rt_label){role, optimizer->names[index], index};
 }
@@ -76,12 +94,19 @@ static inline rt_label rt_label_of(const rt_adam *optimizer, const char *role, u
 /* The index of the tensor with this name, or `count` if there is none. */
 uint64_t rt_find_tensor(const rt_adam *optimizer, const char *name);
 
-/* Checks gradients for rt_adam_step_with. */
-rt_status rt_check_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count);
+/* Checks gradients that a step is only to read, and copies the table to `checked_gradients`. */
+rt_status rt_take_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count);
 
 /* Checks and takes these values and gradients. */
 rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
                   uint64_t count);
+
+/* Refuses overlap among these values, gradients and pieces of bound state, and else makes them the
+ * `held` regions. */
+rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                          const rt_piece *pieces);
+
+rt_status rt_check_state_is_bound(const rt_adam *optimizer, uint64_t tensor);
 
 void rt_forget_listing(rt_adam *optimizer);
 

@@ -159,7 +159,7 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
         return RT_REFUSE("%" PRId32 " is not a choice of on_nonfinite", options->on_nonfinite);
     if ((uint32_t)options->validation > RT_VALIDATION_NONE)
         return RT_REFUSE("%" PRId32 " is not a choice of validation", options->validation);
-    if ((uint32_t)options->state_storage > RT_STATE_PAGED)
+    if ((uint32_t)options->state_storage > RT_STATE_BOUND)
         return RT_REFUSE("%" PRId32 " is not a choice of state_storage", options->state_storage);
     if (options->page_size == 0)
         return RT_REFUSE("page_size is 0; it must be at least 1");
@@ -207,7 +207,9 @@ static rt_status read_groups(const rt_adam_options *options, rt_settings *settin
         groups[override->group].overridden |= 1U << option;
     }
     for (uint64_t i = 0; i < settings->group_count; i++) {
-        groups[i].slots = rt_needed_slots(settings->rule, groups[i].options);
+        groups[i].slots = settings->state_storage == RT_STATE_BOUND
+                              ? rt_all_slots(settings->rule)
+                              : rt_needed_slots(settings->rule, groups[i].options);
         RT_TRY(check_group(settings->rule, &groups[i]));
     }
     return RT_OK;

@@ -43,8 +43,8 @@ rt_status rt_parameter_list_add(rt_parameter_list *list, const rt_parameter *par
     RT_REQUIRE(list);
     RT_REQUIRE(parameter);
     rt_parameter added;
-    RT_TRY(rt_read_struct("rt_parameter", parameter, RT_SIZE_THROUGH(rt_parameter, owner), &added,
-                          sizeof added));
+    RT_TRY(rt_read_struct("rt_parameter", parameter, RT_SIZE_THROUGH(rt_parameter, is_replica),
+                          &added, sizeof added));
     if (!added.name || !*added.name)
         return RT_REFUSE("parameter %" PRIu64 " has an empty name", list->count);
     RT_TRY(make_room(list));

@@ -40,7 +40,7 @@ rt_status rt_adam_state_page_count(rt_adam *optimizer, uint64_t *count) {
 }
 
 rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes) {
-    RETURN_PROPERTY(bytes, optimizer->storage.payload_bytes);
+    RETURN_PROPERTY(bytes, rt_storage_payload_bytes(optimizer));
 }
 
 static rt_status beta_power(const rt_adam *optimizer, const char *name, double *power) {
@@ -65,7 +65,7 @@ rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *opti
 }
 
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value) {
-    RT_RETURN_IN_TURN(optimizer, rt_set_option(&optimizer->settings, group, option, value));
+    RT_RETURN_CHANGING(optimizer, rt_set_option(&optimizer->settings, group, option, value));
 }
 
 static rt_status set_stream(rt_queue *queue, void *stream) {

@@ -31,7 +31,8 @@ enum {
     RT_ERROR_OVERFLOW = 3,  /* a result, the norm or a counter does not fit its type */
     RT_ERROR_OUT_OF_MEMORY = 4,
     RT_ERROR_BACKEND_UNAVAILABLE = 5,
-    RT_ERROR_DEVICE = 6 /* a launch or a copy failed */
+    RT_ERROR_DEVICE = 6,   /* a launch or a copy failed */
+    RT_ERROR_ELSEWHERE = 7 /* another participant in a phased step failed */
 };
 
 /* A few static words for any status. */
@@ -110,6 +111,8 @@ typedef struct rt_parameter {
      * parameter is released. Not called if rt_parameter_list_add fails. */
     void (*release)(void *owner);
     void *owner;
+    /* Not 0 if another participant in a phased step has the same gradient, and counts it. */
+    int64_t is_replica;
 } rt_parameter;
 
 /* The parameters for an optimizer, in order. One thread at a time may use a list. It can be
@@ -144,7 +147,8 @@ enum {
 typedef int32_t rt_state_storage;
 enum {
     RT_STATE_CONTIGUOUS = 0, /* one run of memory per parameter and slot */
-    RT_STATE_PAGED = 1       /* whole pages in allocations of at most 8 MiB, or of one page */
+    RT_STATE_PAGED = 1,      /* whole pages in allocations of at most 8 MiB, or of one page */
+    RT_STATE_BOUND = 2       /* the caller's own arrays: see rt_adam_bind_state */
 };
 
 /* Gives one group its own value of a rule's option, named as its field in rt_adam_options. A
@@ -303,6 +307,62 @@ rt_status rt_adam_read_state(rt_adam *optimizer, const char *key, const rt_array
  * negative counts or second moments. */
 rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
                              uint64_t count);
+
+/* Lends arrays on the parameters' device to an optimizer with RT_STATE_BOUND, which has no state of
+ * its own. Keys that are not given stay as they were. A slot may be bound late, or taken back with
+ * a NULL `data`: only a step that needs it is refused. Step counts are host integers, and copied.
+ *
+ * The arrays are checked as by rt_adam_load_state, and for overlap. Bind one again after writing to
+ * it. So that such an optimizer can be made in mid-run, rt_adam_create leaves it to the step to
+ * find values and gradients that are not finite, and options may come to need any slot. */
+rt_status rt_adam_bind_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
+                             uint64_t count);
+
+/* ---- One step over several optimizers, devices or ranks -------------------------------------- */
+
+/* The participants share one norm and one verdict through a tally, which they add up by any means:
+ *
+ *     rt_tally tally = {.struct_size = sizeof tally};
+ *     rt_adam_measure(optimizer, NULL, 0, 1.0, &tally);
+ *     sum_over_ranks(tally.survey, RT_SURVEY_LENGTH);
+ *     if (tally.survey[RT_TALLY_UNPROVED] > 0) {          // never in ordinary training
+ *         rt_adam_agree(optimizer, &tally);
+ *         sum_over_ranks(tally.verdict, RT_VERDICT_LENGTH);
+ *     }
+ *     status = rt_adam_apply(optimizer, &tally, &stats);
+ *
+ * Optimizers in one process take each phase in turn with the same tally. A phase that fails says so
+ * in the tally, so carry on to the end: rt_adam_apply then fails everywhere, and nothing is
+ * written. A participant that cannot even begin adds 1 to survey[RT_TALLY_FAILED] itself. Once they
+ * have agreed, only a failure of memory or device in rt_adam_apply can leave one of them behind.
+ *
+ * Give all the same maximum_gradient_norm, on_nonfinite and validation. Any other change to an
+ * optimizer abandons its step, and arrays must not change between the phases. */
+enum {
+    RT_TALLY_FAILED = 0,    /* participants that cannot step */
+    RT_TALLY_NONFINITE = 1, /* participants with a bad gradient, or a result that overflows */
+    RT_VERDICT_LENGTH = 2,
+    RT_TALLY_UNPROVED = 2, /* participants whose step is not known to be safe without the norm */
+    RT_TALLY_SQUARES = 3,  /* the sum of squares, in three ranges of magnitude */
+    RT_SURVEY_LENGTH = 6
+};
+
+typedef struct rt_tally {
+    uint64_t struct_size;
+    double survey[RT_SURVEY_LENGTH];
+    double verdict[RT_VERDICT_LENGTH];
+} rt_tally;
+
+/* Begins a step and adds to `survey`. `gradients` are as for rt_adam_step_with, or NULL for the
+ * bound ones. */
+rt_status rt_adam_measure(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                          double gradient_scale, rt_tally *tally);
+
+/* Tries the step under the shared norm, writing nothing, and adds to `verdict`. */
+rt_status rt_adam_agree(rt_adam *optimizer, rt_tally *tally);
+
+/* Writes, skips or fails, as every participant does. */
+rt_status rt_adam_apply(rt_adam *optimizer, const rt_tally *tally, rt_step_stats *stats);
 
 /* ---- Gradients without an optimizer (any thread) --------------------------------------------- */
 

@@ -113,6 +113,13 @@ unsigned rt_needed_slots(const rt_rule_row *rule, const double *options) {
     return uses;
 }
 
+unsigned rt_all_slots(const rt_rule_row *rule) {
+    unsigned uses = 0;
+    for (int slot = 0; slot < RT_SLOT_LIMIT && rule->slots[slot].name; slot++)
+        uses |= RT_USES_SLOT_0 << slot;
+    return uses;
+}
+
 rt_constants rt_rule_constants(const rt_rule_row *rule, const double *options, int64_t count,
                                double gradient_scale) {
     const double rate = options[RT_LEARNING_RATE] * options[RT_LEARNING_RATE_SCALE];

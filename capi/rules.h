@@ -2,6 +2,7 @@
 #ifndef RT_RULES_H
 #define RT_RULES_H
 
+#include <math.h>
 #include <stdbool.h>
 
 #include "kernels/batch.h"
@@ -36,6 +37,8 @@ typedef struct rt_bounds {
     double of[RT_SLOT_LIMIT];
 } rt_bounds;
 
+#define RT_UNKNOWN_BOUNDS ((rt_bounds){{INFINITY, INFINITY, INFINITY}})
+
 typedef struct rt_rule_row {
     const char *name;
     rt_formula formula;
@@ -56,6 +59,7 @@ const rt_rule_row *rt_find_rule(rt_rule rule);
 
 /* The RT_USES_SLOT bits that these options need. */
 unsigned rt_needed_slots(const rt_rule_row *rule, const double *options);
+unsigned rt_all_slots(const rt_rule_row *rule);
 
 rt_constants rt_rule_constants(const rt_rule_row *rule, const double *options, int64_t count,
                                double gradient_scale);

@@ -66,10 +66,8 @@ rt_status rt_adam_state_entry_count(rt_adam *optimizer, uint64_t *count) {
 
 /* Where an entry is, if it is one run of host memory. */
 static void *host_run(rt_adam *optimizer, rt_state_key key) {
-    if (key.tensor == optimizer->count)
-        return &optimizer->step_count;
     if (key.field == RT_STEP_FIELD)
-        return &optimizer->tensors[key.tensor].step_count;
+        return rt_count_of(optimizer, key.tensor);
     const uint64_t *first = &optimizer->storage.first_piece[key.tensor];
     const bool whole = optimizer->queue.device.backend == RT_BACKEND_CPU && first[1] == *first + 1;
     return whole ? optimizer->storage.pieces[*first].slots[key.field] : NULL;
@@ -97,7 +95,7 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
     RT_REQUIRE(destination);
     RT_REQUIRE(destination->data || destination->size == 0);
     rt_state_key key;
-    RT_TRY(rt_parse_state_key(optimizer, text, &key));
+    RT_TRY(rt_parse_state_key(optimizer, text, false, &key));
     const rt_array shape = rt_state_shape(optimizer, key);
     if (destination->size != shape.size || destination->dtype != shape.dtype)
         return RT_REFUSE("the destination for '%.200s' has the wrong size or type", text);

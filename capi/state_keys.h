@@ -14,7 +14,17 @@ typedef struct rt_state_key {
 
 bool rt_has_slot(const rt_adam *optimizer, uint64_t tensor, int slot);
 const char *rt_field_name(const rt_adam *optimizer, int field);
-rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key);
+
+/* A slot that is not bound yet can be named only when `binding`. */
+rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, bool binding,
+                             rt_state_key *key);
+
+rt_status rt_read_count(const char *text, const rt_array *array, int64_t *count);
+
+static inline int64_t *rt_count_of(rt_adam *optimizer, uint64_t tensor) {
+    return tensor == optimizer->count ? &optimizer->step_count
+                                      : &optimizer->tensors[tensor].step_count;
+}
 
 /* The entry's size and type, with no data. */
 rt_array rt_state_shape(const rt_adam *optimizer, rt_state_key key);

@@ -27,7 +27,7 @@ static int64_t count_in(const rt_array *array) {
 static rt_status match_entry(const load *load, const char *text, const rt_array *array) {
     const rt_adam *optimizer = load->optimizer;
     rt_state_key key;
-    RT_TRY(rt_parse_state_key(optimizer, text, &key));
+    RT_TRY(rt_parse_state_key(optimizer, text, false, &key));
     const rt_array **source = source_of(load, key.tensor, key.field);
     if (*source)
         return RT_REFUSE("the state has '%.200s' twice", text);
@@ -39,9 +39,8 @@ static rt_status match_entry(const load *load, const char *text, const rt_array 
         return rt_check_array(
             load->host, array, size,
             rt_label_of(optimizer, rt_field_name(optimizer, key.field), key.tensor));
-    if (array->dtype != RT_INT64 || array->size != 1 || count_in(array) < 0)
-        return RT_REFUSE("the state's '%.200s' must be one int64 of at least 0", text);
-    return RT_OK;
+    int64_t count = 0;
+    return rt_read_count(text, array, &count);
 }
 
 static bool is_square(const load *load, int slot) {
@@ -163,5 +162,5 @@ static rt_status load_state(rt_adam *optimizer, const char *const *keys, const r
 
 rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
                              uint64_t count) {
-    RT_RETURN_IN_TURN(optimizer, load_state(optimizer, keys, arrays, count));
+    RT_RETURN_CHANGING(optimizer, load_state(optimizer, keys, arrays, count));
 }

@@ -1,30 +1,14 @@
 /* The step: survey, prove, rehearse what could not be proved, and only then write. */
+#include "capi/step.h"
+
 #include <math.h>
 #include <string.h>
 
 #include "capi/norm.h"
 #include "capi/optimizer.h"
-#include "capi/proof.h"
 #include "capi/structs.h"
 
-typedef struct step {
-    rt_adam *optimizer;
-    const rt_array *gradients;
-    bool clears_gradients;
-    double gradient_scale;
-    rt_step_stats stats;
-    rt_extent *gradient_extents, *value_extents, *slot_extents;
-    uint64_t constants_count;
-    bool all_proved;
-} step;
-
-#define FOR_EACH_STEPPED(i, step)                                                                  \
-    for (uint64_t(i) = 0; (i) < (step)->optimizer->count; (i)++)                                   \
-        if ((step)->gradients[i].data)
-
-static const rt_bounds unknown_bounds = {{INFINITY, INFINITY, INFINITY}};
-
-static rt_status check_ready(const step *step) {
+static rt_status check_ready(const rt_step *step) {
     const rt_adam *optimizer = step->optimizer;
     if (optimizer->queue.write_lost)
         return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so values and "
@@ -41,7 +25,25 @@ static rt_status check_ready(const step *step) {
     return RT_OK;
 }
 
-/* ---- Survey ---------------------------------------------------------------------------------- */
+rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                        double gradient_scale) {
+    optimizer->step = (rt_step){
+        .optimizer = optimizer,
+        .gradients = gradients ? optimizer->checked_gradients : optimizer->gradients,
+        .clears_gradients = !gradients,
+        .gradient_scale = gradient_scale,
+        .stats = {.step = optimizer->step_count, .gradient_norm = NAN, .clip_scale = 1},
+        .gradient_extents = optimizer->extents,
+        .value_extents = optimizer->extents + optimizer->count,
+        .slot_extents = optimizer->extents + 2 * optimizer->count,
+    };
+    if (gradients)
+        RT_TRY(rt_take_passed_gradients(optimizer, gradients, count));
+    if (optimizer->settings.state_storage == RT_STATE_BOUND)
+        FOR_EACH_STEPPED(i, &optimizer->step)
+            RT_TRY(rt_check_state_is_bound(optimizer, i));
+    return check_ready(&optimizer->step);
+}
 
 static bool surveys_value(const rt_adam *optimizer, uint64_t tensor) {
     const rt_settings *settings = &optimizer->settings;
@@ -50,115 +52,41 @@ static bool surveys_value(const rt_adam *optimizer, uint64_t tensor) {
            (!settings->rule->decouples_decay && options[RT_WEIGHT_DECAY] != 0);
 }
 
-static rt_status survey(step *step) {
+rt_status rt_step_survey(rt_step *step, bool is_shared) {
     rt_adam *optimizer = step->optimizer;
     rt_queue *queue = &optimizer->queue;
     const uint64_t count = optimizer->count;
     FOR_EACH_STEPPED(i, step)
         if (surveys_value(optimizer, i))
             rt_queue_push_measurement(queue, &optimizer->values[i], RT_MEASURE_LARGEST, count + i);
-    RT_TRY(rt_measure_norm(queue, step->gradients, count, step->gradient_scale, optimizer->extents,
-                           2 * count, &step->stats.gradient_norm));
-    FOR_EACH_STEPPED(i, step)
+    int shift = 0;
+    RT_TRY(
+        rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count, &shift));
+    FOR_EACH_STEPPED(i, step) {
         if (!isfinite(step->value_extents[i].largest))
             return rt_fail_at_bad_element(queue, &optimizer->values[i], optimizer->values[i].dtype,
                                           false, rt_label_of(optimizer, "value", i),
                                           RT_ERROR_NONFINITE);
+        if (is_shared && optimizer->tensors[i].shared->parameter.is_replica &&
+            isfinite(step->gradient_extents[i].largest))
+            step->gradient_extents[i].sum_of_squares = 0;
+    }
+    step->stats.gradient_norm =
+        rt_norm_of(step->gradient_extents, count, shift, step->gradient_scale);
     return RT_OK;
 }
 
-/* ---- Prove ----------------------------------------------------------------------------------- */
-
-static const rt_group_plan *plan_group(step *step, const rt_tensor *tensor) {
-    rt_adam *optimizer = step->optimizer;
-    const rt_settings *settings = &optimizer->settings;
-    rt_group_plan *plan = &optimizer->group_plans[tensor->group];
-    if (plan->step_count != tensor->step_count + 1) {
-        const double *options = settings->groups[tensor->group].options;
-        rt_constants *k = &optimizer->constants[step->constants_count];
-        *k = rt_rule_constants(settings->rule, options, tensor->step_count + 1,
-                               step->gradient_scale * step->stats.clip_scale);
-        *plan =
-            (rt_group_plan){tensor->step_count + 1, (uint32_t)step->constants_count++,
-                            rt_needed_slots(settings->rule, options), rt_constants_suit_float(k)};
-    }
-    return plan;
+rt_status rt_step_clip(rt_step *step) {
+    const double maximum = step->optimizer->settings.options[RT_MAXIMUM_GRADIENT_NORM];
+    step->stats.clip_scale = rt_clip_scale(step->stats.gradient_norm, maximum);
+    return rt_step_prove(step);
 }
 
-static unsigned slots_used(const rt_adam *optimizer, uint64_t tensor) {
-    return optimizer->group_plans[optimizer->tensors[tensor].group].uses;
-}
-
-static bool prove_from(const step *step, uint64_t i, rt_bounds bounds) {
-    const rt_adam *optimizer = step->optimizer;
-    rt_tensor *tensor = &optimizer->tensors[i];
-    tensor->next_bounds = bounds;
-    return rt_prove_tensor(optimizer->settings.rule, &optimizer->constants[tensor->constants_row],
-                           slots_used(optimizer, i), step->gradient_extents[i].largest,
-                           step->value_extents[i].largest, &tensor->next_bounds);
-}
-
-static void push_slot_measurements(const step *step, uint64_t i) {
-    rt_adam *optimizer = step->optimizer;
-    RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
-        for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
-            rt_queue_push_measurement(
-                &optimizer->queue,
-                &(rt_array){piece->slots[slot], piece->size, optimizer->values[i].dtype},
-                RT_MEASURE_LARGEST, i * RT_SLOT_LIMIT + (uint64_t)slot);
-}
-
-static bool could_be_proved(const step *step, uint64_t i) {
-    const rt_tensor *tensor = &step->optimizer->tensors[i];
-    return !tensor->proved &&
-           rt_constants_suit_float(&step->optimizer->constants[tensor->constants_row]) &&
-           prove_from(step, i, (rt_bounds){{0}});
-}
-
-/* Where only the carried bounds stand in the way, the real maxima decide. The path that a tensor
- * takes then depends on its state and not on its history, so a resumed run takes the same one. */
-static rt_status prove_from_measured_state(step *step) {
-    rt_adam *optimizer = step->optimizer;
-    FOR_EACH_STEPPED(i, step)
-        if (could_be_proved(step, i))
-            push_slot_measurements(step, i);
-    RT_TRY(rt_queue_measure(&optimizer->queue, 1, step->slot_extents,
-                            optimizer->count * RT_SLOT_LIMIT));
-    step->all_proved = true;
-    FOR_EACH_STEPPED(i, step) {
-        rt_tensor *tensor = &optimizer->tensors[i];
-        if (could_be_proved(step, i)) {
-            for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
-                tensor->bounds.of[slot] = step->slot_extents[i * RT_SLOT_LIMIT + slot].largest;
-            tensor->proved = prove_from(step, i, tensor->bounds);
-        }
-        step->all_proved &= tensor->proved;
-    }
-    return RT_OK;
-}
-
-static rt_status prove(step *step) {
-    rt_adam *optimizer = step->optimizer;
-    const bool checked = optimizer->settings.validation != RT_VALIDATION_NONE;
-    memset(optimizer->group_plans, 0, optimizer->settings.group_count * sizeof(rt_group_plan));
-    step->all_proved = true;
-    FOR_EACH_STEPPED(i, step) {
-        rt_tensor *tensor = &optimizer->tensors[i];
-        const rt_group_plan *plan = plan_group(step, tensor);
-        tensor->constants_row = plan->constants_row;
-        tensor->proved = plan->suits_float && (!checked || prove_from(step, i, tensor->bounds));
-        step->all_proved &= tensor->proved;
-    }
-    return step->all_proved || !checked ? RT_OK : prove_from_measured_state(step);
-}
-
-/* ---- Rehearse and write ---------------------------------------------------------------------- */
-
-static void push_update(const step *step, uint64_t i) {
+static void push_update(const rt_step *step, uint64_t i) {
     rt_adam *optimizer = step->optimizer;
     const rt_tensor *tensor = &optimizer->tensors[i];
     const rt_array *value = &optimizer->values[i], *gradient = &step->gradients[i];
-    const unsigned uses = RT_READS_VALUE | RT_READS_GRADIENT | slots_used(optimizer, i) |
+    const unsigned uses = RT_READS_VALUE | RT_READS_GRADIENT | rt_slots_used(optimizer, i) |
                           (step->clears_gradients ? RT_CLEARS_GRADIENT : 0);
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
         rt_queue_push(&optimizer->queue,
@@ -173,16 +101,19 @@ static void push_update(const step *step, uint64_t i) {
                                  .exact = !tensor->proved});
 }
 
-static rt_status rehearse(const step *step, rt_misfit *misfit) {
+rt_status rt_step_rehearse(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
+    if (step->all_proved || !rt_is_checked(optimizer))
+        return RT_OK;
     FOR_EACH_STEPPED(i, step)
         if (!optimizer->tensors[i].proved)
             push_update(step, i);
     return rt_queue_rehearse(&optimizer->queue, optimizer->settings.rule->formula,
-                             optimizer->constants, step->constants_count, misfit);
+                             optimizer->constants, step->constants_count, &step->misfit);
 }
 
-static rt_status fail_at_misfit(const step *step, rt_misfit misfit) {
+static rt_status fail_at_misfit(const rt_step *step) {
+    const rt_misfit misfit = step->misfit;
     rt_adam *optimizer = step->optimizer;
     uint64_t i = 0, element = 0;
     for (;; i++) {
@@ -202,7 +133,7 @@ static rt_status fail_at_misfit(const step *step, rt_misfit misfit) {
                    optimizer->values[i].dtype == RT_FLOAT32 ? "float32" : "float64", gradient);
 }
 
-static rt_status write_in_place(step *step) {
+rt_status rt_step_write(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     FOR_EACH_STEPPED(i, step)
         push_update(step, i);
@@ -211,7 +142,7 @@ static rt_status write_in_place(step *step) {
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];
         tensor->step_count++;
-        tensor->bounds = tensor->proved ? tensor->next_bounds : unknown_bounds;
+        tensor->bounds = tensor->proved ? tensor->next_bounds : RT_UNKNOWN_BOUNDS;
     }
     optimizer->slow_step_count += !step->all_proved;
     step->stats.step = ++optimizer->step_count;
@@ -219,8 +150,24 @@ static rt_status write_in_place(step *step) {
     return RT_OK;
 }
 
-static rt_status skip(step *step) {
+static rt_status fail(const rt_step *step) {
     rt_adam *optimizer = step->optimizer;
+    if (step->misfit.value)
+        return fail_at_misfit(step);
+    bool is_local = step->phase == RT_PHASE_IDLE;
+    FOR_EACH_STEPPED(i, step)
+        is_local |= !isfinite(step->gradient_extents[i].largest);
+    if (is_local)
+        return rt_fail_at_norm(&optimizer->queue, step->gradients, optimizer->names,
+                               optimizer->count, step->gradient_extents);
+    return RT_FAIL(RT_ERROR_NONFINITE, "another participant in the step has a gradient that is not "
+                                       "finite, or the norm or one of its results overflows");
+}
+
+rt_status rt_step_refuse(rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    if (optimizer->settings.on_nonfinite == RT_ON_NONFINITE_RAISE)
+        return fail(step);
     if (step->clears_gradients)
         RT_TRY(rt_zero_arrays(&optimizer->queue, step->gradients, optimizer->count));
     optimizer->skipped_step_count++;
@@ -228,69 +175,43 @@ static rt_status skip(step *step) {
     return RT_OK;
 }
 
-static rt_status decide_and_write(step *step) {
-    rt_adam *optimizer = step->optimizer;
-    const rt_settings *settings = &optimizer->settings;
-    const bool skips = settings->on_nonfinite == RT_ON_NONFINITE_SKIP;
-    const bool checked = settings->validation != RT_VALIDATION_NONE;
-    RT_TRY(check_ready(step));
-    if (checked) {
-        RT_TRY(survey(step));
-        if (!isfinite(step->stats.gradient_norm))
-            return skips ? skip(step)
-                         : rt_fail_at_norm(&optimizer->queue, step->gradients, optimizer->names,
-                                           optimizer->count, step->gradient_extents);
-        step->stats.clip_scale =
-            rt_clip_scale(step->stats.gradient_norm, settings->options[RT_MAXIMUM_GRADIENT_NORM]);
-    }
-    RT_TRY(prove(step));
-    if (checked && !step->all_proved) {
-        rt_misfit misfit;
-        RT_TRY(rehearse(step, &misfit));
-        if (misfit.value)
-            return skips ? skip(step) : fail_at_misfit(step, misfit);
-    }
-    return write_in_place(step);
+rt_status rt_check_stats(const rt_step_stats *stats) {
+    RT_REQUIRE(stats);
+    return rt_check_struct_size("rt_step_stats", stats->struct_size,
+                                RT_SIZE_THROUGH(rt_step_stats, skipped));
 }
 
-static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, bool clears_gradients,
+static rt_status decide_and_write(rt_step *step) {
+    if (rt_is_checked(step->optimizer)) {
+        RT_TRY(rt_step_survey(step, false));
+        if (!isfinite(step->stats.gradient_norm))
+            return rt_step_refuse(step);
+    }
+    RT_TRY(rt_step_clip(step));
+    RT_TRY(rt_step_rehearse(step));
+    return step->misfit.value ? rt_step_refuse(step) : rt_step_write(step);
+}
+
+static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                            double gradient_scale, rt_step_stats *stats) {
-    RT_REQUIRE(stats);
-    RT_TRY(rt_check_struct_size("rt_step_stats", stats->struct_size,
-                                RT_SIZE_THROUGH(rt_step_stats, skipped)));
-    step step = {
-        .optimizer = optimizer,
-        .gradients = gradients,
-        .clears_gradients = clears_gradients,
-        .gradient_scale = gradient_scale,
-        .stats = {.step = optimizer->step_count, .gradient_norm = NAN, .clip_scale = 1},
-        .gradient_extents = optimizer->extents,
-        .value_extents = optimizer->extents + optimizer->count,
-        .slot_extents = optimizer->extents + 2 * optimizer->count,
-    };
-    RT_TRY(decide_and_write(&step));
-    rt_write_struct(stats, &step.stats, sizeof step.stats);
+    RT_TRY(rt_check_stats(stats));
+    RT_TRY(rt_step_begin(optimizer, gradients, count, gradient_scale));
+    RT_TRY(decide_and_write(&optimizer->step));
+    rt_write_struct(stats, &optimizer->step.stats, sizeof *stats);
     return RT_OK;
 }
 
 rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats *stats) {
-    RT_RETURN_IN_TURN(optimizer,
-                      take_step(optimizer, optimizer->gradients, true, gradient_scale, stats));
-}
-
-static rt_status take_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
-                                double gradient_scale, rt_step_stats *stats) {
-    RT_TRY(rt_check_passed_gradients(optimizer, gradients, count));
-    return take_step(optimizer, gradients, false, gradient_scale, stats);
+    RT_RETURN_IN_TURN(optimizer, take_step(optimizer, NULL, 0, gradient_scale, stats));
 }
 
 rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                             double gradient_scale, rt_step_stats *stats) {
-    RT_RETURN_IN_TURN(optimizer,
-                      take_step_with(optimizer, gradients, count, gradient_scale, stats));
+    RT_REQUIRE(gradients);
+    RT_RETURN_IN_TURN(optimizer, take_step(optimizer, gradients, count, gradient_scale, stats));
 }
 
 rt_status rt_adam_zero_gradients(rt_adam *optimizer) {
-    RT_RETURN_IN_TURN(optimizer,
-                      rt_zero_arrays(&optimizer->queue, optimizer->gradients, optimizer->count));
+    RT_RETURN_CHANGING(optimizer,
+                       rt_zero_arrays(&optimizer->queue, optimizer->gradients, optimizer->count));
 }

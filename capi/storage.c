@@ -105,7 +105,6 @@ rt_status rt_storage_allocate(rt_adam *optimizer) {
     rt_storage *storage = &optimizer->storage;
     for (uint64_t i = 0; i < optimizer->count; i++) {
         const uint64_t size = optimizer->values[i].size;
-        storage->payload_bytes += size * state_bytes_per_element(optimizer, i);
         if (optimizer->settings.state_storage == RT_STATE_PAGED && size > 0)
             storage->page_count += (size - 1) / optimizer->settings.page_size + 1;
     }
@@ -120,6 +119,29 @@ rt_status rt_storage_allocate(rt_adam *optimizer) {
         return RT_OUT_OF_MEMORY();
     RT_TRY(walk_layout(&(walk){.pass = ALLOCATE, .optimizer = optimizer}));
     return walk_layout(&(walk){.pass = PLACE, .optimizer = optimizer});
+}
+
+rt_status rt_storage_await_binding(rt_adam *optimizer) {
+    rt_storage *storage = &optimizer->storage;
+    storage->first_piece = calloc(optimizer->count + 1, sizeof *storage->first_piece);
+    storage->pieces = calloc(optimizer->count, sizeof *storage->pieces);
+    if (!storage->first_piece || !storage->pieces)
+        return RT_OUT_OF_MEMORY();
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        storage->pieces[i].size = optimizer->values[i].size;
+        storage->first_piece[i + 1] = i + 1;
+    }
+    return RT_OK;
+}
+
+uint64_t rt_storage_payload_bytes(const rt_adam *optimizer) {
+    uint64_t bytes = 0;
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
+            for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
+                if (piece->slots[slot])
+                    bytes += piece->size * rt_dtype_size(optimizer->values[i].dtype);
+    return bytes;
 }
 
 void rt_storage_release(rt_storage *storage, rt_queue *queue) {

@@ -19,7 +19,7 @@ typedef struct rt_storage {
     uint64_t *first_piece; /* per tensor, and one more to end the last */
     void **slabs;
     uint64_t slab_count;
-    uint64_t page_count, payload_bytes;
+    uint64_t page_count;
 } rt_storage;
 
 #define RT_FOR_EACH_PIECE(piece, storage, tensor)                                                  \
@@ -28,6 +28,12 @@ typedef struct rt_storage {
 
 /* Allocates the optimizer's state, zeroed. Release it after a failure too. */
 rt_status rt_storage_allocate(rt_adam *optimizer);
+
+/* Instead, gives each tensor one piece with no slots, for rt_adam_bind_state to fill. */
+rt_status rt_storage_await_binding(rt_adam *optimizer);
+
 void rt_storage_release(rt_storage *storage, rt_queue *queue);
+
+uint64_t rt_storage_payload_bytes(const rt_adam *optimizer);
 
 #endif

@@ -9,11 +9,12 @@ import math
 from pathlib import Path
 
 import numpy as np
-import pyrift
-from pyrift.schedules import warmup_cosine
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tqdm import trange
+
+import pyrift
+from pyrift.schedules import warmup_cosine
 
 PIXELS, HIDDEN, CLASSES = 64, 128, 10
 EPOCHS, BATCH_SIZE = 40, 32

@@ -46,7 +46,7 @@ template <class T> struct Constants {
     RT_FOR_EACH_CONSTANT(RT_DECLARE)
 #undef RT_DECLARE
     T headroom, inverse_headroom;
-    T keeps_second; // 1 or 0: a factor that, unlike second_keep, cannot underflow
+    T keeps_second;    // 1 or 0: a factor that, unlike second_keep, cannot underflow
     T smallest_normal; // of the type that results are stored in
 
     RT_INLINE Constants(const rt_constants &exact, rt_dtype storage) {

@@ -1,6 +1,7 @@
 """A small training run with everything that a checkpoint holds."""
 
 import numpy as np
+
 import pyrift
 
 

@@ -3,9 +3,9 @@
 from contextlib import contextmanager
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests import oracle
 
 SHAPES = {"matrix": (7, 19), "bias": (5,), "scalar": (), "empty": (0, 3)}

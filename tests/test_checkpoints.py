@@ -6,13 +6,13 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import pyrift
 import pytest
 import safetensors
 import safetensors.numpy
 import xxhash
-from pyrift import CheckpointError, InvalidArgumentError, load_checkpoint, save_checkpoint
 
+import pyrift
+from pyrift import CheckpointError, InvalidArgumentError, load_checkpoint, save_checkpoint
 from tests.checkpoint_run import Run, snapshot_in
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version1.riftckpt"

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pyrift
 import pytest
 import safetensors.numpy
-from pyrift import CheckpointError
 
+import pyrift
+from pyrift import CheckpointError
 from tests.checkpoint_run import Run, snapshot_in
 
 SAVE = """

@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyrift
 import pytest
 from safetensors.numpy import load_file
+
+import pyrift
 
 DIGITS = Path(__file__).parents[1] / "examples" / "digits.py"
 

@@ -4,8 +4,9 @@ import gc
 import weakref
 
 import numpy as np
-import pyrift
 import pytest
+
+import pyrift
 from pyrift import SGD, InvalidArgumentError, Parameter
 
 GRADIENT = np.float32([[1, 2, 3], [4, 5, 6]])

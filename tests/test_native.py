@@ -6,10 +6,10 @@ import shlex
 import sys
 
 import numpy as np
-import pyrift
 import pytest
-from pyrift import _native, _views
 
+import pyrift
+from pyrift import _native, _views
 from tests import builds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the GNU toolchain")

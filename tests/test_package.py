@@ -4,8 +4,9 @@ import doctest
 import importlib
 import pkgutil
 
-import pyrift
 import pytest
+
+import pyrift
 
 MODULES = [
     importlib.import_module(module.name)

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests.devices import Cpu
 from tests.model import Model, bits, random_arrays
 from tests.variants import ADAM, RULES

@@ -7,9 +7,10 @@ import sys
 import jax
 import numpy as np
 import optax
-import pyrift
 import pytest
 import torch
+
+import pyrift
 from pyrift import schedules
 from pyrift._native import ffi, lib
 

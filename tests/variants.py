@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import pyrift
-
 from tests import oracle
 
 

@@ -13,6 +13,7 @@ from pyrift.errors import (
     DeviceError,
     InvalidArgumentError,
     NonFiniteError,
+    RiftError,
 )
 
 _FILE_NAME = "librift.dylib" if sys.platform == "darwin" else "librift.so"
@@ -38,6 +39,7 @@ _ERRORS: dict[int, type[Exception]] = {
     lib.RT_ERROR_OUT_OF_MEMORY: MemoryError,
     lib.RT_ERROR_BACKEND_UNAVAILABLE: BackendUnavailableError,
     lib.RT_ERROR_DEVICE: DeviceError,
+    lib.RT_ERROR_ELSEWHERE: RiftError,
 }
 
 

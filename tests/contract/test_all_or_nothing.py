@@ -4,9 +4,9 @@ import math
 from collections import Counter
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests import oracle
 from tests.model import Model
 from tests.variants import ADAM, RMSPROP, SGD, VARIANTS

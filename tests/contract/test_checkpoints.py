@@ -1,8 +1,9 @@
 """A run that is saved and resumed is the run that never stopped, on every device."""
 
 import numpy as np
-import pyrift
 import pytest
+
+import pyrift
 
 SHAPES = {"matrix": (5, 7), "cube": (2, 3, 4), "scalar": (), "empty": (0, 3), "long": (1031,)}
 RULES = {

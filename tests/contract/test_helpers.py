@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+
 from pyrift import (
     GradientAccumulator,
     InvalidArgumentError,
@@ -13,7 +14,6 @@ from pyrift import (
     clip_gradient_value,
     global_gradient_norm,
 )
-
 from tests import oracle
 from tests.model import Model, bits, random_arrays
 from tests.variants import ADAM

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from pyrift import GradientAccumulator, InvalidArgumentError, Parameter
 
+from pyrift import GradientAccumulator, InvalidArgumentError, Parameter
 from tests.model import Model, random_arrays
 from tests.variants import ADAM, SGD
 

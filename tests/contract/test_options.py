@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import pyrift
 import pytest
-from pyrift import Group, InvalidArgumentError
 
+import pyrift
+from pyrift import Group, InvalidArgumentError
 from tests import oracle
 from tests.model import SHAPES, Model, random_arrays
 from tests.variants import ADAM, ADAMW, RMSPROP, SGD

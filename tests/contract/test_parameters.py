@@ -3,10 +3,10 @@
 import itertools
 
 import numpy as np
-import pyrift
 import pytest
-from pyrift import Group, InvalidArgumentError, NonFiniteError, Parameter
 
+import pyrift
+from pyrift import Group, InvalidArgumentError, NonFiniteError, Parameter
 from tests.model import Model, bits, random_arrays
 from tests.variants import ADAM, SGD
 

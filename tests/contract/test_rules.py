@@ -1,9 +1,9 @@
 """What each rule computes."""
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests import oracle
 from tests.model import Model, random_arrays
 from tests.variants import ADAM, ADAMW, RMSPROP, SGD

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from pyrift import InvalidArgumentError
 
+from pyrift import InvalidArgumentError
 from tests.devices import Cpu
 from tests.model import SHAPES, Model, bits, random_arrays
 from tests.variants import ADAM, ADAMW, RMSPROP, SGD

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from pyrift import InvalidArgumentError, NonFiniteError
 
+from pyrift import InvalidArgumentError, NonFiniteError
 from tests.model import Model, random_arrays
 from tests.variants import ADAM, RMSPROP, SGD
 

@@ -1,10 +1,10 @@
 """Results depend on no storage kind, page size, length or alignment."""
 
 import numpy as np
-import pyrift
 import pytest
-from pyrift import NonFiniteError, Parameter
 
+import pyrift
+from pyrift import NonFiniteError, Parameter
 from tests import oracle
 from tests.model import Model, random_arrays
 from tests.variants import ADAM, ADAMW

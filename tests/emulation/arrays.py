@@ -4,8 +4,8 @@ import weakref
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from pyrift import _libraries, _native, _views
 
+from pyrift import _libraries, _native, _views
 from tests.devices import Device
 from tests.emulation.control import emulator, ffi
 

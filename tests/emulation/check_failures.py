@@ -4,9 +4,9 @@ import gc
 import itertools
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests.emulation.control import emulator, faulting_after
 from tests.emulation.runs import (
     differences,

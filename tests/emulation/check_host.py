@@ -1,9 +1,9 @@
 """What the host asks of the runtime: how much, on which stream and on which device."""
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests.emulation.arrays import DLPACK_CUDA, DeviceArray, EmulatedLibrary, empty, to_device
 from tests.emulation.control import emulator, tracing
 from tests.emulation.runs import (

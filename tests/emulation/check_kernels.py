@@ -1,9 +1,9 @@
 """The kernels, with lanes in both orders and arrays that end at a guard page."""
 
 import numpy as np
-import pyrift
 import pytest
 
+import pyrift
 from tests.emulation.control import emulator
 from tests.emulation.runs import fetch, make_parameters, on_device, random_arrays, snapshot
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cffi
+
 from pyrift._native import library_path
 
 ffi = cffi.FFI()

@@ -1,8 +1,8 @@
 """A small training run whose every byte can be compared, on the CPU or an emulated device."""
 
 import numpy as np
-import pyrift
 
+import pyrift
 from tests.emulation.arrays import DeviceArray, to_device
 
 # More than one block of each kernel, with a tail; the other type; and a single element.

@@ -1,0 +1,52 @@
+/* The parts of a step, which the single call and the phases both put together:
+ * begin, survey, decide, and then refuse or write. */
+#ifndef RT_STEP_H
+#define RT_STEP_H
+
+#include "capi/queue.h"
+
+typedef enum rt_phase { RT_PHASE_IDLE, RT_PHASE_MEASURED, RT_PHASE_AGREED } rt_phase;
+
+/* The step in hand. */
+typedef struct rt_step {
+    rt_adam *optimizer;
+    rt_phase phase;
+    const rt_array *gradients;
+    bool clears_gradients;
+    double gradient_scale;
+    rt_step_stats stats;
+    rt_extent *gradient_extents, *value_extents, *slot_extents;
+    uint64_t constants_count;
+    bool all_proved;
+    rt_misfit misfit;
+} rt_step;
+
+#define FOR_EACH_STEPPED(i, step)                                                                  \
+    for (uint64_t(i) = 0; (i) < (step)->optimizer->count; (i)++)                                   \
+        if ((step)->gradients[i].data)
+
+/* `gradients` is NULL for the bound ones. */
+rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                        double gradient_scale);
+
+/* Reads gradients and values, and sets the norm in the stats. Replicas are left out of a norm that
+ * `is_shared`. */
+rt_status rt_step_survey(rt_step *step, bool is_shared);
+
+/* Works out the constants under the present clip scale, and which tensors are proved safe. */
+rt_status rt_step_prove(rt_step *step);
+
+/* Takes the clip scale from the norm, which must be finite, and proves the step under it. */
+rt_status rt_step_clip(rt_step *step);
+
+/* Runs the unproved tensors in double without writing, and notes the first misfit. */
+rt_status rt_step_rehearse(rt_step *step);
+
+/* Skips or fails, because of a norm that is not finite or a misfit, here or elsewhere. */
+rt_status rt_step_refuse(rt_step *step);
+
+rt_status rt_step_write(rt_step *step);
+
+rt_status rt_check_stats(const rt_step_stats *stats);
+
+#endif
