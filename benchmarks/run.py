@@ -10,6 +10,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+import checkpoints
 import helpers
 import memory
 import pyrift
@@ -38,6 +39,7 @@ SUITES = {
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),
         Suite(training.numpy_training, list(training.WIDTHS)),
+        Suite(checkpoints.checkpoints, ["gpt2"]),
         Suite(memory.memory, ["lora", "gpt2"]),
     )
 }

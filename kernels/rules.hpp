@@ -8,12 +8,12 @@
 namespace {
 
 // Without decay the value is not looked at: it may be infinite when only gradients are validated.
-template <class T> RT_INLINE T add_decay(T term, T decay, T value) {
-    return decay != 0 ? multiply_add(decay, value, term) : term;
+template <class T> RT_INLINE T decay_term(T decay, T value) {
+    return decay != 0 ? decay * value : T(0);
 }
 
 template <class T> RT_INLINE T effective_gradient(const Constants<T> &k, const T *x) {
-    return add_decay(k.gradient_scale * x[RT_GRADIENT], k.coupled_decay, x[RT_VALUE]);
+    return multiply_add(k.gradient_scale, x[RT_GRADIENT], decay_term(k.coupled_decay, x[RT_VALUE]));
 }
 
 template <class T> RT_INLINE T advance_first_moment(const Constants<T> &k, T &moment, T gradient) {
@@ -36,7 +36,7 @@ template <class T> RT_INLINE T denominator(const Constants<T> &k, T raised_squar
 
 // Decay joins the update before the value is rounded, so that a small one is not lost.
 template <class T> RT_INLINE void descend(const Constants<T> &k, T &value, T direction) {
-    value -= add_decay(k.learning_rate * direction, k.decoupled_decay, value);
+    value -= multiply_add(k.learning_rate, direction, decay_term(k.decoupled_decay, value));
 }
 
 // A formula says what its spans always use and what they may, so that only those loops are built.

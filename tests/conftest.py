@@ -1,3 +1,5 @@
+import collections
+import itertools
 import os
 
 import pytest
@@ -12,6 +14,12 @@ def pytest_addoption(parser):
         "--device", choices=DEVICES, default="cpu", help="where the contract tests put their arrays"
     )
     parser.addoption("--cases", type=int, default=400, help="per all-or-nothing property test")
+    parser.addoption("--every", type=int, default=1, help="run one in so many cases of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    every, seen = config.getoption("--every"), collections.defaultdict(itertools.count)
+    items[:] = [item for item in items if next(seen[item.nodeid.partition("[")[0]]) % every == 0]
 
 
 @pytest.fixture(scope="session")

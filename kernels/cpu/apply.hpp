@@ -2,6 +2,7 @@
 // in; operands of another type pass through a buffer on the stack, a block at a time.
 #pragma once
 
+#include "kernels/cpu/prefetch.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/tiles.hpp"
 
@@ -27,8 +28,19 @@ void vector_loop(const Constants<T> &constants, T *const *arrays, uint64_t size)
     // Copies, so that the compiler knows that stores leave them alone.
     const Constants<T> k = constants;
     T *const operands[RT_OPERAND_COUNT] = {arrays[0], arrays[1], arrays[2], arrays[3], arrays[4]};
+    constexpr uint64_t line = 64 / sizeof(T);
+    const uint64_t whole = size / line * line;
+    for (uint64_t begin = 0; begin < whole; begin += line) {
+#pragma GCC unroll 8
+        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
+            if (is_read(Uses, operand))
+                prefetch_after(operands[operand] + begin);
 #pragma omp simd
-    for (uint64_t i = 0; i < size; i++)
+        for (uint64_t i = 0; i < line; i++)
+            apply_element<Formula, Uses>(k, operands, begin + i);
+    }
+#pragma omp simd
+    for (uint64_t i = whole; i < size; i++)
         apply_element<Formula, Uses>(k, operands, i);
 }
 

@@ -1,6 +1,7 @@
 // The largest magnitude and the sum of squares of one tile.
 #pragma once
 
+#include "kernels/cpu/prefetch.hpp"
 #include "kernels/magnitude.hpp"
 
 namespace {
@@ -34,8 +35,11 @@ template <class T, rt_measurement Measurement> struct MeasureLoop {
     static rt_extent run(const T *data, uint64_t size, double scale) {
         MeasureLoop loop;
         const uint64_t stride = size / (streams * width) * width;
-        for (uint64_t i = 0; i < stride; i += width)
+        for (uint64_t i = 0; i < stride; i += width) {
+            for (uint64_t stream = 0; stream < streams; stream++)
+                prefetch_after(data + stream * stride + i);
             loop.template take<streams>(data + i, stride, width, scale);
+        }
         for (uint64_t i = streams * stride; i < size; i += width)
             loop.template take<1>(data + i, 0, at_most(size - i, width), scale);
 

@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Builds pyrift for this machine's GPU, then tests, sanitizes and benchmarks it there.
+#
+#   scripts/check_gpu.sh [tests] [sanitizer] [benchmarks]      (default: all three)
+#
+# It uses no network, so these must be installed: nvcc and compute-sanitizer, torch for CUDA, CuPy,
+# meson-python, ninja, pytest-xdist, and what pyproject.toml lists for the package, tests and
+# benchmarks. Logs go to build/gpu/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+stages=" ${*:-tests sanitizer benchmarks} "
+work=$PWD/build/gpu
+rm -rf "$work" && mkdir -p "$work"
+
+architecture=$(python3 -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
+python3 -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$work/site" \
+    -Csetup-args=-Dcuda=enabled -Csetup-args=-Dgpu_architectures="$architecture" .
+export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH}
+python3 -m pyrift info
+
+jobs=()
+start() { # a name, and a command that runs beside the others
+    local name=$1
+    shift
+    ("$@" >"$work/$name.log" 2>&1 && echo "$name: $(tail -n 1 "$work/$name.log")" ||
+        { echo "$name FAILED:" && tail -n 40 "$work/$name.log" && false; }) &
+    jobs+=($!)
+}
+failed=0
+finish() {
+    for job in "${jobs[@]}"; do wait "$job" || failed=1; done
+    jobs=()
+}
+
+pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
+sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --tool)
+if [[ $stages == *" tests "* ]]; then
+    start contract-torch "${pytest[@]}" tests/contract --device torch -n 3
+    start contract-cupy "${pytest[@]}" tests/contract --device cupy -n 3
+fi
+if [[ $stages == *" sanitizer "* ]]; then
+    # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows.
+    for tool in memcheck racecheck; do
+        start $tool env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
+            "${pytest[@]}" tests/contract --device torch --cases 40 --every 7
+    done
+fi
+finish
+if [[ $stages == *" tests "* ]]; then
+    start hardware "${pytest[@]}" -m gpu # alone, since one of them fills the card
+    finish
+fi
+if [[ $stages == *" benchmarks "* ]]; then
+    python3 benchmarks/run.py --device cuda --seconds 0.5 | tee "$work/benchmarks.md"
+fi
+exit $failed
