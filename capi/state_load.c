@@ -1,6 +1,5 @@
 /* Loading the state: match every key and check every number, and only then copy. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "capi/proof.h"
 #include "capi/state_keys.h"
@@ -20,7 +19,7 @@ static const rt_array **source_of(const load *load, uint64_t tensor, int field) 
 
 static int64_t count_in(const rt_array *array) {
     int64_t count = 0;
-    memcpy(&count, array->data, sizeof count);
+    (void)rt_read_count("", array, &count); /* it has been checked */
     return count;
 }
 

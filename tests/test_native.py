@@ -11,6 +11,7 @@ import pytest
 import pyrift
 from pyrift import _native, _views
 from tests import builds
+from tests.test_docs import snippets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the GNU toolchain")
 
@@ -76,16 +77,20 @@ def installed(tmp_path_factory):
     return library.parent.parent
 
 
-@pytest.fixture(scope="module")
-def consumer(installed):
-    """The C tests that need no help from the linker, built as a user's program would be."""
+def build_against(installed, sources, program):
     builds.require("pkg-config")
     query = "pkg-config", "--define-prefix", "--cflags", "--libs", "rift"
     flags = shlex.split(builds.run(*query, PKG_CONFIG_PATH=str(installed / "lib" / "pkgconfig")))
-    sources = [path for path in C_SOURCES if path.name != "test_allocation.c"]
-    program, run_path = installed.parent / "consumer", f"-Wl,-rpath,{installed / 'lib'}"
+    run_path = f"-Wl,-rpath,{installed / 'lib'}"
     builds.run("cc", *sources, *flags, "-lm", "-pthread", run_path, "-o", program)
     return program
+
+
+@pytest.fixture(scope="module")
+def consumer(installed):
+    """The C tests that need no help from the linker, built as a user's program would be."""
+    sources = [path for path in C_SOURCES if path.name != "test_allocation.c"]
+    return build_against(installed, sources, installed.parent / "consumer")
 
 
 def test_a_program_builds_against_the_install(consumer):
@@ -152,3 +157,9 @@ def test_a_default_build_has_cuda_where_nvcc_is_and_needs_no_driver():
     tests = f"{__file__}::test_cuda_is_refused_with_the_reason"
     exports = f"{__file__}::test_exports_are_the_headers_functions[pip]"
     builds.run(sys.executable, "-m", "pytest", tests, exports, RIFT_LIBRARY=str(library))
+
+
+def test_the_c_page_trains(installed, tmp_path):
+    source = tmp_path / "train.c"
+    source.write_text(snippets(builds.ROOT / "docs" / "c.md", "c")[0])
+    assert builds.run(build_against(installed, [source], tmp_path / "train")) == "3.00 -1.00\n"
