@@ -109,7 +109,8 @@ rt_status rt_adam_bind_state(rt_adam *optimizer, const char *const *keys, const 
 rt_status rt_check_state_is_bound(const rt_adam *optimizer, uint64_t tensor) {
     const rt_settings *settings = &optimizer->settings;
     const double *options = settings->groups[optimizer->tensors[tensor].group].options;
-    const unsigned needed = rt_needed_slots(settings->rule, options);
+    const unsigned needed =
+        optimizer->values[tensor].size > 0 ? rt_needed_slots(settings->rule, options) : 0;
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
         if (needed & RT_USES_SLOT_0 << slot && !rt_has_slot(optimizer, tensor, slot))
             return RT_REFUSE("%s is not bound",

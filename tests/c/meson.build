@@ -5,6 +5,8 @@ executable(
   'model.c',
   'test_allocation.c',
   'test_arguments.c',
+  'test_bound_state.c',
+  'test_phases.c',
   'test_state.c',
   'test_step.c',
   'test_surroundings.c',

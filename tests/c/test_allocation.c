@@ -1,7 +1,7 @@
 /* Fails each of the library's allocations in turn. The linker sends them here with --wrap. */
 #include <stddef.h>
 
-#include "model.h"
+#include "bound.h"
 
 static _Thread_local int64_t allocations, failing = -1;
 
@@ -40,7 +40,7 @@ static bool fails_at(int64_t allocation, operation *operate, model *m) {
 static void count_release(void *count) { ++*(int *)count; }
 
 TEST(creation_survives_each_failed_allocation) {
-    for (rt_state_storage storage = RT_STATE_CONTIGUOUS; storage <= RT_STATE_PAGED; storage++) {
+    for (rt_state_storage storage = RT_STATE_CONTIGUOUS; storage <= RT_STATE_BOUND; storage++) {
         int64_t allocation = 0;
         for (bool failed = true; failed; allocation++) {
             model m;
@@ -118,6 +118,8 @@ static rt_status accumulate(model *m) {
 TEST(steps_survive_each_failed_allocation) {
     check_each_failure(model_step, 1e-8);
     check_each_failure(model_step, 1e-40); /* takes the path in double */
+    check_each_failure(step_in_phases, 1e-8);
+    check_each_failure(step_in_phases, 1e-40);
 }
 
 TEST(state_calls_survive_each_failed_allocation) {
@@ -128,6 +130,22 @@ TEST(state_calls_survive_each_failed_allocation) {
     model_close(&source);
     check_each_failure(export_state, 1e-8);
     check_each_failure(import_state, 1e-8);
+}
+
+TEST(binding_survives_each_failed_allocation) {
+    int64_t allocation = 0;
+    for (bool failed = true; failed; allocation++) {
+        bound_model bound;
+        bound_open(&bound);
+        failed = fails_at(allocation, bind_all, &bound.model);
+        if (failed) {
+            REFUSED(model_step(&bound.model), "not bound");
+            OK(bind_all(&bound.model));
+        }
+        OK(model_step(&bound.model));
+        model_close(&bound.model);
+    }
+    CHECK(allocation > 3);
 }
 
 TEST(helpers_survive_each_failed_allocation) {
