@@ -1,0 +1,100 @@
+"""One rt_adam, which steps the parameters that share a device and a rule."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import pyrift
+from pyrift._native import check, encode, ffi, lib, new_struct, query
+from pyrift._options import NativeOptions
+from pyrift._views import HOST, Device
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._member import Member
+from pyrift.torch._settings import Setting, in_torch_terms
+from pyrift.torch._tensors import row_of
+
+_NO_GRADIENTS = ffi.new("rt_array[]", 1)
+
+
+def placeholder() -> Member:
+    """An empty parameter, for a handle that has options to check or a tally to follow."""
+    return Member(torch.empty(0, dtype=torch.float32, device="cpu"), "", 0, 0)
+
+
+class Handle:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        settings: Mapping[int, Setting],
+        extras: Mapping[str, Any],
+        replicas: Sequence[bool],
+    ) -> None:
+        """`settings` are those of the members' groups, by their index among torch's."""
+        self.count = len(members)
+        self.gradients = _NO_GRADIENTS
+        self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
+        device = members[0].device
+        self._gpu = device.index if device.type == "cuda" else None
+        place = HOST if self._gpu is None else Device(lib.RT_BACKEND_CUDA, self._gpu)
+        listed = query("rt_parameter_list*", lib.rt_parameter_list_create)
+        try:
+            options = _native_options(list(settings.values()), extras)
+            options.struct.stream = self._current_stream()
+            parameter = new_struct("rt_parameter", device=place)
+            for member, is_replica in zip(members, replicas, strict=True):
+                parameter.name = _name = encode(member.name or "-", "a parameter's name")
+                parameter.value = row_of(member.value)
+                parameter.group = self._slot_of_group[member.group]
+                parameter.is_replica = is_replica
+                check(lib.rt_parameter_list_add(listed, parameter))
+            made = query("rt_adam*", lib.rt_adam_create, listed, options.struct)
+        except InvalidArgumentError as error:
+            raise in_torch_terms(error) from None
+        finally:
+            lib.rt_parameter_list_release(listed)
+        self.pointer = ffi.gc(made, lib.rt_adam_release)
+
+    def bind_state(self, rows: Mapping[str, tuple[int, int, int]]) -> None:
+        keys = [encode(key, "a parameter's name") for key in rows]
+        arrays = ffi.new("rt_array[]", list(rows.values()))
+        check(lib.rt_adam_bind_state(self.pointer, keys, arrays, len(keys)))
+
+    def rebind(self, values: Sequence[torch.Tensor]) -> bool:
+        """False if librift refuses."""
+        rows, absent = list(map(row_of, values)), ffi.new("rt_array[]", self.count)
+        return not lib.rt_adam_rebind(self.pointer, ffi.new("rt_array[]", rows), absent, self.count)
+
+    def set_number(self, group: int, name: str, value: float) -> bool:
+        """False if librift refuses. Groups that have no member here are passed over."""
+        slot = self._slot_of_group.get(group)
+        return slot is None or not lib.rt_adam_set_option(self.pointer, slot, name.encode(), value)
+
+    def follow_stream(self) -> None:
+        if self._gpu is not None:
+            check(lib.rt_adam_set_stream(self.pointer, self._current_stream()))
+
+    def _current_stream(self) -> Any:
+        if self._gpu is None:
+            return ffi.NULL
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
+        return ffi.cast("void*", torch._C._cuda_getCurrentRawStream(self._gpu))
+
+
+def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:
+    given = {
+        "learning_rate": 1.0,
+        "maximum_gradient_norm": extras["max_grad_norm"],
+        "on_nonfinite": extras["on_nonfinite"],
+        "validation": extras["validation"],
+    }
+    groups = [pyrift.Group([], **setting.numbers, **setting.flags) for setting in settings]
+    options = NativeOptions(settings[0].native, given, groups)
+    options.struct.state_storage = lib.RT_STATE_BOUND
+    return options
+
+
+def check_options(settings: Sequence[Setting], extras: Mapping[str, Any]) -> None:
+    """The ranges are librift's, so it is asked."""
+    Handle([placeholder()], dict(enumerate(settings)), extras, [False])

@@ -1,0 +1,174 @@
+"""Optimizer state as ordinary tensors under torch's names, which callers may edit or replace."""
+
+import copy
+import weakref
+from collections.abc import MutableMapping, Sequence
+from itertools import chain, compress
+from operator import attrgetter, call, is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrift._native import ffi, lib
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._member import Member, check_matches
+from pyrift.torch._settings import Rule, Setting
+from pyrift.torch._tensors import check_memory, is_laid_out, local, row_of
+
+Entry = dict[str, Any]  # the state of one parameter
+State = MutableMapping[Tensor, Entry]
+
+_version_of = attrgetter("_version")
+
+
+def new_slot(parameter: Tensor, source: Tensor | None = None) -> Tensor:
+    """A slot as librift needs it, which holds zeros or a copy. Nothing else decides its form."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    with torch.inference_mode(False), torch.no_grad():
+        slot = torch.zeros_like(parameter, dtype=dtype)
+        if source is not None:
+            local(slot).copy_(local(source))
+    return slot
+
+
+def _slot_for(member: Member, name: str, present: Tensor | None) -> Tensor:
+    """The slot that the caller's state has, if it is fit for use."""
+    if present is not None:
+        member.check_matches(present, name)
+        own, value = local(present), member.value
+        check_memory(own, f"the {name} of {member.name!r}")
+        is_alike = (own.dtype, own.device) == (value.dtype, value.device)
+        if is_alike and is_laid_out(own, member.strides) and not own.is_inference():
+            return present
+    return new_slot(member.parameter, present)
+
+
+def _check_complete(rule: Rule, entry: Entry, name: str) -> None:
+    required = [slot for slot, key in rule.slots.items() if key is None]
+    for key in ["step"] * rule.keeps_count + required:
+        if entry.get(key) is None:
+            raise InvalidArgumentError(f"the state of {name!r} lacks {key!r}")
+
+
+def _count_in(entry: Entry, name: str) -> int:
+    count = float(entry.get("step", 0))
+    if not (count.is_integer() and 0 <= count < 2**63):
+        raise InvalidArgumentError(f"the step of {name!r} is {count}; it must be a count")
+    return int(count)
+
+
+def has_slots(entry: Entry | None, setting: Setting) -> bool:
+    return all(entry and entry.get(slot) is not None for slot in setting.slots)
+
+
+def copy_for_loading(rule: Rule, parameter: Tensor, entry: Entry, name: str) -> Entry:
+    """Checks a saved entry, and copies it so that it shares nothing with its source."""
+    if entry:
+        _check_complete(rule, entry, name)
+    copied = {}
+    for key, item in entry.items():
+        if key == "step" and rule.keeps_count:
+            copied[key] = torch.tensor(_count_in(entry, name), dtype=torch.float32, device="cpu")
+        elif key in rule.slots and item is not None:
+            check_matches(parameter, item, f"the saved {key} of {name!r}")
+            copied[key] = new_slot(parameter, item)
+        else:
+            copied[key] = copy.deepcopy(item)
+    return copied
+
+
+class BoundState:
+    """The members' state as librift was given it.
+
+    New and converted tensors reach the optimizer's `state` only with a successful step. From then
+    on they are held weakly, so that a caller who offloads them gets the memory back.
+    """
+
+    def __init__(
+        self, rule: Rule, state: State, members: Sequence[Member], settings: Sequence[Setting]
+    ) -> None:
+        self._members = members
+        self._unpublished: list[Entry] | None = []
+        counts = []
+        for member in members:
+            entry, slots = state.get(member.parameter) or {}, settings[member.group].slots
+            if any(entry.get(key) is not None for key in ("step", *rule.slots)):
+                _check_complete(rule, entry, member.name)
+            self._unpublished.append({s: _slot_for(member, s, entry.get(s)) for s in slots})
+            # SGD only has to know whether its buffer is new.
+            is_under_way = has_slots(entry, settings[member.group])
+            counts.append(_count_in(entry, member.name) if rule.keeps_count else is_under_way)
+        self._first_counts = np.array(counts, np.int64)
+        # Each "step" is a window on this array, so that one addition advances them all.
+        self._counts = self._first_counts.astype(np.float32)
+        self._keeps_count = rule.keeps_count
+
+    def rows(self, begin: int, end: int) -> dict[str, tuple[int, int, int]]:
+        """The arguments of rt_adam_bind_state for some of the members."""
+        assert self._unpublished is not None
+        counts = ffi.from_buffer("int64_t[]", self._first_counts)
+        rows = {}
+        for index in range(begin, end):
+            name = self._members[index].name
+            rows[f"step.{name}"] = int(ffi.cast("uintptr_t", counts + index)), 1, lib.RT_INT64
+            for slot, tensor in self._unpublished[index].items():
+                rows[f"{slot}.{name}"] = row_of(local(tensor))
+        return rows
+
+    def is_current(self, state: State) -> bool:
+        """Whether the tensors are still in their places, with no write to them since the step."""
+        if self._unpublished is not None or list(map(id, state)) != self._owners:
+            return False
+        items = list(chain.from_iterable(map(dict.values, state.values())))
+        if len(items) != len(self._is_bound):
+            return False
+        tensors = list(compress(items, self._is_bound))
+        if not all(map(is_, tensors, map(call, self._references))):
+            return False
+        return (
+            self._addresses == list(map(Tensor.data_ptr, self._parts(tensors)))
+            and self._version_sum == sum(map(_version_of, self._slots))
+            and self._seen_counts == self._counts.tobytes()
+        )
+
+    def record_step(self, state: State, stepped: np.ndarray) -> None:
+        """`stepped` is 1 for each member that had a gradient."""
+        if self._unpublished is not None:
+            self._publish(state, self._unpublished)
+        self._counts += stepped
+        self._seen_counts = self._counts.tobytes()
+        torch.autograd.graph.increment_version(self._slots)
+        self._version_sum += len(self._slots)
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._slots: list[Tensor] = []
+
+    def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The tensors that have memory. Notes the slots, whose versions tell of writes."""
+        self._slots = list(compress(tensors, self._is_slot))
+        if not self._is_sharded:
+            return tensors
+        self._slots += list(map(local, self._slots))
+        return list(map(local, tensors))
+
+    def _publish(self, state: State, entries: list[Entry]) -> None:
+        is_slot = {id(slot): True for entry in entries for slot in entry.values()}
+        for index, (member, entry) in enumerate(zip(self._members, entries, strict=True)):
+            if self._keeps_count:
+                entry = {"step": torch.from_numpy(self._counts[index, ...]), **entry}
+                is_slot[id(entry["step"])] = False
+            if entry:
+                state.setdefault(member.parameter, {}).update(entry)
+        self._unpublished = None
+        items = list(chain.from_iterable(map(dict.values, state.values())))
+        self._owners = list(map(id, state))
+        self._is_bound = [id(item) in is_slot for item in items]
+        tensors = list(compress(items, self._is_bound))
+        self._is_slot = [is_slot[id(tensor)] for tensor in tensors]
+        self._is_sharded = any(local(tensor) is not tensor for tensor in tensors)
+        self._references = list(map(weakref.ref, tensors))
+        self._addresses = list(map(Tensor.data_ptr, self._parts(tensors)))
+        self._version_sum = sum(map(_version_of, self._slots))

@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+import torch
+
+import pyrift
+
+pytest.register_assert_rewrite("tests.dropin.twins")
+
+# The environment of a process that is one of several ranks on this machine's CPU.
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """The torch device of a test's parameters."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture
+def gpu():
+    if not (torch.cuda.is_available() and pyrift.backend_available("cuda")):
+        pytest.skip("needs a CUDA GPU")
+    return "cuda"

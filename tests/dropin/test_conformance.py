@@ -1,0 +1,11 @@
+import re
+import sys
+
+from tests import builds
+
+
+def test_torchs_own_inputs_and_error_inputs(place):
+    output = builds.run(sys.executable, "-m", "tests.dropin.conformance", place)
+    counts = re.findall(r"(\w+): (\d+) inputs, (\d+) errors", output)
+    assert {name for name, _, _ in counts} == {"Adam", "AdamW", "SGD", "RMSprop"}
+    assert all(int(inputs) > 10 and int(errors) > 5 for _, inputs, errors in counts)
