@@ -33,6 +33,8 @@ class Binding:
         self.layouts = Layouts(self.names, list(map(view_of_value, self._values, self.names)))
         self.device = self.layouts.device
         self._value_table = _table_of(self.layouts)
+        # Keeps the arrays' memory alive, but no wrapper that may refer back to the optimizer.
+        self.memory: list[object] = []
         self._hold(self._read_gradients(self.layouts), epoch)
 
     def create_handle(self, options: Any) -> Any:
@@ -86,7 +88,8 @@ class Binding:
 
     def _hold(self, bound: GradientTable, epoch: object) -> None:
         self.bound = bound
-        self._anchors = [library_of(array).anchor(array) for array in bound.gradients]
+        anchors = [library_of(array).anchor(array) for array in bound.gradients]
+        self.memory[:] = self.layouts, anchors, [converted.copy for converted in bound.converted]
         kinds = dict(zip(map(type, self._values), self._values, strict=True)).values()
         self.libraries = list(dict.fromkeys([*map(library_of, kinds), *bound.libraries]))
         self.epoch = None if bound.converted else epoch

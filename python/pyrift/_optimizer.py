@@ -11,7 +11,7 @@ import numpy as np
 
 from pyrift._binding import Binding
 from pyrift._libraries import Library
-from pyrift._native import BACKENDS, check, lib, name_of, new_struct, number, query
+from pyrift._native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
 from pyrift._options import CHOICES, Flag, GroupOptions, Limit, NativeOptions, Number, options_of
 from pyrift._parameters import Parameter, Parameters, collect
 from pyrift._state import export_state, import_state
@@ -82,8 +82,10 @@ class Optimizer:
         } | {"page_size": native.struct.page_size}
         with self._ordered(self._binding) as native.struct.stream:
             self._handle = self._binding.create_handle(native.struct)
-            # Holds the arrays until the device has finished with them.
-            self._release = weakref.finalize(self, _release, self._handle, self._binding)
+            # Watches the handle, which the cycle collector does not track. A weak reference to
+            # the optimizer would fire before the __del__ of an owner that still uses it.
+            address = ffi.cast("void*", self._handle)
+            self._release = weakref.finalize(self._handle, _release, address, self._binding.memory)
             self._release.atexit = False  # a daemon thread may still be stepping
 
     def step(
@@ -134,9 +136,12 @@ class Optimizer:
 
     def close(self) -> None:
         """Frees the state and lets go of the parameters. Closing twice is harmless."""
+        # A signal handler may close in mid-call. The state then goes when that call ends.
+        in_mid_call = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:
-            self._binding = None
-            self._release()
+            self._binding, self._handle = None, ffi.NULL
+            if not in_mid_call:
+                self._release()
 
     def __enter__(self) -> Self:
         self._open()
@@ -260,7 +265,8 @@ class Optimizer:
     def _borrowed_state(self) -> Iterator[dict[str, np.ndarray]]:
         """`state()` without copies where it can be. Other threads' calls wait for the block."""
         with self._on_stream() as binding:
-            state = export_state(self._handle, binding.layouts, borrow=True)
+            handle = self._handle  # keeps the state alive
+            state = export_state(handle, binding.layouts, borrow=True)
             try:
                 yield state
             except BaseException as error:
@@ -281,5 +287,6 @@ class Optimizer:
             check(function(self._handle, *arguments))
 
 
-def _release(handle: Any, _binding: Binding) -> None:
+def _release(handle: Any, _memory: object) -> None:
+    """`_memory` has to last until the device has finished with it."""
     lib.rt_adam_release(handle)

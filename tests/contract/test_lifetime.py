@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,3 +89,45 @@ def test_threads_that_share_an_accumulator_take_turns(device):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(accumulator.add, [[device.put(np.full(20_000, i / 2))] for i in range(17)]))
     np.testing.assert_allclose(device.get(accumulator.mean()["0"]), 4, rtol=1e-14)
+
+
+def test_an_owner_in_a_cycle_can_use_its_optimizer_as_it_is_collected(device):
+    steps = []
+
+    class Trainer:
+        def __del__(self):
+            steps.append(self.optimizer.step([device.put(np.ones(1000))]).step)
+
+    trainer = Trainer()
+    trainer.optimizer, trainer.itself = ADAM([device.put(np.ones(1000))]), trainer
+    release = trainer.optimizer._release
+    del trainer
+    gc.collect()
+    assert steps == [1]
+    assert not release.alive
+
+
+def test_an_optimizer_that_its_parameters_refer_to_is_collected(device):
+    class Owned(Parameter):
+        pass
+
+    parameter = Owned(device.put(np.ones(3)), device.put(np.ones(3)))
+    parameter.optimizer = ADAM([parameter])
+    optimizer = weakref.ref(parameter.optimizer)
+    del parameter
+    gc.collect()
+    assert optimizer() is None
+
+
+def test_closing_in_mid_step_refuses_the_step(device):
+    value = device.put(np.ones(1000))
+    optimizer = ADAM([value])
+
+    def gradients():  # as a signal handler could
+        optimizer.close()
+        yield device.put(np.ones(1000))
+
+    with pytest.raises(InvalidArgumentError):
+        optimizer.step(gradients())
+    assert (device.get(value) == 1).all()
+    assert not optimizer._release.alive
