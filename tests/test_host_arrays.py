@@ -206,3 +206,28 @@ def test_a_tensor_beyond_32_bit_sizes():
     gradient[-1] = 4
     assert optimizer.step([gradient]).gradient_norm == 5
     assert (value[0], value[-1], np.count_nonzero(value)) == (-3, -4, 2)
+
+
+@pytest.mark.parametrize("moved", ["value", "gradient"])
+@pytest.mark.parametrize("how", ["share_memory_", "data"])
+def test_a_tensor_that_gets_other_memory_is_followed(moved, how):
+    torch = pytest.importorskip("torch")
+    parameter = Parameter(torch.ones(1000), torch.ones(1000))
+    optimizer = SGD([parameter], learning_rate=1)
+    tensor = getattr(parameter, moved)
+    if how == "data":
+        tensor.data = tensor.clone()
+    else:
+        tensor.share_memory_()
+    optimizer.step()
+    assert not parameter.value.any()
+    assert not parameter.gradient.any()
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused():
+    torch = pytest.importorskip("torch")
+    value = torch.ones(1000)
+    optimizer = SGD([value])
+    value.untyped_storage().resize_(0)
+    with pytest.raises(InvalidArgumentError, match="no memory"):
+        optimizer.step([torch.ones(1000)])

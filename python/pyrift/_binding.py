@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from pyrift._libraries import library_of
+from pyrift._libraries import Library, library_of
 from pyrift._native import check, encode, ffi, lib, new_struct, query
 from pyrift._parameters import Collected, Parameter, view_of_value
 from pyrift._tables import GradientTable, Layouts
@@ -52,13 +52,24 @@ class Binding:
         finally:
             lib.rt_parameter_list_release(parameter_list)
 
+    def has_moved(self) -> bool:
+        """Whether an array was given other memory in place, which may have freed the old."""
+        return any(list(map(read, arrays)) != seen for read, arrays, seen in self.movable)
+
     def refresh(self, handle: Any) -> None:
         """Takes in whatever was reassigned, and copies afresh the gradients that need a copy."""
         epoch = Parameter._epoch
         values = list(map(_value_of, self._parameters))
         layouts, value_table = self.layouts, self._value_table
-        if not all(map(operator.is_, values, self._values)):
-            layouts = Layouts(self.names, list(map(self._rebound_view, range(len(values)), values)))
+        moved = self.has_moved()
+        if moved or not all(map(operator.is_, values, self._values)):
+            views = [
+                self._rebound_view(index, value) if moved or value is not old else view
+                for index, (value, old, view) in enumerate(
+                    zip(values, self._values, layouts.views, strict=True)
+                )
+            ]
+            layouts = Layouts(self.names, views)
             value_table = _table_of(layouts)
         bound = self._read_gradients(layouts)
         # Until the new arrays are held, no step may trust the handle's pointers.
@@ -69,8 +80,6 @@ class Binding:
 
     def _rebound_view(self, index: int, value: Any) -> View:
         old, name = self.layouts.views[index], self.names[index]
-        if value is self._values[index]:
-            return old
         new = view_of_value(value, name)
         for aspect in ("shape", "dtype", "device", "strides"):
             if getattr(new, aspect) != getattr(old, aspect):
@@ -92,7 +101,18 @@ class Binding:
         self.memory[:] = self.layouts, anchors, [converted.copy for converted in bound.converted]
         kinds = dict(zip(map(type, self._values), self._values, strict=True)).values()
         self.libraries = list(dict.fromkeys([*map(library_of, kinds), *bound.libraries]))
+        self.movable = _movable(self.libraries, self._values + bound.gradients)
         self.epoch = None if bound.converted else epoch
+
+
+def _movable(libraries: list[Library], arrays: list[Any]) -> list[tuple[Any, list[Any], list[int]]]:
+    """For each library whose arrays can move: how to read an address, the arrays, and theirs."""
+    watched = []
+    for library in libraries:
+        if library.address_of:
+            own = [array for array in arrays if library_of(array) is library]
+            watched.append((library.address_of, own, list(map(library.address_of, own))))
+    return watched
 
 
 def _table_of(layouts: Layouts) -> Any:

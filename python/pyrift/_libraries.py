@@ -41,6 +41,9 @@ def _rows(addresses: list[int], sizes: Iterable[int], codes: list[int] | None) -
 class Library:
     """Any producer of DLPack. Its host arrays are copied through NumPy."""
 
+    # Set by a library whose arrays can be given other memory in place.
+    address_of: Callable[[Any], int] | None = None
+
     def view(self, array: Any) -> View:
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"a {type(array).__name__} is not a NumPy or DLPack array")
@@ -152,6 +155,7 @@ class Torch(Library):
     def __init__(self) -> None:
         torch = self._torch = importlib.import_module("torch")
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
+        self.address_of = torch.Tensor.data_ptr
         self._device = functools.cache(lambda device: torch.device(str(device)))
 
     def view(self, array: Any) -> View:

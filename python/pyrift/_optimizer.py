@@ -236,7 +236,7 @@ class Optimizer:
 
     def _refreshed(self) -> Binding:
         binding = self._open()
-        if binding.epoch is not Parameter._epoch:
+        if binding.epoch is not Parameter._epoch or (binding.movable and binding.has_moved()):
             binding.refresh(self._handle)
         return binding
 
