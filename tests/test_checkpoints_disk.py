@@ -197,3 +197,22 @@ def test_only_a_regular_file_is_replaced(path):
         Run(1).save(folder / "missing" / "run.riftckpt")
     assert set(path.parent.rglob("*")) == {path, folder, pipe}
     assert pipe.is_fifo()
+
+
+def test_a_signal_handler_can_save_in_the_middle_of_a_save(path):
+    code = """
+def save_and_exit(*_):
+    os.fsync = fsync
+    save(3)
+    sys.exit(0)
+
+signal.signal(signal.SIGTERM, save_and_exit)
+signal.alarm(60)
+fsync, os.fsync = os.fsync, lambda _: signal.raise_signal(signal.SIGTERM)
+save()
+"""
+    assert in_child(path, code).returncode == 0
+    restored = [np.zeros(3), np.zeros(3)]
+    pyrift.load_checkpoint(path, restored)
+    assert np.all(restored)
+    assert list(path.parent.iterdir()) == [path]

@@ -6,7 +6,11 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+
+# A signal handler may save in the middle of a save, and must not wait for that one's lock.
+_saves_interrupted = ContextVar("saves_interrupted", default=0)
 
 
 @contextmanager
@@ -22,9 +26,8 @@ def opened(path: Path) -> Iterator[int]:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives the name of a draft to write, which takes the place of `path` if the block succeeds."""
     target = Path(os.path.realpath(path))  # a link keeps pointing at the checkpoint
-    # The draft gets a directory, since safetensors adds a randomly named file beside it. Its name
-    # is fixed, so that the next save finds what a killed one left, and is cut to fit in 255 bytes.
-    with _scratch_directory(target.parent / f".{target.name[:60]}.partial") as scratch:
+    # The draft gets a directory, since safetensors adds a randomly named file beside it.
+    with _scratch_name(target) as name, _scratch_directory(name) as scratch:
         mode = _mode_for(target, scratch)
         draft = scratch / "draft"
         yield draft
@@ -53,6 +56,17 @@ def _flush(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     else:
         os.fsync(descriptor)
+
+
+@contextmanager
+def _scratch_name(target: Path) -> Iterator[Path]:
+    """Fixed, so that the next save finds what a killed one left, and cut to fit in 255 bytes."""
+    depth = _saves_interrupted.get()
+    try:
+        _saves_interrupted.set(depth + 1)
+        yield target.parent / f".{target.name[:60]}.partial{depth or ''}"
+    finally:
+        _saves_interrupted.set(depth)
 
 
 @contextmanager
