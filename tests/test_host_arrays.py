@@ -231,3 +231,30 @@ def test_a_tensor_whose_memory_was_freed_is_refused():
     value.untyped_storage().resize_(0)
     with pytest.raises(InvalidArgumentError, match="no memory"):
         optimizer.step([torch.ones(1000)])
+
+
+def test_thousands_of_interleaved_gradients():
+    columns = list(np.ones((3, 3000), np.float32).T)
+    parameters = [Parameter(np.ones(3, np.float32), column) for column in columns]
+    optimizer = SGD(parameters, learning_rate=1)
+    optimizer.step()
+    assert not np.any([[p.value, p.gradient] for p in parameters])
+    parameters[2999].gradient = columns[300][::-1]
+    with pytest.raises(InvalidArgumentError, match=r"'300' and .* '2999' share memory"):
+        optimizer.step()
+
+
+def test_strided_gradients_overlap_when_numpy_says_so():
+    rng, memory, verdicts = np.random.default_rng(0), np.zeros(400, np.uint8), set()
+    for _ in range(400):
+        pair = []
+        for dtype in rng.choice([np.float16, np.float32, np.float64], 2):
+            strides = rng.choice([-1, 1], 2) * [rng.integers(8, 13), rng.integers(36, 60)]
+            pair.append(np.ndarray((3, 2), dtype, memory, rng.integers(100, 200), strides))
+        verdicts.add(shared := np.shares_memory(*pair))
+        if shared:
+            with pytest.raises(InvalidArgumentError, match="share memory"):
+                pyrift.clip_gradient_value(pair, 1)
+        else:
+            pyrift.clip_gradient_value(pair, 1)
+    assert verdicts == {False, True}

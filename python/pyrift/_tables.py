@@ -10,8 +10,9 @@ import numpy as np
 
 from pyrift._libraries import Library, library_of, view_of
 from pyrift._native import ffi
+from pyrift._overlap import find_overlap
 from pyrift._parameters import is_array
-from pyrift._views import ABSENT, NATIVE_TYPES, Device, Row, View, share_memory
+from pyrift._views import ABSENT, NATIVE_TYPES, Device, Row, View
 from pyrift.errors import InvalidArgumentError
 
 _TABLE = ffi.typeof("rt_array[]")
@@ -55,7 +56,6 @@ class Layouts:
 class Converted(NamedTuple):
     """A gradient that librift sees through a copy."""
 
-    position: int
     original: Any
     copy: Any
 
@@ -131,7 +131,7 @@ class GradientTable:
             library = library_of(gradient)
             copy = library.empty(layout, "float64" if view.item_size > 4 else "float32")
             library.assign(copy, gradient)
-            self.converted.append(Converted(index, gradient, copy))
+            self.converted.append(Converted(gradient, copy))
             view = view_of(copy, label)
         self._held.append(view)
         return view.row
@@ -145,16 +145,12 @@ class GradientTable:
         views = [view_of(array, label) for (_, array), label in zip(present, labels, strict=True)]
         labels += [f"the value of {name!r}" for name in names[: len(values)]]
         views += values
-        begins, ends = np.array([_reach(view) for view in views], np.uint64).T
-        position_of = {index: position for position, (index, _) in enumerate(present)}
-        for own in (position_of[index] for index, _, _ in self.converted):
-            for other in np.flatnonzero((begins < ends[own]) & (ends > begins[own])):
-                if other != own and share_memory(views[own], views[other]):
-                    raise InvalidArgumentError(f"{labels[own]} and {labels[other]} share memory")
+        if pair := find_overlap(views):
+            raise InvalidArgumentError(f"{labels[pair[0]]} and {labels[pair[1]]} share memory")
 
     def write_back(self, *, zeros: bool = False) -> None:
         """Gives the originals of converted gradients what librift wrote to their copies."""
-        for _, original, copy in self.converted:
+        for original, copy in self.converted:
             library_of(original).assign(original, 0 if zeros else copy)
 
 
@@ -182,10 +178,3 @@ def _check_gradient(
     repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
     if written and (not view.writable or (repeats and view.size)):
         raise InvalidArgumentError(f"{label} is read-only or broadcast, but has to be written")
-
-
-def _reach(view: View) -> tuple[int, int]:
-    """The first address that a view covers, and the one after its last."""
-    spans = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
-    begin = view.address + sum(span for span in spans if span < 0)
-    return begin, begin + (sum(map(abs, spans)) + view.item_size if view.size else 0)
