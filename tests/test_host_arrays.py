@@ -258,3 +258,13 @@ def test_strided_gradients_overlap_when_numpy_says_so():
         else:
             pyrift.clip_gradient_value(pair, 1)
     assert verdicts == {False, True}
+
+
+def test_thousands_of_groups_can_be_set_by_index():
+    values = np.zeros((5000, 1))
+    optimizer = SGD([pyrift.Group(value) for value in values], learning_rate=1)
+    for index in range(len(optimizer.groups)):
+        optimizer.groups[index].learning_rate_scale = index
+    optimizer.step(list(np.ones_like(values)))
+    assert (values.ravel() == -np.arange(5000)).all()
+    assert [group.learning_rate for group in optimizer.groups[-2:]] == [4998, 4999]

@@ -3,7 +3,7 @@
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
@@ -12,7 +12,16 @@ import numpy as np
 from pyrift._binding import Binding
 from pyrift._libraries import Library
 from pyrift._native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
-from pyrift._options import CHOICES, Flag, GroupOptions, Limit, NativeOptions, Number, options_of
+from pyrift._options import (
+    CHOICES,
+    Flag,
+    GroupOptions,
+    Groups,
+    Limit,
+    NativeOptions,
+    Number,
+    options_of,
+)
 from pyrift._parameters import Parameter, Parameters, collect
 from pyrift._state import export_state, import_state
 from pyrift._streams import Ordered, handle_of
@@ -175,9 +184,9 @@ class Optimizer:
         self._stream = stream
 
     @property
-    def groups(self) -> tuple[GroupOptions, ...]:
+    def groups(self) -> Sequence[GroupOptions]:
         self._open()
-        return tuple(GroupOptions(self, index) for index in range(self._group_count))
+        return Groups(self, self._group_count)
 
     @property
     def options(self) -> dict[str, Any]:

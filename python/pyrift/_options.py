@@ -1,7 +1,7 @@
 """Options as Python attributes. Their defaults and ranges are librift's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, TypeVar, overload
 
 import numpy as np
@@ -135,6 +135,21 @@ class GroupOptions:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._option(name).write(self._optimizer, self._index, value)
+
+
+class Groups(Sequence[GroupOptions]):
+    """An optimizer's groups. Each is made on demand, so that indexing takes constant time."""
+
+    def __init__(self, optimizer: "Optimizer", count: int) -> None:
+        self._optimizer, self._indices = optimizer, range(count)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[position] for position in self._indices[index])
+        return GroupOptions(self._optimizer, self._indices[index])
 
 
 class NativeOptions:
