@@ -1,5 +1,6 @@
 """Host arrays as users bring them, from NumPy, torch, JAX and plain DLPack."""
 
+import copy
 import gc
 import weakref
 
@@ -268,3 +269,16 @@ def test_thousands_of_groups_can_be_set_by_index():
     optimizer.step(list(np.ones_like(values)))
     assert (values.ravel() == -np.arange(5000)).all()
     assert [group.learning_rate for group in optimizer.groups[-2:]] == [4998, 4999]
+
+
+def test_misuse_is_named():
+    torch = pytest.importorskip("torch")
+    optimizer = SGD([np.ones(2)], momentum=0.9)
+    with pytest.raises(InvalidArgumentError, match="use a rule"):
+        pyrift.Optimizer([np.ones(2)])
+    with pytest.raises(InvalidArgumentError, match="gradient of '0'"):
+        optimizer.step([[torch.ones((), requires_grad=True)] * 2])
+    with pytest.raises(InvalidArgumentError, match="mask"):
+        optimizer.load_state({"step": 1, "momentum_buffer.0": np.ma.array([1.0, 2], mask=[0, 1])})
+    with pytest.raises(TypeError, match="accumulator"):
+        copy.copy(pyrift.GradientAccumulator([np.ones(2)]))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 from operator import is_not
-from typing import Any
+from typing import Any, NoReturn
 
 from pyrift._gradients import call_on_gradients
 from pyrift._libraries import library_of
@@ -71,6 +71,9 @@ class GradientAccumulator:
             means = {self._layouts.names[i]: self._means[i] for i in sorted(self._given)}
             self._start_afresh()
             return means
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an accumulator cannot be copied or pickled; make another")
 
     def _start_afresh(self) -> None:
         self._means: dict[int, Any] = {}

@@ -76,6 +76,8 @@ class Optimizer:
     maximum_gradient_norm = Limit()
 
     def __init__(self, parameters: Parameters, **options: Any) -> None:
+        if not hasattr(self, "_initialize_options"):
+            raise InvalidArgumentError("Optimizer is only a base: use a rule, such as Adam or SGD")
         self._lock = threading.RLock()
         self._handle: Any = None
         collected = collect(parameters)

@@ -54,6 +54,8 @@ def _row(flat: np.ndarray) -> Row:
 
 def _flatten(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
     try:
+        if np.ma.is_masked(entry):
+            raise TypeError("its mask would be ignored")
         array = np.asarray(entry)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"the state's {key!r} is not a host array: {error}") from error

@@ -160,7 +160,7 @@ def as_array(item: Any, label: str) -> Any:
         return item
     try:
         array = np.asarray(item)
-    except ValueError as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"{label} cannot be used: {error}") from error
     whole_numbers = array.dtype.kind == "i" and isinstance(item, int | list | tuple)
     return array.astype(np.float64) if whole_numbers else array
