@@ -282,3 +282,17 @@ def test_misuse_is_named():
         optimizer.load_state({"step": 1, "momentum_buffer.0": np.ma.array([1.0, 2], mask=[0, 1])})
     with pytest.raises(TypeError, match="accumulator"):
         copy.copy(pyrift.GradientAccumulator([np.ones(2)]))
+
+
+@pytest.mark.parametrize(("call", "left"), [("step", 0), ("clip", 0.5)])
+def test_ctrl_c_as_librift_returns_treats_converted_gradients_as_the_rest(monkeypatch, call, left):
+    def interrupt(_status):
+        raise KeyboardInterrupt
+
+    parameters = [Parameter(np.ones(2), np.ones(2, dtype)) for dtype in (np.float16, np.float64)]
+    optimizer = SGD(parameters)
+    monkeypatch.setattr("pyrift._optimizer.check", interrupt)
+    monkeypatch.setattr("pyrift._gradients.check", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step() if call == "step" else pyrift.clip_gradient_norm(parameters, 1)
+    assert [list(parameter.gradient) for parameter in parameters] == [[left] * 2] * 2

@@ -75,9 +75,14 @@ def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) 
     table = GradientTable(names, gradients, device, None, written=written)
     if written:
         table.check_converted_apart(names)
-    call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
-    if written:
-        table.write_back()
+    try:
+        call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
+        if written:
+            table.write_back()
+    except KeyboardInterrupt:  # must not leave some gradients clipped and others not
+        if written:
+            table.write_back()
+        raise
 
 
 def _gradient_of(item: Any, name: str) -> Any:

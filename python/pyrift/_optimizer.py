@@ -124,8 +124,12 @@ class Optimizer:
             elif binding.takes_only_passed_gradients:
                 raise InvalidArgumentError("plain arrays have no gradients: pass them to step()")
             else:
-                self._run(binding, (), lib.rt_adam_step, scale, stats)
-                binding.bound.write_back(zeros=True)
+                stats.step = -1  # until the step has been taken
+                try:
+                    self._run(binding, (), lib.rt_adam_step, scale, stats)
+                finally:  # Ctrl-C arrives just after the step, and must not leave gradients behind
+                    if binding.bound.converted and stats.step >= 0:
+                        binding.bound.write_back(zeros=True)
             return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
 
     def zero_gradients(self) -> None:
