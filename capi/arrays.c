@@ -11,6 +11,8 @@ rt_label_text rt_describe(rt_label label) {
     rt_label_text out;
     if (label.name)
         (void)snprintf(out.text, sizeof out.text, "the %s of '%.200s'", label.role, label.name);
+    else if (label.index == RT_UNNUMBERED)
+        (void)snprintf(out.text, sizeof out.text, "%s", label.role);
     else
         (void)snprintf(out.text, sizeof out.text, "%s %" PRIu64, label.role, label.index);
     return out;

@@ -11,6 +11,9 @@ typedef struct rt_label {
     uint64_t index;
 } rt_label;
 
+/* The index of an array that its role alone names. */
+#define RT_UNNUMBERED UINT64_MAX
+
 typedef struct rt_label_text {
     char text[256];
 } rt_label_text;

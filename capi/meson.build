@@ -7,6 +7,8 @@ core = declare_dependency(
     'binding.c',
     'error.c',
     'gradients.c',
+    'loss_call.c',
+    'losses.c',
     'norm.c',
     'optimizer.c',
     'options.c',

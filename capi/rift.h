@@ -73,7 +73,7 @@ rt_status rt_thread_count(int32_t *count);
 /* ---- Arrays and devices ---------------------------------------------------------------------- */
 
 typedef int32_t rt_dtype;
-enum { RT_FLOAT32 = 0, RT_FLOAT64 = 1, RT_INT64 = 2 /* step counts only */ };
+enum { RT_FLOAT32 = 0, RT_FLOAT64 = 1, RT_INT64 = 2 /* counts and class indices */ };
 
 /* `size` consecutive elements at their natural alignment. Shape is the caller's business: a value,
  * its gradient and its state only have to list their elements in the same order. A gradient whose
@@ -97,6 +97,10 @@ rt_status rt_stream_wait(rt_device device, void *stream, void *other);
 /* Copies between the host and `device`, in either direction, after the work now queued on `stream`,
  * and waits for the copy. */
 rt_status rt_copy(rt_device device, void *stream, void *to, const void *from, uint64_t bytes);
+
+/* Asks the system for huge pages under fresh host memory, which is then several times faster to
+ * write for the first time. It changes no contents, and does nothing where there are none. */
+rt_status rt_advise_huge_pages(void *memory, uint64_t bytes);
 
 /* ---- Parameters ------------------------------------------------------------------------------ */
 
@@ -390,6 +394,91 @@ rt_status rt_clip_gradient_value(const rt_gradients *gradients, double limit);
  * afresh. `gradients` has one array per mean; an absent one counts as zeros. */
 rt_status rt_accumulate_gradients(const rt_gradients *means, const rt_array *gradients,
                                   double weight, double *total_weight);
+
+/* ---- Losses (any thread) --------------------------------------------------------------------- */
+
+/* A loss gives its value and its gradient in one call. Each has a term per row or per element. */
+typedef int32_t rt_reduction;
+enum {
+    RT_REDUCTION_MEAN = 0, /* summed in double; the mean of nothing is 0 */
+    RT_REDUCTION_SUM = 1,
+    RT_REDUCTION_NONE = 2
+};
+
+/* What all losses share. Their inputs hold rows * columns elements, row after row, and all arrays
+ * but class indices are of one float type. Targets are constants. A NaN in an input is no error,
+ * and gives NaN where it counts. Subnormal numbers may be read or written as zero. */
+typedef struct rt_loss {
+    uint64_t struct_size;
+    rt_device device;
+    void *stream;
+    uint64_t rows, columns;
+    rt_reduction reduction;
+    double upstream; /* multiplies the gradients */
+    /* Receive the gradient of each trained input, unless all are absent. One may be exactly an
+     * input, which it then replaces; any other overlap with what is written is refused. */
+    rt_array gradients[2];
+    /* One element per term, for RT_REDUCTION_NONE only. Either may be absent. */
+    rt_array values;    /* receives the terms */
+    rt_array upstreams; /* multiplies each term's gradients */
+} rt_loss;
+
+/* Sets the CPU, one column, the mean, an upstream of 1 and no arrays. Pass `sizeof *loss`. */
+rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size);
+
+/* `value` receives the mean or the sum, for which a call on CUDA waits. With RT_REDUCTION_NONE it
+ * receives the sum, or may be NULL. Class indices and `similar` are checked before anything is
+ * written, which is one more wait. A device that fails may leave the outputs partly written. */
+
+/* Per row, -sum(weight * target * log(softmax(logits))), with `label_smoothing` (in [0, 1]) of the
+ * target spread evenly over the classes. `targets` is either a probability per element or an
+ * RT_INT64 class per row. Rows of class `ignore_index` give 0 and a zero gradient, and the mean
+ * over classes divides by the weight of the other rows. `class_weights` is one per column, or
+ * NULL. */
+rt_status rt_loss_cross_entropy(const rt_loss *loss, const rt_array *logits,
+                                const rt_array *targets, const rt_array *class_weights,
+                                int64_t ignore_index, double label_smoothing, double *value);
+
+/* Per element, -w * target * log(sigmoid(logit)) - (1 - target) * log(sigmoid(-logit)). w is
+ * `positive_weight` times `positive_weights`, which repeats along the elements or is NULL. */
+rt_status rt_loss_binary_cross_entropy(const rt_loss *loss, const rt_array *logits,
+                                       const rt_array *targets, const rt_array *positive_weights,
+                                       double positive_weight, double *value);
+
+/* Per element, of r = prediction - target: r^2; |r|; and r^2 / 2, linear from |r| = delta on. */
+rt_status rt_loss_mse(const rt_loss *loss, const rt_array *predictions, const rt_array *targets,
+                      double *value);
+rt_status rt_loss_mae(const rt_loss *loss, const rt_array *predictions, const rt_array *targets,
+                      double *value);
+rt_status rt_loss_huber(const rt_loss *loss, const rt_array *predictions, const rt_array *targets,
+                        double delta, double *value);
+
+/* Per row, of d = sqrt(|a - b|^2 + 1e-12): d^2 / 2 where `similar` is 1, and
+ * max(0, margin - d)^2 / 2 where it is 0. Two gradients. */
+rt_status rt_loss_contrastive(const rt_loss *loss, const rt_array *a, const rt_array *b,
+                              const rt_array *similar, double margin, double *value);
+
+/* Per row of a square matrix, the cross-entropy of similarities / temperature against the diagonal.
+ * The matrix is the caller's product of queries and keys from rt_normalize_rows. */
+rt_status rt_loss_info_nce(const rt_loss *loss, const rt_array *similarities, double temperature,
+                           double *value);
+
+/* Per row, sum(mean^2 + exp(log_variance) - 1 - log_variance) / 2. Two gradients. */
+rt_status rt_loss_gaussian_kl(const rt_loss *loss, const rt_array *mean,
+                              const rt_array *log_variance, double *value);
+
+/* These four have no value and no reduction, and never wait. A result may be one of the inputs. */
+
+/* sample = mean + exp(log_variance / 2) * noise, and the gradients of mean and log_variance. */
+rt_status rt_reparameterize(const rt_loss *loss, const rt_array *mean, const rt_array *log_variance,
+                            const rt_array *noise, const rt_array *sample);
+rt_status rt_reparameterize_backward(const rt_loss *loss, const rt_array *log_variance,
+                                     const rt_array *noise, const rt_array *sample_gradient);
+
+/* unit = row / sqrt(|row|^2 + 1e-12), and the gradient of the rows. */
+rt_status rt_normalize_rows(const rt_loss *loss, const rt_array *rows, const rt_array *units);
+rt_status rt_normalize_rows_backward(const rt_loss *loss, const rt_array *rows,
+                                     const rt_array *unit_gradient);
 
 /* ---- Learning-rate schedules (any thread) ---------------------------------------------------- */
 

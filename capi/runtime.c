@@ -76,3 +76,9 @@ rt_status rt_thread_count(int32_t *count) {
     *count = rt_parallel_threads();
     return RT_OK;
 }
+
+rt_status rt_advise_huge_pages(void *memory, uint64_t bytes) {
+    RT_REQUIRE(memory);
+    rt_cpu_advise_huge_pages(memory, bytes);
+    return RT_OK;
+}

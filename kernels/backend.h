@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #include "kernels/batch.h"
+#include "kernels/loss_job.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -40,10 +41,14 @@ typedef struct rt_backend_table {
     /* RT_TASK_APPLY may return before it is done, and has written nothing if it fails. The other
      * tasks wait, and point batch->findings at results that last until the next call. */
     rt_outcome (*run)(void *context, rt_batch *batch);
+    /* Runs a job of at least one row. It waits only if `total` is not NULL. */
+    rt_outcome (*run_loss)(void *context, rt_loss_job job, rt_loss_tally *total);
 } rt_backend_table;
 
 extern const rt_backend_table rt_cpu_backend;
 extern const rt_backend_table rt_cuda_backend;
+
+void rt_cpu_advise_huge_pages(char *memory, uint64_t bytes);
 
 #ifdef __cplusplus
 }

@@ -18,8 +18,10 @@ foreach name, flags : instruction_sets
   cpu_loops += static_library(
     'loops_' + name,
     'cpu/loops.cpp',
+    'cpu/loss_loops.cpp',
     cpp_args: flags + [
       '-DRT_RUN_TILES=rt_run_tiles_' + name,
+      '-DRT_RUN_LOSS_TILES=rt_run_loss_tiles_' + name,
       '-fopenmp-simd',
       '-fno-math-errno',
       '-fno-trapping-math',
@@ -37,12 +39,12 @@ openmp = dependency(
 )
 
 cpu_backend = declare_dependency(
-  sources: files('cpu/backend.c', 'cpu/isa.c', 'cpu/parallel.c'),
+  sources: files('cpu/backend.c', 'cpu/isa.c', 'cpu/loss.c', 'cpu/parallel.c'),
   link_whole: cpu_loops,
   dependencies: openmp,
 )
 
-cuda_sources = files('cuda/apply.cu', 'cuda/backend.cu', 'cuda/measure.cu')
+cuda_sources = files('cuda/apply.cu', 'cuda/backend.cu', 'cuda/loss.cu', 'cuda/measure.cu')
 no_cuda_backend = declare_dependency(sources: files('cuda/absent.c'))
 cuda_backend = no_cuda_backend
 

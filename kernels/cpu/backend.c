@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "kernels/cpu/isa.h"
+#include "kernels/cpu/loss.h"
 
 /* Less work than this does not pay for waking a thread. */
 enum { ELEMENTS_PER_THREAD = 1 << 16 };
@@ -49,7 +50,7 @@ static rt_outcome finish(void *context) {
 }
 
 /* Fewer page faults in the first step, and fewer TLB misses in every one. */
-static void advise_huge_pages(char *memory, uint64_t bytes) {
+void rt_cpu_advise_huge_pages(char *memory, uint64_t bytes) {
 #ifdef MADV_HUGEPAGE
     const uint64_t huge = 2 << 20, head = -(uintptr_t)memory % huge;
     if (bytes >= head + huge)
@@ -64,7 +65,7 @@ static rt_outcome allocate(void *context, uint64_t bytes, void **memory) {
     *memory = calloc(1, bytes);
     if (!*memory)
         return no_memory;
-    advise_huge_pages(*memory, bytes);
+    rt_cpu_advise_huge_pages(*memory, bytes);
     return done;
 }
 
@@ -112,4 +113,5 @@ const rt_backend_table rt_cpu_backend = {
     .can_reach = can_reach,
     .copy = copy,
     .run = run,
+    .run_loss = rt_cpu_run_loss,
 };

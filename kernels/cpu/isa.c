@@ -7,18 +7,20 @@
 
 static rt_isa chosen;
 
-static void offer(const char *name, rt_range_function *run_tiles, bool supported) {
+#define ISA(name) ((rt_isa){#name, rt_run_tiles_##name, rt_run_loss_tiles_##name})
+
+static void offer(rt_isa isa, bool supported) {
     const char *forced = getenv("RIFT_ISA");
-    if (supported && (!forced || !*forced || strcmp(forced, name) == 0))
-        chosen = (rt_isa){name, run_tiles};
+    if (supported && (!forced || !*forced || strcmp(forced, isa.name) == 0))
+        chosen = isa;
 }
 
 static void choose(void) {
-    offer("baseline", rt_run_tiles_baseline, true);
+    offer(ISA(baseline), true);
 #ifdef __x86_64__
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    offer("avx2", rt_run_tiles_avx2, avx2);
-    offer("avx512", rt_run_tiles_avx512,
+    offer(ISA(avx2), avx2);
+    offer(ISA(avx512),
           avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"));
 #endif

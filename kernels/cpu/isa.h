@@ -10,10 +10,12 @@ extern "C" {
 
 /* Each runs a range of the tiles of an rt_batch. */
 rt_range_function rt_run_tiles_baseline, rt_run_tiles_avx2, rt_run_tiles_avx512;
+/* The same for an rt_loss_job. */
+rt_range_function rt_run_loss_tiles_baseline, rt_run_loss_tiles_avx2, rt_run_loss_tiles_avx512;
 
 typedef struct rt_isa {
     const char *name;
-    rt_range_function *run_tiles;
+    rt_range_function *run_tiles, *run_loss_tiles;
 } rt_isa;
 
 /* The best that this CPU has, or the one that RIFT_ISA names; NULL if that one cannot run here. */

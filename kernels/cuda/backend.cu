@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/loss.hpp"
 
 #define CUDA_TRY(call)                                                                             \
     do {                                                                                           \
@@ -63,6 +64,7 @@ struct Context {
     Mirror spans[RT_TASK_COUNT], constants[RT_TASK_COUNT];
     rt_finding *findings; // pinned: kernels write them straight to the host
     uint64_t findings_capacity;
+    void *partials; // of a loss
 
     cudaError_t follow_latest_work() const {
         return is_busy ? cudaStreamWaitEvent(stream, latest_work, 0) : cudaSuccess;
@@ -146,6 +148,8 @@ void close_context(void *opaque) {
         }
         if (context.findings)
             (void)cudaFreeHost(context.findings);
+        if (context.partials)
+            (void)cudaFree(context.partials);
         if (context.latest_work)
             (void)cudaEventDestroy(context.latest_work);
         if (context.other_stream)
@@ -247,6 +251,26 @@ rt_outcome run(void *opaque, rt_batch *batch) {
     });
 }
 
+rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
+    static_assert(sizeof(rt_loss_tally) <= sizeof(rt_finding));
+    return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(context.reserve_findings(rt_cuda_most_loss_tiles));
+        if (!context.partials)
+            CUDA_TRY(cudaMalloc(&context.partials, rt_cuda_most_loss_tiles * sizeof(rt_partial)));
+        job.partials = static_cast<rt_partial *>(context.partials);
+        job.tallies = total ? reinterpret_cast<rt_loss_tally *>(context.findings) : nullptr;
+        CUDA_TRY(context.follow_latest_work());
+        const cudaError_t error = rt_cuda_launch_loss(job, context.stream);
+        if (error != cudaSuccess || !total) {
+            context.leave_running();
+            return error;
+        }
+        CUDA_TRY(context.wait());
+        *total = rt_combine_tallies(&job);
+        return cudaSuccess;
+    });
+}
+
 } // namespace
 
 extern "C" const rt_backend_table rt_cuda_backend = {
@@ -263,4 +287,5 @@ extern "C" const rt_backend_table rt_cuda_backend = {
     .can_reach = can_reach,
     .copy = copy,
     .run = run,
+    .run_loss = run_loss,
 };

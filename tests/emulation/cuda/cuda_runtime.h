@@ -32,6 +32,12 @@ struct dim3 {
 #define blockIdx dim3(fibres::position.block)
 #define gridDim dim3(fibres::position.block_count)
 
+struct alignas(16) int4 {
+    int x, y, z, w;
+};
+
+template <class T> void __stcs(T *to, T x) { *to = x; }
+
 inline void __syncthreads() { fibres::barrier(); }
 inline void __syncwarp(unsigned mask = ~0U) { fibres::exchange(mask, 0); }
 

@@ -1,0 +1,196 @@
+#include "capi/loss_call.h"
+
+#include "capi/arrays.h"
+#include "capi/error.h"
+#include "capi/structs.h"
+#include "kernels/float_mode.h"
+
+typedef struct run {
+    const rt_loss_call *call;
+    rt_loss loss;
+    rt_loss_job job;
+    rt_queue *queue;
+    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 4];
+    uint64_t region_count;
+} run;
+
+static rt_label label_of(const char *name) { return (rt_label){name, NULL, RT_UNNUMBERED}; }
+
+static bool has_classes(const run *run) {
+    return run->job.formula == RT_LOSS_CROSS_ENTROPY ||
+           run->job.formula == RT_LOSS_SMOOTHED_CROSS_ENTROPY;
+}
+
+/* Checks an array that has to be there, and notes where it is. */
+static rt_status admit(run *run, rt_loss_operand operand, rt_dtype dtype, uint64_t size,
+                       bool written) {
+    rt_array array = *operand.array;
+    if (!array.data && size > 0)
+        return RT_REFUSE("%s.data is null", operand.name);
+    if (array.dtype != dtype && dtype == RT_INT64)
+        return RT_REFUSE("%s must be int64", operand.name);
+    if (array.dtype != dtype)
+        return RT_REFUSE("%s must be of the type of %s", operand.name, run->call->inputs[0].name);
+    if (dtype == RT_INT64)
+        array.dtype = RT_FLOAT64; /* which has the same size and alignment */
+    RT_TRY(rt_check_array(run->queue, &array, size, label_of(operand.name)));
+    run->regions[run->region_count++] = rt_region_of(&array, written, label_of(operand.name));
+    return RT_OK;
+}
+
+static rt_status admit_inputs(run *run) {
+    const rt_loss_call *call = run->call;
+    rt_loss_job *job = &run->job;
+    const uint64_t size = job->rows * job->columns;
+    if (job->dtype != RT_FLOAT32 && job->dtype != RT_FLOAT64)
+        return RT_REFUSE("%s must be float32 or float64", call->inputs[0].name);
+    for (int i = 0; i < RT_INPUT_LIMIT && call->inputs[i].array; i++) {
+        RT_TRY(admit(run, call->inputs[i], job->dtype, size, false));
+        job->inputs[i] = call->inputs[i].array->data;
+    }
+    if (call->labels.array) {
+        RT_TRY(
+            admit(run, call->labels, has_classes(run) ? RT_INT64 : job->dtype, job->rows, false));
+        job->labels = call->labels.array->data;
+    }
+    if (call->weights.array && call->weights.array->data) {
+        const uint64_t given = call->weights.array->size;
+        job->weight_count = rt_is_elementwise(job->formula) ? given : job->columns;
+        RT_TRY(admit(run, call->weights, job->dtype, job->weight_count, false));
+        if (size > 0 && (given == 0 || size % given != 0))
+            return RT_REFUSE("%s has %" PRIu64
+                             " elements, which do not repeat evenly over %" PRIu64,
+                             call->weights.name, given, size);
+        job->weights = call->weights.array->data;
+    }
+    return RT_OK;
+}
+
+/* An output may be one of the inputs exactly, and then takes the place of its region. */
+static rt_status admit_output(run *run, int index, rt_loss_operand output) {
+    RT_TRY(admit(run, output, run->job.dtype, run->job.rows * run->job.columns, true));
+    run->job.outputs[index] = output.array->data;
+    for (int i = 0; i < RT_INPUT_LIMIT; i++)
+        if (run->job.inputs[i] && run->job.inputs[i] == output.array->data)
+            run->regions[i].end = run->regions[i].begin;
+    return RT_OK;
+}
+
+static rt_status admit_outputs(run *run) {
+    static const char *const names[] = {"the gradient", "the second gradient"};
+    const rt_loss *loss = &run->loss;
+    const bool wanted = !run->call->has_value || loss->gradients[0].data || loss->gradients[1].data;
+    for (int i = 0; i < RT_OUTPUT_LIMIT; i++)
+        if (i >= run->call->gradient_count && loss->gradients[i].data)
+            return RT_REFUSE("gradients[%d] must be absent: there is no such gradient", i);
+    for (int i = 0; wanted && i < run->call->gradient_count; i++)
+        RT_TRY(admit_output(run, i, (rt_loss_operand){&loss->gradients[i], names[i]}));
+    return run->call->result.array ? admit_output(run, 0, run->call->result) : RT_OK;
+}
+
+static rt_status admit_unreduced(run *run) {
+    const rt_loss *loss = &run->loss;
+    rt_loss_job *job = &run->job;
+    if ((loss->values.data || loss->upstreams.data) &&
+        (loss->reduction != RT_REDUCTION_NONE || !run->call->has_value))
+        return RT_REFUSE("values and upstreams are only for a loss with no reduction");
+    if (loss->values.data)
+        RT_TRY(admit(run, (rt_loss_operand){&loss->values, "values"}, job->dtype, job->rows, true));
+    if (loss->upstreams.data)
+        RT_TRY(admit(run, (rt_loss_operand){&loss->upstreams, "upstream"}, job->dtype, job->rows,
+                     false));
+    job->values = loss->values.data;
+    job->upstreams = loss->upstreams.data;
+    return RT_OK;
+}
+
+static rt_status describe_job(run *run) {
+    const uint64_t most_elements = UINT64_C(1) << 48;
+    const rt_loss *loss = &run->loss;
+    rt_loss_job *job = &run->job;
+    if (loss->reduction < RT_REDUCTION_MEAN || loss->reduction > RT_REDUCTION_NONE)
+        return RT_REFUSE("%" PRId32 " is not a reduction", loss->reduction);
+    if (loss->rows > most_elements / (loss->columns ? loss->columns : 1))
+        return RT_REFUSE("%" PRIu64 " rows of %" PRIu64 " are more than 2^48 elements", loss->rows,
+                         loss->columns);
+    if (job->formula == RT_LOSS_INFO_NCE && loss->rows != loss->columns)
+        return RT_REFUSE("similarities must be square, not %" PRIu64 " by %" PRIu64, loss->rows,
+                         loss->columns);
+    const bool has_softmax = has_classes(run) || job->formula == RT_LOSS_SOFT_CROSS_ENTROPY;
+    if (has_softmax && loss->rows > 0 && loss->columns == 0)
+        return RT_REFUSE("logits must have at least one class");
+    const bool is_flat = rt_is_elementwise(job->formula);
+    job->dtype = run->call->inputs[0].array->dtype;
+    job->rows = is_flat ? loss->rows * loss->columns : loss->rows;
+    job->columns = is_flat ? 1 : loss->columns;
+    job->sharpness = job->formula == RT_LOSS_INFO_NCE ? 1 / run->call->temperature : 1;
+    job->hard_share = 1 - run->call->label_smoothing;
+    job->soft_share = run->call->label_smoothing / (double)job->columns;
+    RT_TRY(admit_inputs(run));
+    RT_TRY(admit_outputs(run));
+    RT_TRY(admit_unreduced(run));
+    return rt_check_overlap(run->regions, run->region_count);
+}
+
+static rt_status run_stage(run *run, rt_loss_stage stage, rt_loss_tally *total) {
+    rt_queue *queue = run->queue;
+    run->job.stage = stage;
+    if (run->job.rows == 0)
+        return RT_OK;
+    return rt_queue_report(queue, queue->backend->run_loss(queue->context, run->job, total));
+}
+
+static rt_status fail_at_label(run *run, uint64_t row) {
+    const rt_array *labels = run->call->labels.array;
+    if (!has_classes(run)) {
+        double similar = 0;
+        RT_TRY(rt_read_element(run->queue, labels, row, &similar));
+        return RT_REFUSE("element %" PRIu64 " of similar is %.9g; it must be 0 or 1", row, similar);
+    }
+    int64_t target = 0;
+    RT_TRY(rt_queue_copy(run->queue, &target, (const int64_t *)labels->data + row, sizeof target));
+    return RT_REFUSE("element %" PRIu64 " of targets is %" PRId64 "; it must be in [0, %" PRIu64
+                     ") or be ignore_index, %" PRId64,
+                     row, target, run->job.columns, run->job.ignore_index);
+}
+
+static rt_status evaluate(run *run, double *value) {
+    RT_TRY(describe_job(run));
+    rt_loss_tally survey = {(double)run->job.rows, RT_NO_ROW}, total = {0, RT_NO_ROW};
+    if (run->job.labels)
+        RT_TRY(run_stage(run, RT_STAGE_SURVEY, &survey));
+    if (survey.bad_row != RT_NO_ROW)
+        return fail_at_label(run, survey.bad_row);
+
+    const bool averages = run->call->has_value && run->loss.reduction == RT_REDUCTION_MEAN;
+    const double divisor = averages ? survey.sum : 1;
+    const double upstream = run->call->result.array ? 1 : run->loss.upstream;
+    run->job.scale = divisor == 0 ? 0 : upstream / divisor;
+    RT_TRY(run_stage(run, RT_STAGE_EVALUATE, value ? &total : NULL));
+    if (value)
+        *value = divisor == 0 ? 0 : total.sum / divisor;
+    return RT_OK;
+}
+
+rt_status rt_run_loss(const rt_loss *loss, const rt_loss_call *call, double *value) {
+    run run = {.call = call, .job = call->job};
+    RT_REQUIRE(loss);
+    RT_TRY(rt_read_struct("rt_loss", loss, RT_SIZE_THROUGH(rt_loss, upstreams), &run.loss,
+                          sizeof run.loss));
+    if (call->has_value && run.loss.reduction != RT_REDUCTION_NONE)
+        RT_REQUIRE(value);
+    RT_TRY(rt_queue_borrow(run.loss.device, run.loss.stream, &run.queue));
+    const rt_float_mode callers = rt_float_mode_enter();
+    const rt_status status = evaluate(&run, value);
+    rt_float_mode_leave(callers);
+    rt_queue_return(run.queue);
+    return status;
+}
+
+rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size) {
+    RT_REQUIRE(loss);
+    RT_TRY(rt_check_struct_size("rt_loss", struct_size, RT_SIZE_THROUGH(rt_loss, upstreams)));
+    loss->struct_size = struct_size;
+    rt_write_struct(loss, &(rt_loss){.columns = 1, .upstream = 1}, sizeof *loss);
+    return RT_OK;
+}

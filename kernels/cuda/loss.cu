@@ -1,0 +1,233 @@
+// The losses. A block works on one tile, and reports the sum of its values.
+#include "kernels/cuda/loss.hpp"
+
+#include "kernels/cuda/loss_team.cuh"
+
+namespace {
+
+// The largest block. It fills a multiprocessor, whose cache then has one long row to hold.
+template <class T> constexpr unsigned most_threads = is_single<T> ? 1024 : 512;
+
+RT_INLINE void report(const rt_loss_job &job, rt_loss_tally own) {
+    if (!job.tallies)
+        return;
+    const rt_loss_tally total =
+        Team(blockDim.x).reduce<uint64_t>(own, [](rt_loss_tally a, rt_loss_tally b) {
+            return rt_loss_tally{a.sum + b.sum, at_most(a.bad_row, b.bad_row)};
+        });
+    if (threadIdx.x == 0)
+        job.tallies[blockIdx.x] = total;
+}
+
+template <int Inputs, class T, class Loaded>
+RT_INLINE void unpack(const Loaded *loaded, int lane, T *x) {
+    for (int i = 0; i < Inputs; i++)
+        x[i] = load<T>(&loaded[i].of[lane]);
+}
+
+template <class T, class Stored>
+__global__ void __launch_bounds__(rt_cuda_block_threads) survey(const rt_loss_job job) {
+    const Range rows = tile_of_loss(job, blockIdx.x).rows;
+    rt_loss_tally tally = {0, RT_NO_ROW};
+    for (uint64_t row = rows.begin + threadIdx.x; row < rows.end; row += blockDim.x)
+        survey_row<T, Stored>(job, row, tally);
+    report(job, tally);
+}
+
+template <class Formula, class T, class Stored>
+__global__ void __launch_bounds__(rt_cuda_block_threads) by_elements(const rt_loss_job job) {
+    const Settings<T> k(job);
+    const Range range = tile_of_loss(job, blockIdx.x).rows;
+    const Stretch<Stored> stretch(job, range.begin, range.end - range.begin,
+                                  are_in_step(job) && is_in_step(job, job.values) &&
+                                      is_in_step(job, job.upstreams));
+    double sum = 0;
+    const auto evaluate = [&]<class Loaded>(uint64_t at, const Loaded *loaded) {
+        Loaded upstreams = {}, values, outputs[Formula::outputs];
+        if (job.upstreams)
+            upstreams = Loaded::read(job.upstreams, at);
+        const void *weights = Formula::weighted ? job.weights : nullptr;
+        uint64_t weight_index = weights ? at % job.weight_count : 0;
+#pragma unroll
+        for (int lane = 0; lane < Loaded::size; lane++) {
+            T x[Formula::inputs], y[Formula::outputs];
+            unpack<Formula::inputs>(loaded, lane, x);
+            const T value = Formula::evaluate(k, x, factor_at<T, Stored>(weights, weight_index), y);
+            const T factor = T(job.scale) * (job.upstreams ? load<T>(&upstreams.of[lane]) : T(1));
+            weight_index = weight_index + 1 < job.weight_count ? weight_index + 1 : 0;
+            sum += value;
+            store(&values.of[lane], value);
+            for (int i = 0; i < Formula::outputs; i++)
+                store(&outputs[i].of[lane], factor * y[i]);
+        }
+        if (job.values)
+            values.write(job.values, at);
+        for (int i = 0; i < Formula::outputs; i++)
+            if (job.outputs[0])
+                outputs[i].write(job.outputs[i], at);
+    };
+    Team(rt_cuda_block_threads).walk<Formula::inputs, false>(job, stretch, evaluate);
+    report(job, {sum, RT_NO_ROW});
+}
+
+// One team's work on one row, or on one part of it.
+template <class Formula, class T, class Stored> struct RowWork {
+    using Summary = typename Formula::template Summary<T>;
+    using Row = typename Formula::template Row<T>;
+
+    const rt_loss_job &job;
+    const Settings<T> &k;
+    Team team;
+    uint64_t row;
+    Stretch<Stored> stretch;
+
+    RT_INLINE T weight_at(uint64_t at) const {
+        return Formula::weighted ? factor_at<T, Stored>(job.weights, at - row * job.columns) : T(1);
+    }
+
+    RT_INLINE void take_elements(Summary &summary) const {
+        const auto take = [&]<class Loaded>(uint64_t at, const Loaded *loaded) {
+#pragma unroll
+            for (int lane = 0; lane < Loaded::size; lane++) {
+                T x[Formula::inputs];
+                unpack<Formula::inputs>(loaded, lane, x);
+                Formula::take(k, summary, x, weight_at(at + lane));
+            }
+        };
+        team.walk<Formula::inputs, false>(job, stretch, take);
+    }
+
+    // Backwards, so that it starts with what the cache got last.
+    RT_INLINE void write_outputs(const Row &finished) const {
+        const uint64_t column = class_of<Formula>(job, row);
+        const uint64_t class_at =
+            column == no_class ? job.rows * job.columns : row * job.columns + column;
+        const auto write = [&]<class Loaded>(uint64_t at, const Loaded *loaded) {
+            Loaded outputs[Formula::outputs];
+#pragma unroll
+            for (int lane = 0; lane < Loaded::size; lane++) {
+                T x[Formula::inputs], y[Formula::outputs];
+                unpack<Formula::inputs>(loaded, lane, x);
+                Formula::output(k, finished, x, weight_at(at + lane), y);
+                for (int i = 0; i < Formula::outputs; i++)
+                    store(&outputs[i].of[lane], y[i]);
+            }
+            for (int i = 0; i < Formula::outputs; i++)
+                outputs[i].write(job.outputs[i], at);
+            if constexpr (Formula::has_class)
+                if (class_at - at < Loaded::size)
+                    store(typed<Stored>(job.outputs[0]) + class_at, finished.at_class);
+        };
+        team.walk<Formula::inputs, true>(job, stretch, write);
+    }
+};
+
+template <class Formula, class T, class Stored>
+__global__ void __launch_bounds__(most_threads<T>, 1) by_rows(const rt_loss_job job) {
+    using Work = RowWork<Formula, T, Stored>;
+    using Summary = typename Work::Summary;
+    constexpr uint64_t least_grouped = 128; // in a shorter row, the ends would be most of the work
+    const Settings<T> k(job);
+    const Team team(job.team_size);
+    const LossTile tile = tile_of_loss(job, blockIdx.x);
+    const uint64_t size = tile.columns.end - tile.columns.begin;
+    const bool joins = job.parts > 1 && job.stage == RT_STAGE_EVALUATE;
+    const bool grouped = size >= least_grouped && are_in_step(job);
+    double sum = 0;
+    for (uint64_t first = tile.rows.begin; first < tile.rows.end; first += blockDim.x / team.size) {
+        const uint64_t row = first + threadIdx.x / team.size;
+        const bool has_row = row < tile.rows.end;
+        const Work work = {
+            job, k, team, row, {job, row * job.columns + tile.columns.begin, size, grouped}};
+        Facts<T> facts = {};
+        Summary summary;
+        if (joins) {
+            facts = Partial<Formula, T>::of(job, blockIdx.x).facts;
+            if (team.rank < job.parts)
+                summary = Partial<Formula, T>::of(job, row * job.parts + team.rank).summary;
+        } else if (has_row) {
+            facts = facts_of<Formula, T, Stored>(job, row);
+            if (facts.kept != 0)
+                work.take_elements(summary);
+        }
+        summary =
+            team.reduce<T>(summary, [&](Summary a, Summary b) { return Formula::merge(k, a, b); });
+        if (job.stage == RT_STAGE_SUMMARIZE) {
+            if (team.rank == 0)
+                Partial<Formula, T>::of(job, blockIdx.x) = {facts, summary};
+            return;
+        }
+        const auto finished = Formula::finish(k, summary, facts);
+        if (has_row && team.rank == 0 && tile.columns.begin == 0) {
+            sum += finished.value;
+            if (job.values)
+                store(typed<Stored>(job.values) + row, finished.value);
+        }
+        if (has_row && job.outputs[0])
+            work.write_outputs(finished);
+    }
+    report(job, {sum, RT_NO_ROW});
+}
+
+// Returns the threads per block.
+unsigned plan_rows(rt_loss_job &job, unsigned largest_block) {
+    constexpr uint64_t block = rt_cuda_block_threads, enough_blocks = 512, part_size = 4096;
+    const uint64_t columns = job.columns;
+    uint64_t parts = 1;
+    if (columns >= 4 * part_size && job.rows <= enough_blocks / 8) {
+        parts = enough_blocks / job.rows < block ? enough_blocks / job.rows : block;
+        parts = columns / part_size < parts ? columns / part_size : parts;
+        job.team_size = block;
+    } else if (columns >= 4 * part_size) {
+        job.team_size = largest_block;
+    } else if (columns > (job.rows < enough_blocks ? 512 : 2048)) {
+        job.team_size = block;
+    } else {
+        for (job.team_size = 1; job.team_size < warp_size && 4 * job.team_size < columns;)
+            job.team_size *= 2;
+    }
+    const unsigned threads = job.team_size > block ? job.team_size : block;
+    rt_plan_tiles(&job, threads / job.team_size, rt_cuda_most_loss_tiles, parts);
+    return threads;
+}
+
+cudaError_t launch(void (*kernel)(rt_loss_job), rt_loss_job job, unsigned threads,
+                   cudaStream_t stream) {
+    void *arguments[] = {&job};
+    return cudaLaunchKernel(kernel, unsigned(job.tile_count), threads, arguments, 0, stream);
+}
+
+template <class Formula, class T, class Stored>
+cudaError_t launch_formula(rt_loss_job &job, cudaStream_t stream) {
+    if constexpr (Formula::by_rows) {
+        const unsigned threads = plan_rows(job, most_threads<T>);
+        if (job.parts > 1) {
+            rt_loss_job before = job;
+            before.stage = RT_STAGE_SUMMARIZE;
+            if (const cudaError_t error =
+                    launch(by_rows<Formula, T, Stored>, before, threads, stream))
+                return error;
+        }
+        return launch(by_rows<Formula, T, Stored>, job, threads, stream);
+    } else {
+        rt_plan_tiles(&job, 8 * rt_cuda_block_threads, rt_cuda_most_loss_tiles, 1);
+        return launch(by_elements<Formula, T, Stored>, job, rt_cuda_block_threads, stream);
+    }
+}
+
+} // namespace
+
+cudaError_t rt_cuda_launch_loss(rt_loss_job &job, cudaStream_t stream) {
+    cudaError_t error = cudaSuccess;
+    with_precision(job.dtype, [&]<class Stored, class T>(Precision<Stored, T>) {
+        if (job.stage == RT_STAGE_SURVEY) {
+            rt_plan_tiles(&job, rt_cuda_block_threads, rt_cuda_most_loss_tiles / 4, 1);
+            error = launch(survey<T, Stored>, job, rt_cuda_block_threads, stream);
+        } else {
+            with_loss(job.formula, [&]<class Formula>(Formula) {
+                error = launch_formula<Formula, T, Stored>(job, stream);
+            });
+        }
+    });
+    return error;
+}

@@ -1,0 +1,99 @@
+/* The work of a loss: one formula over the rows of a few arrays. A formula that treats every
+ * element alone is given rows of one column. */
+#ifndef RT_LOSS_JOB_H
+#define RT_LOSS_JOB_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "capi/rift.h"
+
+typedef enum rt_loss_formula {
+    RT_LOSS_MSE,
+    RT_LOSS_MAE,
+    RT_LOSS_HUBER,
+    RT_LOSS_BINARY_CROSS_ENTROPY,
+    RT_LOSS_SAMPLE,
+    RT_LOSS_SAMPLE_BACKWARD,
+    RT_LOSS_CROSS_ENTROPY,
+    RT_LOSS_SMOOTHED_CROSS_ENTROPY,
+    RT_LOSS_SOFT_CROSS_ENTROPY,
+    RT_LOSS_INFO_NCE,
+    RT_LOSS_CONTRASTIVE,
+    RT_LOSS_GAUSSIAN_KL,
+    RT_LOSS_NORMALIZE,
+    RT_LOSS_NORMALIZE_BACKWARD
+} rt_loss_formula;
+
+static inline bool rt_is_elementwise(rt_loss_formula formula) {
+    return formula < RT_LOSS_CROSS_ENTROPY;
+}
+
+typedef enum rt_loss_stage {
+    RT_STAGE_SURVEY,    /* check the labels and add up their weights; write nothing */
+    RT_STAGE_SUMMARIZE, /* only for rows cut into parts: leave each part's summary in `partials` */
+    RT_STAGE_EVALUATE
+} rt_loss_stage;
+
+/* What one tile found. The host combines them in order, so no result depends on scheduling. */
+typedef struct rt_loss_tally {
+    double sum;
+    uint64_t bad_row; /* the first whose label is out of range */
+} rt_loss_tally;
+
+#define RT_NO_ROW UINT64_MAX
+
+enum { RT_INPUT_LIMIT = 3, RT_OUTPUT_LIMIT = 2 };
+
+/* Room for what any formula knows about one part of a row. */
+typedef struct rt_partial {
+    double room[8];
+} rt_partial;
+
+typedef struct rt_loss_job {
+    rt_loss_formula formula;
+    rt_loss_stage stage;
+    rt_dtype dtype; /* of every array but class indices */
+    uint64_t rows, columns;
+    const void *inputs[RT_INPUT_LIMIT];
+    void *outputs[RT_OUTPUT_LIMIT]; /* all or none; each may be one of the inputs */
+    const void *labels;             /* per row: a class index, or whether a pair is similar */
+    const void *weights;            /* repeat along the elements; NULL for ones */
+    uint64_t weight_count;
+    const void *upstreams; /* per row; NULL for ones */
+    void *values;          /* per row; may be NULL */
+
+    double scale; /* of the outputs */
+    double threshold, sharpness, positive_weight, hard_share, soft_share;
+    int64_t ignore_index;
+
+    /* The backend's plan. A tile is either some whole rows or one part of one row. */
+    uint64_t tile_count, rows_per_tile, parts, part_size;
+    uint32_t team_size; /* the GPU threads that share a row */
+    rt_partial *partials;
+    rt_loss_tally *tallies; /* one per tile; NULL if nobody waits for them */
+} rt_loss_job;
+
+static inline uint64_t rt_divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
+
+/* Gives each tile a multiple of `least_rows` rows, or one of `parts` parts of a row. */
+static inline void rt_plan_tiles(rt_loss_job *job, uint64_t least_rows, uint64_t most_tiles,
+                                 uint64_t parts) {
+    job->parts = parts > 1 ? parts : 1;
+    job->part_size = rt_divide_up(job->columns, job->parts);
+    job->rows_per_tile =
+        parts > 1 ? 1 : least_rows * rt_divide_up(job->rows, least_rows * most_tiles);
+    job->tile_count = job->parts * rt_divide_up(job->rows, job->rows_per_tile);
+}
+
+static inline rt_loss_tally rt_combine_tallies(const rt_loss_job *job) {
+    rt_loss_tally total = {0, RT_NO_ROW};
+    for (const rt_loss_tally *tally = job->tallies; tally < job->tallies + job->tile_count;
+         tally++) {
+        total.sum += tally->sum;
+        total.bad_row = tally->bad_row < total.bad_row ? tally->bad_row : total.bad_row;
+    }
+    return total;
+}
+
+#endif
