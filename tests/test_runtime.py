@@ -48,7 +48,7 @@ def set_thread_count():
 def test_each_instruction_set_that_this_cpu_has(name):
     assert f"instruction set: {name}\n" in python("-m", "pyrift", "info", RIFT_ISA=name)
     if name in NARROWER_SETS:  # this process runs the contract on the widest
-        kernels = "test_storage or test_helpers or oracle"
+        kernels = "test_losses or test_storage or test_helpers or oracle"
         python("-m", "pytest", "tests/contract", "-k", kernels, "--cases=100", RIFT_ISA=name)
 
 

@@ -1,6 +1,6 @@
 """Optimizer steps that are all or nothing, and fast."""
 
-from pyrift import _native, schedules
+from pyrift import _native, losses, schedules
 from pyrift._accumulator import GradientAccumulator
 from pyrift._checkpoint import TrainingCheckpoint, load_checkpoint, save_checkpoint
 from pyrift._gradients import clip_gradient_norm, clip_gradient_value, global_gradient_norm
@@ -42,6 +42,7 @@ __all__ = [
     "global_gradient_norm",
     "instruction_set",
     "load_checkpoint",
+    "losses",
     "save_checkpoint",
     "schedules",
     "set_thread_count",

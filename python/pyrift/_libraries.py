@@ -23,6 +23,8 @@ from pyrift._views import (
 from pyrift.errors import InvalidArgumentError
 
 _NUMPY_TYPES = {np.dtype(name): code for name, code in NATIVE_TYPES.items()}
+_NUMPY_NAMES = {np.dtype(name): name for name in (*NATIVE_TYPES, "int64")}
+_ADDRESS = ffi.typeof("uintptr_t")
 _POINTERS, _ADDRESSES = ffi.typeof("void*[]"), ffi.typeof("uintptr_t*")
 _dtype_of, _size_of, _is_carray = map(attrgetter, ("dtype", "size", "flags.carray"))
 
@@ -64,6 +66,13 @@ class Library:
         these go through `map` alone.
         """
         return None
+
+    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+        """The same for one array, which may also be int64: its address, type and device."""
+        return None
+
+    def note_write(self, array: Any) -> None:
+        """Tells the library that librift has changed the array."""
 
     def anchor(self, array: Any) -> object:
         """Keeps the array's present memory alive."""
@@ -117,6 +126,12 @@ class NumPy(Library):
         addresses = ffi.unpack(ffi.cast(_ADDRESSES, pointers), len(arrays))
         return list(zip(addresses, map(_size_of, arrays), codes, strict=True))
 
+    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+        dtype = _NUMPY_NAMES.get(array.dtype)
+        if dtype and type(array) is np.ndarray and array.flags.carray:
+            return int(ffi.cast(_ADDRESS, ffi.from_buffer(array))), dtype, HOST
+        return None
+
 
 class Jax(Library):
     def view(self, array: Any) -> View:
@@ -139,6 +154,12 @@ class CuPy(Library):
         addresses = list(map(attrgetter("data.ptr"), arrays))
         return _rows(addresses, map(_size_of, arrays), _codes_of(arrays, _NUMPY_TYPES))
 
+    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+        dtype, data = _NUMPY_NAMES.get(array.dtype), array.data
+        if dtype and array.flags.c_contiguous and data.ptr and not data.ptr % 8:
+            return data.ptr, dtype, Device(lib.RT_BACKEND_CUDA, data.device_id)
+        return None
+
     def current_stream(self, device: Device) -> int:
         return int(self._cupy.cuda.get_current_stream(device.ordinal).ptr)
 
@@ -156,6 +177,7 @@ class Torch(Library):
         torch = self._torch = importlib.import_module("torch")
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
         self.address_of = torch.Tensor.data_ptr
+        self._names = {getattr(torch, name): name for name in _NUMPY_NAMES.values()}
         self._device = functools.cache(lambda device: torch.device(str(device)))
 
     def view(self, array: Any) -> View:
@@ -181,6 +203,18 @@ class Torch(Library):
             return None
         return _rows(addresses, map(tensor.numel, arrays), _codes_of(arrays, self._types))
 
+    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+        dtype = self._names.get(array.dtype)
+        if not dtype or array.layout is not self._torch.strided or not array.is_contiguous():
+            return None
+        address = array.data_ptr()
+        if not address or address % 8 or array.is_neg() or not (array.is_cpu or array.is_cuda):
+            return None
+        return address, dtype, self.device(array)
+
+    def note_write(self, array: Any) -> None:
+        self._torch.autograd.graph.increment_version(array)
+
     def anchor(self, array: Any) -> object:
         return array.detach()  # assigning to .data would otherwise free the memory
 
@@ -192,6 +226,10 @@ class Torch(Library):
         return torch.empty_permuted(
             like.shape, like.order, dtype=getattr(torch, dtype), device=device
         )
+
+    def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
+        torch = self._torch
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device(device))
 
     def assign(self, target: Any, source: Any) -> None:
         with self._torch.no_grad():

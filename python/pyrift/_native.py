@@ -89,6 +89,8 @@ def number(name: str, value: Any) -> float:
 
 def integer(name: str, value: Any, c_type: str) -> int:
     """Takes a whole number that fits the C type."""
+    if type(value) is int and abs(value) < 1 << 31 and (value >= 0 or c_type[0] != "u"):
+        return value
     scalar = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(scalar, numbers.Integral) or isinstance(scalar, bool):
         raise InvalidArgumentError(f"{name} must be an integer, not {value!r}")

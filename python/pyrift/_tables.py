@@ -175,6 +175,5 @@ def _check_gradient(
         raise InvalidArgumentError(f"{label} is on {view.device}, not {device}")
     if value and view.shape != value.shape:
         raise InvalidArgumentError(f"{label} has shape {view.shape}, not {value.shape}")
-    repeats = any(n > 1 and stride == 0 for n, stride in zip(view.shape, view.strides, strict=True))
-    if written and (not view.writable or (repeats and view.size)):
+    if written and not view.can_be_written:
         raise InvalidArgumentError(f"{label} is read-only or broadcast, but has to be written")

@@ -67,6 +67,12 @@ class View:
         return self.address % self.item_size == 0 or 0 in self.shape
 
     @property
+    def can_be_written(self) -> bool:
+        pairs = zip(self.shape, self.strides, strict=True)
+        repeats = self.size > 0 and any(length > 1 and stride == 0 for length, stride in pairs)
+        return self.writable and not repeats
+
+    @property
     def is_float(self) -> bool:
         return "float" in self.dtype
 

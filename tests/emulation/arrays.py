@@ -49,6 +49,13 @@ class DeviceArray:
     def transpose(self, axes=None):
         return DeviceArray(self._addresses.transpose(axes), self.dlpack_device)
 
+    @property
+    def T(self):
+        return self.transpose()
+
+    def __matmul__(self, other):
+        return to_device(self.get() @ other.get(), self.dlpack_device[1])
+
     def __dlpack_device__(self):
         return self.dlpack_device
 

@@ -1,0 +1,257 @@
+"""Turns a loss's arrays, as users bring them, into the C-ordered ones that librift takes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pyrift._libraries import Library, library_of, view_of
+from pyrift._native import check, choose, ffi, lib, number
+from pyrift._parameters import is_array
+from pyrift._streams import Ordered
+from pyrift._views import ABSENT, HOST, NATIVE_TYPES, Device, Row, share_memory
+from pyrift.errors import InvalidArgumentError
+
+Shape = tuple[int, ...]
+# The array, its address (0 unless it is aligned and in C order), shape, type and device.
+Found = tuple[Any, int, Shape, str, Device]
+
+REDUCTIONS = {
+    "mean": lib.RT_REDUCTION_MEAN,
+    "sum": lib.RT_REDUCTION_SUM,
+    "none": lib.RT_REDUCTION_NONE,
+}
+_CODES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
+LOSS, DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
+LOSS_SIZE = ffi.sizeof("rt_loss")
+_NO_GRADIENTS = (ABSENT, ABSENT)
+_WORTH_HUGE_PAGES = 1 << 20  # elements
+
+
+def find(name: str, item: Any) -> Found:
+    """Numbers and nested lists stand for NumPy arrays."""
+    plain = library_of(item).plain(item)
+    if plain:
+        return item, plain[0], item.shape, plain[1], plain[2]
+    if not is_array(item) or isinstance(item, np.generic):
+        try:
+            item = np.asarray(item)
+        except ValueError as error:
+            raise InvalidArgumentError(f"{name} cannot be used: {error}") from error
+    view = view_of(item, name)
+    if not view.is_float and "int" not in view.dtype and not view.dtype.startswith("bool"):
+        raise InvalidArgumentError(f"{name} is {view.dtype}; it must hold real numbers")
+    in_order = view.is_aligned and view.is_dense_in(tuple(range(len(view.shape))))
+    address = (view.address if view.size else view.item_size) if in_order else 0
+    return item, address, view.shape, view.dtype, view.device
+
+
+class Call:
+    """One call of librift. Its first input decides the shape, the float type and the library.
+
+    Arrays are given to librift as one-element lists of rows, which cffi passes as pointers.
+    """
+
+    __slots__ = (
+        "_device",
+        "_held",
+        "_libraries",
+        "_name",
+        "_spare",
+        "_written",
+        "columns",
+        "dtype",
+        "first",
+        "rows",
+        "shape",
+        "terms",
+    )
+
+    def __init__(self, name: str, first: Any, *, by_rows: bool = False) -> None:
+        found = array, _, shape, dtype, self._device = find(name, first)
+        if dtype not in NATIVE_TYPES:
+            if "float" not in dtype and is_array(first):
+                raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
+            dtype = "float32" if dtype.endswith(("float8", "float16", "float32")) else "float64"
+        if by_rows and not shape:
+            raise InvalidArgumentError(f"{name} must have at least one axis")
+        self._name, self.shape, self.dtype = name, shape, dtype
+        self.terms, self.columns = (shape[:-1], shape[-1]) if by_rows else (shape, 1)
+        self.rows = math.prod(self.terms)
+        self._libraries: list[Library] = [library_of(array)]
+        self._held: list[Any] = []
+        self._written: list[tuple[Any, Any]] = []  # each `out`, and what librift wrote for it
+        self.first = self.take(name, found, shape, dtype)
+        # A copy that was made of the first input can become its gradient.
+        self._spare = None if self._held[0] is array else self._held[0]
+
+    def read(self, name: str, item: Any, shape: Shape | None = None) -> list[Row]:
+        return self.take(name, find(name, item), self.shape if shape is None else shape, self.dtype)
+
+    def take(self, name: str, found: Found, shape: Shape, dtype: str) -> list[Row]:
+        array, address, own_shape, own_dtype, device = found
+        if own_shape != shape or device != self._device:
+            raise self._mismatch(name, found, shape)
+        library, size = library_of(array), math.prod(shape)
+        if library not in self._libraries:
+            self._libraries.append(library)
+        if not address or own_dtype != dtype:
+            copy, address = self._allocate(library, shape, size, dtype)
+            library.assign(copy, array)
+            array = copy
+        self._held.append(array)
+        return [(address, size, _CODES[dtype])]
+
+    def new(self, shape: Shape) -> tuple[Any, Row]:
+        size = math.prod(shape)
+        array, address = self._allocate(self._libraries[0], shape, size, self.dtype)
+        return array, (address, size, _CODES[self.dtype])
+
+    def borrow(self, array: Any) -> Row:
+        """Where to write a C-ordered array that is already known to be like the first input."""
+        return find("a result", array)[1], *self.first[0][1:]
+
+    def output(self, out: Any) -> tuple[Any, Row]:
+        """The array to return, and where librift is to write it."""
+        return self._output(None if out is None else self._check_out("out", out))
+
+    def outputs(self, out: Any) -> tuple[tuple[Any, Any], tuple[Row, Row]]:
+        one, other = map(self._output, self.check_pair(out))
+        return (one[0], other[0]), (one[1], other[1])
+
+    def check_pair(self, out: Any) -> tuple[Found | None, Found | None]:
+        if out is None:
+            return None, None
+        if not isinstance(out, tuple | list) or len(out) != 2:
+            raise InvalidArgumentError("out must be a pair of arrays, one for each gradient")
+        pair = self._check_out("out[0]", out[0]), self._check_out("out[1]", out[1])
+        if _overlap(*pair):
+            raise InvalidArgumentError("out[0] and out[1] share memory")
+        return pair
+
+    def evaluate(
+        self,
+        function: Any,
+        arguments: tuple[Any, ...],
+        gradient_count: int,
+        reduction: str,
+        gradient: bool,
+        out: Any,
+        upstream: Any,
+    ) -> tuple[Any, Any]:
+        """Calls a loss, and gives its value and gradient."""
+        code = choose("reduction", reduction, REDUCTIONS)
+        result, gradients = None, _NO_GRADIENTS
+        if not gradient:
+            check_no_gradient(out)
+        elif gradient_count == 1:
+            result, row = self.output(out)
+            gradients = (row, ABSENT)
+        else:
+            result, gradients = self.outputs(out)
+        if code != lib.RT_REDUCTION_NONE:
+            value = ffi.new(DOUBLE)
+            scale = number("upstream", upstream)
+            self.run(function, (*arguments, value), gradients, code, scale)
+            return value[0], result
+        if np.isscalar(upstream):
+            scale, upstreams = number("upstream", upstream), ABSENT
+        else:
+            scale, upstreams = 1.0, self.read("upstream", upstream, self.terms)[0]
+        values, row = self.new(self.terms)
+        self.run(function, (*arguments, ffi.NULL), gradients, code, scale, row, upstreams)
+        return values, result
+
+    def run(
+        self,
+        function: Any,
+        arguments: tuple[Any, ...],
+        gradients: tuple[Row, Row] = _NO_GRADIENTS,
+        reduction: int = lib.RT_REDUCTION_SUM,
+        upstream: float = 1.0,
+        values: Row = ABSENT,
+        upstreams: Row = ABSENT,
+    ) -> None:
+        device = self._device
+        place = (LOSS_SIZE, device, ffi.NULL, self.rows, self.columns)
+        loss = ffi.new(LOSS, (*place, reduction, upstream, gradients, values, upstreams))
+        if device == HOST:
+            check(function(loss, *arguments))
+        else:
+            with Ordered(device, self._libraries) as loss.stream:
+                check(function(loss, *arguments))
+        for out, written in self._written:
+            deliver(out, written)
+
+    def _check_out(self, name: str, out: Any) -> Found:
+        library = library_of(out)
+        plain = library.plain(out)
+        if not plain and not view_of(out, name).can_be_written:
+            raise InvalidArgumentError(f"{name} is read-only or broadcast, but has to be written")
+        found = (out, plain[0], out.shape, plain[1], plain[2]) if plain else find(name, out)
+        _, _, shape, dtype, device = found
+        if shape != self.shape or device != self._device:
+            raise self._mismatch(name, found, self.shape)
+        if "float" not in dtype:
+            raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
+        if library not in self._libraries:
+            self._libraries.append(library)
+        return found
+
+    def _output(self, found: Found | None) -> tuple[Any, Row]:
+        if found is None:
+            spare, self._spare = self._spare, None
+            return self.new(self.shape) if spare is None else (spare, self.first[0])
+        out, address, _, dtype, _ = found
+        if address and dtype == self.dtype:
+            written, row = out, (address, *self.first[0][1:])
+        else:
+            written, row = self._output(None)
+        self._written.append((out, written))
+        return out, row
+
+    def _allocate(self, library: Library, shape: Shape, size: int, dtype: str) -> tuple[Any, int]:
+        array = library.allocate(list(shape), dtype, self._device)
+        address = find("a result", array)[1]
+        if self._device == HOST:
+            advise_huge_pages(array, address, size)
+        return array, address
+
+    def _mismatch(self, name: str, found: Found, shape: Shape) -> InvalidArgumentError:
+        _, _, own_shape, _, device = found
+        if device != self._device:
+            return InvalidArgumentError(
+                f"{name} is on {device}, but {self._name} is on {self._device}"
+            )
+        return InvalidArgumentError(
+            f"{name} has shape {tuple(own_shape)}, not {tuple(shape)}: {self._name} has shape "
+            f"{tuple(self.shape)}, and nothing is broadcast"
+        )
+
+
+def advise_huge_pages(array: Any, address: int, size: int) -> None:
+    """NumPy does this for what it allocates, but torch does not."""
+    if size >= _WORTH_HUGE_PAGES:
+        check(lib.rt_advise_huge_pages(ffi.cast("void*", address), array.nbytes))
+
+
+def _overlap(one: Found, other: Found) -> bool:
+    """Of two arrays of one shape."""
+    if one[1] and other[1] and one[3] == other[3] and one[3] in NATIVE_TYPES:
+        return abs(one[1] - other[1]) < math.prod(one[2]) * np.dtype(one[3]).itemsize
+    return share_memory(view_of(one[0], "out[0]"), view_of(other[0], "out[1]"))
+
+
+def check_no_gradient(out: Any) -> None:
+    if out is not None:
+        raise InvalidArgumentError("out receives the gradient, which gradient=False leaves out")
+
+
+def deliver(out: Any, written: Any) -> Any:
+    """Makes `out` hold what librift wrote, to it or to a stand-in."""
+    library = library_of(out)
+    if written is out:
+        library.note_write(out)
+    else:
+        library.assign(out, written)
+    return out
