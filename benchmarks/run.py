@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 import checkpoints
 import helpers
+import losses
 import memory
 import pyrift
 import steps
@@ -38,6 +39,8 @@ SUITES = {
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),
+        Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
+        Suite(losses.other_losses, list(losses.SIZES), list(losses.SIZES)),
         Suite(training.numpy_training, list(training.WIDTHS)),
         Suite(checkpoints.checkpoints, ["gpt2"]),
         Suite(memory.memory, ["lora", "gpt2"]),

@@ -1,0 +1,165 @@
+"""Puts pyrift's losses into torch's autograd."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pyrift import losses
+from pyrift._libraries import library_of
+from pyrift._loss_call import DOUBLE, LOSS, LOSS_SIZE, REDUCTIONS, advise_huge_pages
+from pyrift._native import check, ffi, lib
+from pyrift._views import HOST, NATIVE_TYPES
+from pyrift.errors import InvalidArgumentError
+
+# A loss in pyrift.losses, the same in torch (or None), and the keywords that both take.
+Definition = tuple[Callable[..., losses.Loss], Callable[..., Tensor] | None, dict[str, Any]]
+
+_P = ParamSpec("_P")
+_CODES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
+_LIBRARY = library_of(torch.empty(0))
+_NO_SECOND_DERIVATIVE = "this function has no second derivative, so create_graph must be False"
+
+
+def outside_graphs(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """torch.compile cannot trace cffi, so it has to call the function as it is."""
+
+    @functools.wraps(function)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> Tensor:
+        chosen: Callable[_P, Tensor] = function
+        if is_dynamo_compiling():
+            chosen = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+        return chosen(*arguments, **keywords)
+
+    return call
+
+
+class Fused(torch.autograd.Function):
+    """Computes the gradient in the forward pass, for the upstream gradient of 1 that is usual.
+
+    Any other upstream gradient computes it again, which costs about what scaling it would.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: tuple[Definition, bool], *tensors: Any) -> Tensor:
+        (ours, _, options), wants_gradient = plan
+        value, ctx.gradient = ours(*tensors, **options, gradient=wants_gradient)
+        ctx.definition = plan[0]
+        ctx.save_for_backward(*tensors)
+        first = tensors[0]
+        # Under autocast a loss of 16-bit inputs is float32, as torch's own are.
+        widens = first.dtype.itemsize < 4 and torch.is_autocast_enabled(first.device.type)
+        dtype = torch.float32 if widens else first.dtype
+        result: Tensor = _scalar(value, dtype, first) if type(value) is float else value.to(dtype)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        # Autograd may keep or change what it is given, so a second pass starts afresh.
+        gradient, ctx.gradient = ctx.gradient, None
+        if gradient is None or torch.is_grad_enabled() or upstreams[0].item() != 1:
+            gradient = _gradient_again(ctx, upstreams[0], gradient)
+        gradients = gradient if type(gradient) is tuple else (gradient,)
+        return (None, *gradients, None, None)[: len(ctx.needs_input_grad)]
+
+
+def _gradient_again(ctx: Any, upstream: Tensor, out: Any) -> Any:
+    (ours, theirs, options), tensors = ctx.definition, ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        scale = upstream if upstream.dim() else upstream.item()
+        return ours(*tensors, **options, out=out, upstream=scale).gradient
+    if theirs is None:
+        raise InvalidArgumentError(_NO_SECOND_DERIVATIVE)
+    value = theirs(*tensors, **options)
+    return torch.autograd.grad(value, tensors[0], upstream.to(value.dtype), create_graph=True)[0]
+
+
+def _scalar(value: float, dtype: torch.dtype, like: Tensor) -> Tensor:
+    try:
+        return torch.scalar_tensor(value, dtype=dtype, device=like.device)
+    except RuntimeError:  # it does not fit the type
+        return torch.scalar_tensor(value * math.inf, dtype=dtype, device=like.device)
+
+
+def fused(definition: Definition, *tensors: Tensor | None) -> Tensor:
+    is_reduced = definition[2].get("reduction") != "none"
+    is_trained = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    plan = definition, is_reduced and is_trained and torch.is_grad_enabled()
+    return Fused.apply(plan, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class Direct(Fused):
+    """`Fused` for the arguments that `direct` has found to need no conversion."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Any, *tensors: Any) -> Tensor:
+        ctx.definition, function, arguments, reduction, rows, columns = plan
+        first = tensors[0]
+        gradient = ctx.gradient = torch.empty_like(first)
+        row = gradient.data_ptr(), *arguments[0][0][1:]
+        device, stream, value = HOST, ffi.NULL, ffi.new(DOUBLE)
+        if first.is_cuda:
+            device = _LIBRARY.device(first)
+            stream = ffi.cast("void*", _LIBRARY.current_stream(device))
+        else:
+            advise_huge_pages(gradient, row[0], row[1])
+        loss = ffi.new(LOSS, (LOSS_SIZE, device, stream, rows, columns, reduction, 1.0, (row,)))
+        check(function(loss, *arguments, value))
+        ctx.save_for_backward(*tensors)
+        return _scalar(value[0], first.dtype, first)
+
+
+# What Function.apply adds to this is for torch.func, which these functions do not support.
+_apply_direct: Callable[..., Tensor] = super(torch.autograd.Function, Direct).apply
+
+
+def direct(
+    definition: Definition, function: Any, extras: Any, first: Tensor, target: Tensor, classes: int
+) -> Tensor | None:
+    """A short cut past `fused` for the usual training step, or None for anything else.
+
+    A small loss takes less time than `fused` takes to examine its arguments. The caller has checked
+    the shapes. `classes` is 0 unless the targets are indices, and `extras` follow them in the call.
+    """
+    code, reduction = _CODES.get(first.dtype), definition[2]["reduction"]
+    if not (
+        code is not None
+        and target.dtype is (torch.int64 if classes else first.dtype)
+        and reduction in ("mean", "sum")
+        and first.requires_grad
+        and torch.is_grad_enabled()
+        and (target.is_cpu if first.is_cpu else first.is_cuda and first.device == target.device)
+        and first.is_contiguous()
+        and target.is_contiguous()
+        and not (target.requires_grad or first.is_neg() or target.is_neg())
+    ):
+        return None
+    address, target_address, rows = first.data_ptr(), target.data_ptr(), target.numel()
+    if not (address and target_address) or (address | target_address) % 8:
+        return None
+    columns, target_code = (classes, lib.RT_INT64) if classes else (1, code)
+    arguments = [(address, rows * columns, code)], [(target_address, rows, target_code)], *extras
+    plan = definition, function, arguments, REDUCTIONS[reduction], rows, columns
+    return _apply_direct(plan, first, target)
+
+
+class Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
+        ctx.save_for_backward(log_variance, noise)
+        sample: Tensor = losses.reparameterize(mean, log_variance, noise)
+        return sample.to(mean.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InvalidArgumentError(_NO_SECOND_DERIVATIVE)
+        log_variance, noise = ctx.saved_tensors
+        for_noise = None
+        if ctx.needs_input_grad[2]:
+            for_noise = losses.reparameterize(torch.zeros_like(noise), log_variance, upstreams[0])
+        return *losses.reparameterize_backward(log_variance, noise, upstreams[0]), for_noise

@@ -1,0 +1,252 @@
+"""pyrift's losses as autograd functions, with torch's names and signatures where torch has one.
+
+None of them changes an input. What needs a gradient that the kernels do not give (that of a target,
+or a second derivative) is left to torch's own function if there is one, and refused if not.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as reference
+from torch.nn._reduction import legacy_get_string
+
+from pyrift import losses
+from pyrift._loss_call import REDUCTIONS
+from pyrift._native import choose, ffi, lib
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._autograd import Definition, Sample, direct, fused, outside_graphs
+
+__all__ = [
+    "binary_cross_entropy_with_logits",
+    "contrastive",
+    "cross_entropy",
+    "gaussian_kl",
+    "huber_loss",
+    "info_nce",
+    "l1_loss",
+    "mse_loss",
+    "reparameterize",
+]
+
+
+@outside_graphs
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Classes are on axis 1. The mean over rows that are all ignored is 0, not NaN."""
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    options: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "reduction": reduction,
+    }
+    definition, shape = (_our_cross_entropy, _their_cross_entropy, options), input.shape
+    if weight is None and len(shape) == 2 and target.shape == (shape[0],) and shape[1]:
+        extras = ffi.NULL, ignore_index, label_smoothing
+        value = direct(definition, lib.rt_loss_cross_entropy, extras, input, target, shape[1])
+        if value is not None:
+            return value
+    if _is_trained(target) or _is_trained(weight):
+        return reference.cross_entropy(input, target, weight, **options)
+    return fused(definition, *_move_classes(input, target, 1, -1), weight)
+
+
+@outside_graphs
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`weight` and `pos_weight` broadcast to the shape of `input`."""
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    if weight is not None:
+        terms = binary_cross_entropy_with_logits(
+            input, target, reduction="none", pos_weight=pos_weight
+        )
+        return _reduce(terms * _expand("weight", weight, input.shape), reduction)
+    definition = _our_binary, _their_binary, {"reduction": reduction}
+    if pos_weight is None:
+        function, extras = lib.rt_loss_binary_cross_entropy, (ffi.NULL, 1.0)
+        return _elementwise(definition, function, extras, input, target)
+    if pos_weight.shape != input.shape[-pos_weight.dim() :]:
+        pos_weight = _expand("pos_weight", pos_weight, input.shape)
+    return _convert_elementwise(definition, input, target, pos_weight)
+
+
+@outside_graphs
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    if weight is not None:
+        return _weigh(mse_loss(input, target, reduction="none"), weight, reduction)
+    definition = losses.mse, reference.mse_loss, {"reduction": reduction}
+    return _elementwise(definition, lib.rt_loss_mse, (), input, target)
+
+
+@outside_graphs
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    if weight is not None:
+        return _weigh(l1_loss(input, target, reduction="none"), weight, reduction)
+    definition = losses.mae, reference.l1_loss, {"reduction": reduction}
+    return _elementwise(definition, lib.rt_loss_mae, (), input, target)
+
+
+@outside_graphs
+def huber_loss(
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
+) -> Tensor:
+    if weight is not None:  # unlike the other two, torch's mean does not divide by these
+        _check_shape("weight", weight, input)
+        return _reduce(huber_loss(input, target, "none", delta) * weight, reduction)
+    definition = losses.huber, reference.huber_loss, {"reduction": reduction, "delta": delta}
+    return _elementwise(definition, lib.rt_loss_huber, (delta,), input, target)
+
+
+@outside_graphs
+def contrastive(
+    a: Tensor, b: Tensor, similar: Tensor, *, margin: float = 1.0, reduction: str = "mean"
+) -> Tensor:
+    """See `pyrift.losses.contrastive`."""
+    options = {"margin": margin, "reduction": reduction}
+    return fused((losses.contrastive, None, options), a, b, similar)
+
+
+@outside_graphs
+def info_nce(queries: Tensor, keys: Tensor, *, temperature: float | Tensor = 0.07) -> Tensor:
+    """See `pyrift.losses.info_nce`. The temperature is a constant."""
+    if isinstance(temperature, Tensor) and _is_trained(temperature):
+        raise InvalidArgumentError("temperature requires a gradient, which info_nce does not give")
+    return fused((_our_info_nce, None, {"temperature": temperature}), queries, keys)
+
+
+@outside_graphs
+def gaussian_kl(mean: Tensor, log_variance: Tensor, *, reduction: str = "mean") -> Tensor:
+    """See `pyrift.losses.gaussian_kl`."""
+    return fused((losses.gaussian_kl, None, {"reduction": reduction}), mean, log_variance)
+
+
+@outside_graphs
+def reparameterize(mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
+    """The sample mean + exp(log_variance / 2) * noise."""
+    return Sample.apply(mean, log_variance, noise)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _our_cross_entropy(
+    logits: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any
+) -> losses.Loss:
+    return losses.cross_entropy(logits, targets, class_weights=weight, **options)
+
+
+def _their_cross_entropy(logits: Tensor, targets: Tensor, *weight: Any, **options: Any) -> Tensor:
+    return reference.cross_entropy(*_move_classes(logits, targets, -1, 1), *weight, **options)
+
+
+def _our_binary(
+    logits: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any
+) -> losses.Loss:
+    return losses.binary_cross_entropy(logits, targets, positive_weight=weight, **options)
+
+
+def _their_binary(
+    logits: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any
+) -> Tensor:
+    return reference.binary_cross_entropy_with_logits(
+        logits, targets.to(logits.dtype), pos_weight=weight, **options
+    )
+
+
+def _our_info_nce(queries: Tensor, keys: Tensor, **options: Any) -> losses.Loss:
+    with torch.autocast(queries.device.type, enabled=False):
+        return losses.info_nce(queries, keys, **options)
+
+
+def _elementwise(
+    definition: Definition, function: Any, extras: Any, input: Tensor, target: Tensor
+) -> Tensor:
+    if input.shape == target.shape:
+        value = direct(definition, function, extras, input, target, 0)
+        if value is not None:
+            return value
+    return _convert_elementwise(definition, input, target)
+
+
+def _convert_elementwise(definition: Any, input: Tensor, target: Tensor, *weight: Tensor) -> Tensor:
+    _check_shape("target", target, input)
+    input = input.to(torch.promote_types(input.dtype, target.dtype))
+    if any(map(_is_trained, (target, *weight))):
+        _, theirs, options = definition
+        return theirs(input, target, *weight, **options)  # type: ignore[no-any-return]
+    return fused(definition, input, target, *weight)
+
+
+def _weigh(terms: Tensor, weight: Tensor, reduction: str) -> Tensor:
+    _check_shape("weight", weight, terms)
+    terms = terms * weight
+    return terms.sum() / weight.sum() if reduction == "mean" else _reduce(terms, reduction)
+
+
+def _reduce(terms: Tensor, reduction: str) -> Tensor:
+    choose("reduction", reduction, REDUCTIONS)
+    if reduction == "none":
+        return terms
+    return terms.mean() if reduction == "mean" and terms.numel() else terms.sum()
+
+
+def _is_trained(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _move_classes(logits: Tensor, targets: Tensor, axis: int, to: int) -> tuple[Tensor, Tensor]:
+    if logits.dim() <= 2:
+        return logits, targets
+    has_classes = targets.dim() == logits.dim()
+    return logits.movedim(axis, to), targets.movedim(axis, to) if has_classes else targets
+
+
+def _check_shape(name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.shape != input.shape:
+        raise InvalidArgumentError(
+            f"{name} has shape {tuple(tensor.shape)}, but input has shape {tuple(input.shape)}, "
+            "and nothing is broadcast"
+        )
+
+
+def _expand(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+    try:
+        return tensor.expand(shape)
+    except RuntimeError as error:
+        raise InvalidArgumentError(f"{name} does not broadcast to input: {error}") from error
