@@ -14,6 +14,7 @@ from sklearn.model_selection import train_test_split
 from tqdm import trange
 
 import pyrift
+from pyrift.losses import cross_entropy
 from pyrift.schedules import warmup_cosine
 
 PIXELS, HIDDEN, CLASSES = 64, 128, 10
@@ -52,15 +53,6 @@ class Network:
 
     def backward(self, upstream: np.ndarray) -> None:
         self.hidden.backward(self.output.backward(upstream) * (self.activations > 0))
-
-
-def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-    """The mean loss, and its gradient with respect to the logits."""
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    targets = np.eye(CLASSES, dtype=logits.dtype)[labels]
-    loss = -(targets * log_probabilities).sum() / len(labels)
-    return float(loss), (np.exp(log_probabilities) - targets) / len(labels)
 
 
 def train(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) -> Network:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.image import imread
 from safetensors.numpy import load_file
 
 import pyrift
@@ -90,3 +91,11 @@ def test_digits_refuses_a_damaged_checkpoint_and_keeps_it(plain_run, tmp_path):
     (tmp_path / "digits.riftckpt").write_bytes(damaged)
     assert "truncated" in run_digits(tmp_path, "--resume", status=1).stderr
     assert (tmp_path / "digits.riftckpt").read_bytes() == damaged
+
+
+def test_vae_learns_and_draws(tmp_path):
+    command = [sys.executable, DIGITS.with_name("vae.py")]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300)
+    # Drawing the average digit every time would cost 27 nats.
+    assert float(re.search(r"reconstruction ([\d.]+)", output)[1]) < 19
+    assert imread(tmp_path / "vae.png").std() > 0.1
