@@ -22,7 +22,7 @@ from pyrift.torch._member import Member, check_stand_ins_apart
 from pyrift.torch._phases import step_together
 from pyrift.torch._ranks import Ranks
 from pyrift.torch._settings import ParamGroup, Rule, Setting
-from pyrift.torch._state import BoundState, State, has_slots
+from pyrift.torch._state import BoundState, SlotMaker, State, has_slots
 from pyrift.torch._tensors import local, look_sound, remember_forms
 
 _gradient_of = attrgetter("grad")
@@ -63,6 +63,7 @@ class Binding:
     def __init__(
         self,
         rule: Rule,
+        maker: SlotMaker,
         groups: Sequence[ParamGroup],
         state: State,
         extras: Mapping[str, Any],
@@ -82,7 +83,7 @@ class Binding:
 
         members = sorted(_enlist(groups, settings, state, former), key=handle_key)
         self.member_ids = {id(member.parameter) for member in members}
-        self._state = BoundState(rule, state, members, settings)
+        self._state = BoundState(rule, maker, state, members, settings)
         self._gradients = Gradients(members, rule.takes_sparse)
         self._gradients.read(list(map(_gradient_of, self._parameters)))
         self._stats = new_struct("rt_step_stats")
@@ -173,7 +174,6 @@ class Binding:
                 self._state.record_step(state, gradients.stepped)
                 self._announce_values()
         finally:
-            self._state.let_go()
             gradients.copies.clear()
         return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
 

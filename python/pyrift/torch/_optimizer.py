@@ -19,7 +19,7 @@ from pyrift.torch._handle import check_options
 from pyrift.torch._phases import abstain
 from pyrift.torch._ranks import Ranks, group_of_enclosing_zero
 from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Rule
-from pyrift.torch._state import State, copy_for_loading
+from pyrift.torch._state import SlotMaker, State, copy_for_loading
 
 _extras_of = attrgetter(*DEFAULT_EXTRAS)
 
@@ -51,15 +51,15 @@ class Optimizer(torch.optim.Optimizer):
         vars(self).update(DEFAULT_EXTRAS | extras)
         if self.shard_group is None:
             self.shard_group = group_of_enclosing_zero()
-        self._unbind()
+        self._start_unbound()
         super().__init__(params, **hyperparameters)
         # With fused=True, torch's class asks GradScaler to leave the unscaling to it.
         vars(self).pop("_step_supports_amp_scaling", None)
         list(named_parameters(self.param_groups))
         check_options(list(map(self._rule.read, self.param_groups)), vars(self))
 
-    def _unbind(self) -> None:
-        self._lock = threading.Lock()
+    def _start_unbound(self) -> None:
+        self._lock, self._slot_maker = threading.Lock(), SlotMaker()
         self._binding: Binding | None = None
         self._bound_extras: object = None
         self._member_ids: Collection[int] = ()
@@ -129,6 +129,7 @@ class Optimizer(torch.optim.Optimizer):
                 ranks = Ranks(parameters, self.shard_group)
                 binding = Binding(
                     self._rule,
+                    self._slot_maker,
                     self.param_groups,
                     self.state,
                     vars(self),
@@ -169,7 +170,7 @@ class Optimizer(torch.optim.Optimizer):
             for key, (parameter, name, _) in zip(keys, named_parameters(own), strict=True):
                 if key in others:
                     entry = others.pop(key)
-                    loaded[parameter] = copy_for_loading(self._rule, parameter, entry, name)
+                    loaded[parameter] = copy_for_loading(self._rule, maker, parameter, entry, name)
             return {**saved, "state": others, "param_groups": groups}
 
         def put_in(_: object) -> None:
@@ -177,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
             counts = (int(entry.get("step") or 0) for entry in loaded.values())
             self._successful_step_count = max(counts, default=0)
 
-        own = self.param_groups
+        own, maker = self.param_groups, self._slot_maker
         with (
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_in, prepend=True),
@@ -195,9 +196,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "shard_group" in state:
+        if "shard_group" in state:  # not when load_state_dict calls
             self.shard_group = state["shard_group"].group
-        self._unbind()
+            self._start_unbound()
+        self._binding = None
 
 
 @dataclass

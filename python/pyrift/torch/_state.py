@@ -1,10 +1,7 @@
 """Optimizer state as ordinary tensors under torch's names, which callers may edit or replace."""
 
 import copy
-import weakref
 from collections.abc import MutableMapping, Sequence
-from itertools import chain, compress
-from operator import attrgetter, call, is_
 from typing import Any
 
 import numpy as np
@@ -16,33 +13,46 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._member import Member, check_matches
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._tensors import check_memory, is_laid_out, local, row_of
+from pyrift.torch._watch import Watch
 
 Entry = dict[str, Any]  # the state of one parameter
 State = MutableMapping[Tensor, Entry]
 
-_version_of = attrgetter("_version")
 
+class SlotMaker:
+    """Makes an optimizer's slots. Nothing else decides their types, sizes and layouts.
 
-def new_slot(parameter: Tensor, source: Tensor | None = None) -> Tensor:
-    """A slot as librift needs it, which holds zeros or a copy. Nothing else decides its form."""
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    with torch.inference_mode(False), torch.no_grad():
-        slot = torch.zeros_like(parameter, dtype=dtype)
-        if source is not None:
-            local(slot).copy_(local(source))
-    return slot
+    Each has its own memory, but all share the version counter of `witness`: one look at that tells
+    whether anyone wrote to any of them.
+    """
 
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.witness = torch.empty(0, device="cpu")
 
-def _slot_for(member: Member, name: str, present: Tensor | None) -> Tensor:
-    """The slot that the caller's state has, if it is fit for use."""
-    if present is not None:
-        member.check_matches(present, name)
-        own, value = local(present), member.value
-        check_memory(own, f"the {name} of {member.name!r}")
-        is_alike = (own.dtype, own.device) == (value.dtype, value.device)
-        if is_alike and is_laid_out(own, member.strides) and not own.is_inference():
-            return present
-    return new_slot(member.parameter, present)
+    def new(self, parameter: Tensor, source: Tensor | None = None) -> Tensor:
+        """Zeros, or a copy of `source`."""
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        with torch.inference_mode(False), torch.no_grad():
+            made = torch.zeros_like(parameter, dtype=dtype)
+            if source is not None:
+                local(made).copy_(local(source))
+            if type(made) is not Tensor or made.is_meta:
+                return made
+            slot = self.witness.detach()
+            slot.data = made
+        return slot
+
+    def fit(self, member: Member, name: str, present: Tensor | None) -> Tensor:
+        """The slot that is present, if librift can take it as it is."""
+        if present is not None:
+            member.check_matches(present, name)
+            own, value = local(present), member.value
+            check_memory(own, f"the {name} of {member.name!r}")
+            is_alike = (own.dtype, own.device) == (value.dtype, value.device)
+            if is_alike and is_laid_out(own, member.strides) and not own.is_inference():
+                return present
+        return self.new(member.parameter, present)
 
 
 def _check_complete(rule: Rule, entry: Entry, name: str) -> None:
@@ -63,7 +73,9 @@ def has_slots(entry: Entry | None, setting: Setting) -> bool:
     return all(entry and entry.get(slot) is not None for slot in setting.slots)
 
 
-def copy_for_loading(rule: Rule, parameter: Tensor, entry: Entry, name: str) -> Entry:
+def copy_for_loading(
+    rule: Rule, maker: SlotMaker, parameter: Tensor, entry: Entry, name: str
+) -> Entry:
     """Checks a saved entry, and copies it so that it shares nothing with its source."""
     if entry:
         _check_complete(rule, entry, name)
@@ -73,7 +85,7 @@ def copy_for_loading(rule: Rule, parameter: Tensor, entry: Entry, name: str) -> 
             copied[key] = torch.tensor(_count_in(entry, name), dtype=torch.float32, device="cpu")
         elif key in rule.slots and item is not None:
             check_matches(parameter, item, f"the saved {key} of {name!r}")
-            copied[key] = new_slot(parameter, item)
+            copied[key] = maker.new(parameter, item)
         else:
             copied[key] = copy.deepcopy(item)
     return copied
@@ -87,16 +99,21 @@ class BoundState:
     """
 
     def __init__(
-        self, rule: Rule, state: State, members: Sequence[Member], settings: Sequence[Setting]
+        self,
+        rule: Rule,
+        maker: SlotMaker,
+        state: State,
+        members: Sequence[Member],
+        settings: Sequence[Setting],
     ) -> None:
-        self._members = members
+        self._members, self._maker = members, maker
         self._unpublished: list[Entry] | None = []
         counts = []
         for member in members:
             entry, slots = state.get(member.parameter) or {}, settings[member.group].slots
             if any(entry.get(key) is not None for key in ("step", *rule.slots)):
                 _check_complete(rule, entry, member.name)
-            self._unpublished.append({s: _slot_for(member, s, entry.get(s)) for s in slots})
+            self._unpublished.append({s: maker.fit(member, s, entry.get(s)) for s in slots})
             # SGD only has to know whether its buffer is new.
             is_under_way = has_slots(entry, settings[member.group])
             counts.append(_count_in(entry, member.name) if rule.keeps_count else is_under_way)
@@ -118,18 +135,9 @@ class BoundState:
         return rows
 
     def is_current(self, state: State) -> bool:
-        """Whether the tensors are still in their places, with no write to them since the step."""
-        if self._unpublished is not None or list(map(id, state)) != self._owners:
-            return False
-        items = list(chain.from_iterable(map(dict.values, state.values())))
-        if len(items) != len(self._is_bound):
-            return False
-        tensors = list(compress(items, self._is_bound))
-        if not all(map(is_, tensors, map(call, self._references))):
-            return False
         return (
-            self._addresses == list(map(Tensor.data_ptr, self._parts(tensors)))
-            and self._version_sum == sum(map(_version_of, self._slots))
+            self._unpublished is None
+            and self._watch.is_undisturbed(state)
             and self._seen_counts == self._counts.tobytes()
         )
 
@@ -139,36 +147,16 @@ class BoundState:
             self._publish(state, self._unpublished)
         self._counts += stepped
         self._seen_counts = self._counts.tobytes()
-        torch.autograd.graph.increment_version(self._slots)
-        self._version_sum += len(self._slots)
-        self.let_go()
-
-    def let_go(self) -> None:
-        self._slots: list[Tensor] = []
-
-    def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The tensors that have memory. Notes the slots, whose versions tell of writes."""
-        self._slots = list(compress(tensors, self._is_slot))
-        if not self._is_sharded:
-            return tensors
-        self._slots += list(map(local, self._slots))
-        return list(map(local, tensors))
+        self._watch.announce_write()
 
     def _publish(self, state: State, entries: list[Entry]) -> None:
-        is_slot = {id(slot): True for entry in entries for slot in entry.values()}
+        counters = []
         for index, (member, entry) in enumerate(zip(self._members, entries, strict=True)):
             if self._keeps_count:
-                entry = {"step": torch.from_numpy(self._counts[index, ...]), **entry}
-                is_slot[id(entry["step"])] = False
+                counters.append(torch.from_numpy(self._counts[index, ...]))
+                entry = {"step": counters[-1], **entry}
             if entry:
                 state.setdefault(member.parameter, {}).update(entry)
+        slots = [slot for entry in entries for slot in entry.values()]
+        self._watch = Watch(state, slots, counters, self._maker.witness)
         self._unpublished = None
-        items = list(chain.from_iterable(map(dict.values, state.values())))
-        self._owners = list(map(id, state))
-        self._is_bound = [id(item) in is_slot for item in items]
-        tensors = list(compress(items, self._is_bound))
-        self._is_slot = [is_slot[id(tensor)] for tensor in tensors]
-        self._is_sharded = any(local(tensor) is not tensor for tensor in tensors)
-        self._references = list(map(weakref.ref, tensors))
-        self._addresses = list(map(Tensor.data_ptr, self._parts(tensors)))
-        self._version_sum = sum(map(_version_of, self._slots))
