@@ -11,6 +11,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import checkpoints
+import dropin
 import helpers
 import losses
 import memory
@@ -37,6 +38,12 @@ SUITES = {
         Suite(steps.sgd, MODELS, MODELS),
         Suite(steps.rmsprop, MODELS, MODELS),
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
+        Suite(dropin.dropin_adamw, MODELS + UNTUNED, MODELS + UNTUNED),
+        Suite(dropin.dropin_unclipped, MODELS, MODELS),
+        Suite(dropin.dropin_sgd, MODELS, MODELS),
+        Suite(dropin.dropin_rmsprop, MODELS, MODELS),
+        Suite(dropin.dropin_clipping, MODELS, MODELS),
+        Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
