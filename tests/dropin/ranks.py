@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -174,6 +174,21 @@ def shard_group(_):
     assert copy.deepcopy(optimizer).shard_group is dist.group.WORLD
 
 
+def flat_shards(_):
+    for use_orig_params in (False, True):
+        model = FullyShardedDataParallel(
+            network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        optimizer = pyrift.torch.AdamW(model.parameters(), **OPTIONS)
+        with pytest.raises(pyrift.InvalidArgumentError, match="shard_group"):
+            optimizer.step()
+        optimizer.shard_group = dist.group.WORLD
+        for step, norm in enumerate(single_process_run(3)[1]):
+            backward(model, step, own_half())
+            optimizer.step()
+            assert optimizer.last_step.gradient_norm == pytest.approx(norm, rel=1e-5)
+
+
 def zero_resumes(_):
     model, optimizer = zero()
     train(model, optimizer, range(2))
@@ -209,7 +224,7 @@ SCENARIOS = {
     for make in (ddp, fsdp, fsdp_with_replicas, zero)
 } | {
     each.__name__: each
-    for each in (faults_on_one_rank, placements, shard_group, zero_resumes, checkpoint)
+    for each in (faults_on_one_rank, placements, shard_group, flat_shards, zero_resumes, checkpoint)
 }
 
 

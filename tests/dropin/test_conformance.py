@@ -1,10 +1,13 @@
 import re
 import sys
 
+import pytest
+
 from tests import builds
 
 
 def test_torchs_own_inputs_and_error_inputs(place):
+    pytest.importorskip("expecttest")
     output = builds.run(sys.executable, "-m", "tests.dropin.conformance", place)
     counts = re.findall(r"(\w+): (\d+) inputs, (\d+) errors", output)
     assert {name for name, _, _ in counts} == {"Adam", "AdamW", "SGD", "RMSprop"}

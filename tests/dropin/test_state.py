@@ -139,6 +139,9 @@ EDITS = {
     "write the count": lambda o, p: o.state[p]["step"].data.fill_(40),
     "replace the count": lambda o, p: o.state[p].update(step=torch.tensor(7.0)),
     "add a key": lambda o, p: o.state[p].update(average=torch.zeros(2)),
+    "rename": lambda o, p: o.state[p].update(
+        exp_avg=o.state[p]["exp_avg_sq"], exp_avg_sq=o.state[p]["exp_avg"].abs_()
+    ),
     "delete": lambda o, p: o.state.pop(p),
     "clear": lambda o, p: o.state.clear(),
     "move": move_data,
@@ -187,6 +190,7 @@ def test_an_ordinary_step_keeps_its_binding(place):
         for optimizer, parameters in twins.sides:
             optimizer.param_groups[0].update(lr=0.01 * step, betas=(0.9 - 0.1 * step, 0.99))
             parameters[0].data = parameters[0].data.clone()
+            optimizer.state[parameters[0]]["mine"] = torch.tensor(step)
         twins.ours.state_dict()
         twins.train(1, absent=[step])
     assert twins.ours._binding is binding

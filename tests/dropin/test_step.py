@@ -90,6 +90,15 @@ def test_groups_may_differ_in_everything_and_change(place):
     twins.train()
 
 
+def test_a_slot_that_is_turned_on_late_starts_at_zero(place):
+    twins = Twins(place).train()
+    for state in twins.theirs.state.values():
+        state["max_exp_avg_sq"] = torch.zeros_like(state["exp_avg"])
+    for optimizer, _ in twins.sides:
+        optimizer.param_groups[0]["amsgrad"] = True
+    twins.train()
+
+
 def test_momentum_may_start_and_stop(place):
     twins = Twins(place, "SGD").train()
     for momentum, dampening, nesterov in (0.9, 0.5, False), (0, 0, False), (0.5, 0, True):

@@ -22,8 +22,9 @@ from pyrift.torch._member import Member, check_stand_ins_apart
 from pyrift.torch._phases import step_together
 from pyrift.torch._ranks import Ranks
 from pyrift.torch._settings import ParamGroup, Rule, Setting
-from pyrift.torch._state import BoundState, SlotMaker, State, has_slots
+from pyrift.torch._state import BoundState, SlotMaker, has_slots
 from pyrift.torch._tensors import local, look_sound, remember_forms
+from pyrift.torch._watch import State
 
 _gradient_of = attrgetter("grad")
 

@@ -19,7 +19,8 @@ from pyrift.torch._handle import check_options
 from pyrift.torch._phases import abstain
 from pyrift.torch._ranks import Ranks, group_of_enclosing_zero
 from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Rule
-from pyrift.torch._state import SlotMaker, State, copy_for_loading
+from pyrift.torch._state import SlotMaker, copy_for_loading
+from pyrift.torch._watch import State
 
 _extras_of = attrgetter(*DEFAULT_EXTRAS)
 

@@ -33,6 +33,11 @@ class Ranks:
             largest = max(meshes, key=lambda mesh: mesh.size())
             self.groups, everyone = largest.get_all_groups(), self._ranks_of[largest]
             self._first = everyone[0]
+        elif any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters):
+            raise InvalidArgumentError(
+                "FullyShardedDataParallel does not tell who has the other shards: pass the ranks "
+                "that it shards over as shard_group, or use fully_shard"
+            )
         if not all(set(ranks) <= set(everyone) for ranks in self._ranks_of.values()):
             raise InvalidArgumentError("pass a shard_group that covers every parameter's mesh")
 

@@ -1,8 +1,7 @@
 """Optimizer state as ordinary tensors under torch's names, which callers may edit or replace."""
 
 import copy
-from collections.abc import MutableMapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,10 +12,7 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._member import Member, check_matches
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._tensors import check_memory, is_laid_out, local, row_of
-from pyrift.torch._watch import Watch
-
-Entry = dict[str, Any]  # the state of one parameter
-State = MutableMapping[Tensor, Entry]
+from pyrift.torch._watch import Entry, State, Watch
 
 
 class SlotMaker:

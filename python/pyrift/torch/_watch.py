@@ -1,24 +1,36 @@
 """Notices when the caller replaces, moves or writes to state that librift has checked."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import attrgetter, call
 from struct import Struct
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import dict_version
 
 from pyrift.torch._tensors import local
 
-State = Mapping[Tensor, dict[str, Any]]
+Entry = dict[str, Any]  # the state of one parameter
+State = dict[Tensor, Entry]
 
 _version_of = attrgetter("_version")
 
 
-def _items_of(state: State) -> Iterator[Any]:
-    return chain.from_iterable(map(dict.values, state.values()))
+def _dict_versions_of(state: State) -> list[int]:
+    """Numbers that change whenever a key of one of the dicts is set or deleted."""
+    return [dict_version(state), *map(dict_version, state.values())]
+
+
+def _places_of(state: State, watched: set[int]) -> list[tuple[int, str, int]]:
+    return [
+        (id(parameter), key, id(item))
+        for parameter, entry in state.items()
+        for key, item in entry.items()
+        if id(item) in watched
+    ]
 
 
 class Watch:
@@ -31,16 +43,14 @@ class Watch:
         self, state: State, slots: Sequence[Tensor], counters: Sequence[Tensor], witness: Tensor
     ) -> None:
         watched = set(map(id, chain(slots, counters)))
-        self._is_watched = [id(item) in watched for item in _items_of(state)]
-        tensors = list(compress(_items_of(state), self._is_watched))
+        self._places = _places_of(state, watched)
+        self._watched, self._dict_versions = watched, _dict_versions_of(state)
         self._is_sharded = any(local(slot) is not slot for slot in slots)
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
-        self._lives = [weakref.ref(tensor, self._dead.append) for tensor in tensors]
-        self._id_count = len(state) + len(tensors)
-        self._pack_ids = Struct(f"{self._id_count}P").pack
-        self._pack_addresses = Struct(f"{len(tensors)}P").pack
-        self._ids, self._addresses = self._ids_of(state, tensors), self._addresses_of(tensors)
+        self._tensors = [weakref.ref(each, self._dead.append) for each in chain(slots, counters)]
+        self._pack = Struct(f"{len(self._tensors)}P").pack
+        self._addresses = self._read_addresses()
 
         parts = [*slots, *map(local, slots)] if self._is_sharded else slots
         before = list(map(_version_of, parts))
@@ -50,21 +60,24 @@ class Watch:
         )
         self._witnesses = [weakref.ref(each, self._dead.append) for each in (witness, *independent)]
 
-    def _ids_of(self, state: State, tensors: list[Tensor]) -> bytes:
-        return self._pack_ids(*map(id, state), *map(id, tensors))
+    def _read_addresses(self) -> bytes:
+        tensors: Iterable[Any] = map(call, self._tensors)
+        parts = map(local, tensors) if self._is_sharded else tensors
+        return self._pack(*map(Tensor.data_ptr, parts))
 
-    def _addresses_of(self, tensors: list[Tensor]) -> bytes:
-        parts: Iterable[Tensor] = map(local, tensors) if self._is_sharded else tensors
-        return self._pack_addresses(*map(Tensor.data_ptr, parts))
+    def _are_in_place(self, state: State) -> bool:
+        versions = _dict_versions_of(state)
+        if versions == self._dict_versions:
+            return True
+        self._dict_versions = versions  # the caller may only have updated keys of its own
+        return _places_of(state, self._watched) == self._places
 
     def is_undisturbed(self, state: State) -> bool:
         """Since the last `announce_write`."""
-        tensors = list(compress(_items_of(state), self._is_watched))
         return (
             not self._dead
-            and len(state) + len(tensors) == self._id_count
-            and self._ids == self._ids_of(state, tensors)
-            and self._addresses == self._addresses_of(tensors)
+            and self._are_in_place(state)
+            and self._addresses == self._read_addresses()
             and self._versions == list(map(_version_of, map(call, self._witnesses)))
         )
 
