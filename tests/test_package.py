@@ -10,7 +10,7 @@ import pyrift
 
 MODULES = [
     importlib.import_module(module.name)
-    for module in pkgutil.iter_modules(pyrift.__path__, "pyrift.")
+    for module in pkgutil.walk_packages(pyrift.__path__, "pyrift.")
     if not module.ispkg and module.name != "pyrift.librift"
 ]
 EXAMPLES = [
