@@ -34,12 +34,13 @@ rt_status rt_loss_cross_entropy(const rt_loss *loss, const rt_array *logits,
     RT_REQUIRE(logits);
     RT_REQUIRE(targets);
     RT_TRY(check_option("label_smoothing", label_smoothing, 0, 1, "in [0, 1]"));
-    rt_loss_call call = {.job = {RT_LOSS_SOFT_CROSS_ENTROPY, .ignore_index = ignore_index},
-                         .inputs = {OPERAND(logits)},
-                         .weights = OPERAND(class_weights),
-                         .gradient_count = 1,
-                         .has_value = true,
-                         .label_smoothing = label_smoothing};
+    rt_loss_call call = {
+        .job = {.formula = RT_LOSS_SOFT_CROSS_ENTROPY, .ignore_index = ignore_index},
+        .inputs = {OPERAND(logits)},
+        .weights = OPERAND(class_weights),
+        .gradient_count = 1,
+        .has_value = true,
+        .label_smoothing = label_smoothing};
     if (targets->dtype == RT_INT64) {
         call.job.formula = label_smoothing ? RT_LOSS_SMOOTHED_CROSS_ENTROPY : RT_LOSS_CROSS_ENTROPY;
         call.labels = (rt_loss_operand)OPERAND(targets);
@@ -56,7 +57,7 @@ rt_status rt_loss_binary_cross_entropy(const rt_loss *loss, const rt_array *logi
     RT_REQUIRE(targets);
     RT_TRY(check_nonnegative("positive_weight", positive_weight));
     const rt_loss_call call = {
-        .job = {RT_LOSS_BINARY_CROSS_ENTROPY, .positive_weight = positive_weight},
+        .job = {.formula = RT_LOSS_BINARY_CROSS_ENTROPY, .positive_weight = positive_weight},
         .inputs = {OPERAND(logits), OPERAND(targets)},
         .weights = OPERAND(positive_weights),
         .gradient_count = 1,
@@ -68,7 +69,7 @@ static rt_status regress(rt_loss_formula formula, const rt_loss *loss, const rt_
                          const rt_array *targets, double delta, double *value) {
     RT_REQUIRE(predictions);
     RT_REQUIRE(targets);
-    const rt_loss_call call = {.job = {formula, .threshold = delta},
+    const rt_loss_call call = {.job = {.formula = formula, .threshold = delta},
                                .inputs = {OPERAND(predictions), OPERAND(targets)},
                                .gradient_count = 1,
                                .has_value = true};
@@ -97,7 +98,7 @@ rt_status rt_loss_contrastive(const rt_loss *loss, const rt_array *a, const rt_a
     RT_REQUIRE(b);
     RT_REQUIRE(similar);
     RT_TRY(check_nonnegative("margin", margin));
-    const rt_loss_call call = {.job = {RT_LOSS_CONTRASTIVE, .threshold = margin},
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_CONTRASTIVE, .threshold = margin},
                                .inputs = {OPERAND(a), OPERAND(b)},
                                .labels = OPERAND(similar),
                                .gradient_count = 2,
@@ -109,7 +110,7 @@ rt_status rt_loss_info_nce(const rt_loss *loss, const rt_array *similarities, do
                            double *value) {
     RT_REQUIRE(similarities);
     RT_TRY(check_positive("temperature", temperature));
-    const rt_loss_call call = {.job = {RT_LOSS_INFO_NCE},
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_INFO_NCE},
                                .inputs = {OPERAND(similarities)},
                                .gradient_count = 1,
                                .has_value = true,
@@ -121,7 +122,7 @@ rt_status rt_loss_gaussian_kl(const rt_loss *loss, const rt_array *mean,
                               const rt_array *log_variance, double *value) {
     RT_REQUIRE(mean);
     RT_REQUIRE(log_variance);
-    const rt_loss_call call = {.job = {RT_LOSS_GAUSSIAN_KL},
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_GAUSSIAN_KL},
                                .inputs = {OPERAND(mean), OPERAND(log_variance)},
                                .gradient_count = 2,
                                .has_value = true};
@@ -134,7 +135,7 @@ rt_status rt_reparameterize(const rt_loss *loss, const rt_array *mean, const rt_
     RT_REQUIRE(log_variance);
     RT_REQUIRE(noise);
     RT_REQUIRE(sample);
-    const rt_loss_call call = {.job = {RT_LOSS_SAMPLE},
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_SAMPLE},
                                .inputs = {OPERAND(mean), OPERAND(log_variance), OPERAND(noise)},
                                .result = OPERAND(sample)};
     return rt_run_loss(loss, &call, NULL);
@@ -146,7 +147,7 @@ rt_status rt_reparameterize_backward(const rt_loss *loss, const rt_array *log_va
     RT_REQUIRE(noise);
     RT_REQUIRE(sample_gradient);
     const rt_loss_call call = {
-        .job = {RT_LOSS_SAMPLE_BACKWARD},
+        .job = {.formula = RT_LOSS_SAMPLE_BACKWARD},
         .inputs = {OPERAND(log_variance), OPERAND(noise), OPERAND(sample_gradient)},
         .gradient_count = 2};
     return rt_run_loss(loss, &call, NULL);
@@ -156,7 +157,7 @@ rt_status rt_normalize_rows(const rt_loss *loss, const rt_array *rows, const rt_
     RT_REQUIRE(rows);
     RT_REQUIRE(units);
     const rt_loss_call call = {
-        .job = {RT_LOSS_NORMALIZE}, .inputs = {OPERAND(rows)}, .result = OPERAND(units)};
+        .job = {.formula = RT_LOSS_NORMALIZE}, .inputs = {OPERAND(rows)}, .result = OPERAND(units)};
     return rt_run_loss(loss, &call, NULL);
 }
 
@@ -164,7 +165,7 @@ rt_status rt_normalize_rows_backward(const rt_loss *loss, const rt_array *rows,
                                      const rt_array *unit_gradient) {
     RT_REQUIRE(rows);
     RT_REQUIRE(unit_gradient);
-    const rt_loss_call call = {.job = {RT_LOSS_NORMALIZE_BACKWARD},
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_NORMALIZE_BACKWARD},
                                .inputs = {OPERAND(rows), OPERAND(unit_gradient)},
                                .gradient_count = 1};
     return rt_run_loss(loss, &call, NULL);

@@ -64,12 +64,12 @@ template <class Formula, class S, class Stored> class RowLoop {
         const Stored *inputs[Formula::inputs], *weights;
         Stored *outputs[Formula::outputs];
 
-        RT_INLINE Arrays(const rt_loss_job &job, uint64_t row) {
+        RT_INLINE Arrays(const rt_loss_job &job, uint64_t row, bool writes = false) {
             weights = Formula::weighted ? typed<Stored>(job.weights) : nullptr;
             for (int i = 0; i < Formula::inputs; i++)
                 inputs[i] = typed<Stored>(job.inputs[i]) + row * job.columns;
             for (int i = 0; i < Formula::outputs; i++)
-                outputs[i] = job.outputs[i] ? typed<Stored>(job.outputs[i]) + row * job.columns : 0;
+                outputs[i] = writes ? typed<Stored>(job.outputs[i]) + row * job.columns : nullptr;
         }
     };
 
@@ -147,6 +147,7 @@ template <class Formula, class S, class Stored> class RowLoop {
     }
 
     RT_OUTLINE void output_run(const Row &shared, const Arrays arrays, Range columns) const {
+        // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): stores leave a copy alone
         const Row row = shared;
         for (uint64_t column = columns.begin; column + width <= columns.end; column += width) {
             for (const Stored *written : arrays.outputs)
@@ -185,14 +186,14 @@ template <class Formula, class S, class Stored> class RowLoop {
 
     RT_INLINE void write_outputs(const Row &finished, Range rows, Range columns) const {
         const uint64_t count = rows.end - rows.begin;
-        const Arrays first(job, rows.begin);
+        const Arrays first(job, rows.begin, true);
         if (across)
             for (uint64_t column = 0; column < job.columns; column++)
                 output_any(finished, first, {column, count, job.columns});
         else
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++)
-                output_row(finished, i, Arrays(job, rows.begin + i), columns);
+                output_row(finished, i, Arrays(job, rows.begin + i, true), columns);
         if constexpr (Formula::has_class)
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++) {
