@@ -6,6 +6,7 @@
 
 #include "capi/error.h"
 #include "capi/runtime.h"
+#include "capi/state_convert.h"
 
 rt_label_text rt_describe(rt_label label) {
     rt_label_text out;
@@ -19,11 +20,16 @@ rt_label_text rt_describe(rt_label label) {
 }
 
 rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, rt_label label) {
+    if (array->data && !rt_is_float_type(array->dtype))
+        return RT_REFUSE("%s must be of a float type", rt_describe(label).text);
+    return rt_check_memory(queue, array, size, false, label);
+}
+
+rt_status rt_check_memory(rt_queue *queue, const rt_array *array, uint64_t size, bool may_be_pinned,
+                          rt_label label) {
     const uint64_t most_elements = UINT64_C(1) << 48;
     if (!array->data)
         return RT_OK;
-    if (array->dtype != RT_FLOAT32 && array->dtype != RT_FLOAT64)
-        return RT_REFUSE("%s must be float32 or float64", rt_describe(label).text);
     if (array->size != size)
         return RT_REFUSE("%s has %" PRIu64 " elements, not %" PRIu64, rt_describe(label).text,
                          array->size, size);
@@ -33,7 +39,8 @@ rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, 
         return RT_OK;
     if ((uintptr_t)array->data & (rt_dtype_size(array->dtype) - 1))
         return RT_REFUSE("%s is not aligned to its element size", rt_describe(label).text);
-    if (!queue->backend->can_reach(queue->context, array->data))
+    const rt_residence residence = queue->backend->residence_of(queue->context, array->data);
+    if (residence != RT_ON_DEVICE && !(residence == RT_PINNED_ON_HOST && may_be_pinned))
         return RT_REFUSE("%s is not in the memory of %s:%" PRId32, rt_describe(label).text,
                          rt_backend_name(queue->device.backend), queue->device.index);
     return RT_OK;
@@ -81,30 +88,23 @@ rt_status rt_check_clear_of(rt_region region, const rt_region *held, uint64_t co
     return overlaps ? refuse_overlap(held, &region) : RT_OK;
 }
 
-double rt_overflow_threshold(rt_dtype type) {
-    return type == RT_FLOAT32 ? 0x1.ffffffp127 : INFINITY;
-}
+enum { FETCH_SIZE = 1024 };
 
-enum { BLOCK_SIZE = 2048 };
-
-typedef union host_block {
-    float narrow[BLOCK_SIZE];
-    double wide[BLOCK_SIZE];
-} host_block;
-
-static rt_status fetch(rt_queue *queue, rt_array part, host_block *block) {
-    return rt_queue_copy(queue, block, part.data, part.size * rt_dtype_size(part.dtype));
-}
-
-static double element_of(const host_block *block, rt_dtype type, uint64_t index) {
-    return type == RT_FLOAT32 ? block->narrow[index] : block->wide[index];
+/* Brings up to FETCH_SIZE elements to the host, as doubles. */
+static rt_status fetch(rt_queue *queue, rt_array part, double *numbers) {
+    double stored[FETCH_SIZE];
+    RT_TRY(rt_queue_copy(queue, stored, part.data, part.size * rt_dtype_size(part.dtype)));
+    rt_queue *host = NULL;
+    RT_TRY(rt_queue_borrow((rt_device){RT_BACKEND_CPU, 0}, NULL, &host));
+    const rt_status status =
+        rt_convert_slot(host, (rt_stored_slot){.elements = {numbers, part.size, RT_FLOAT64}},
+                        (rt_stored_slot){.elements = {stored, part.size, part.dtype}}, 0, false);
+    rt_queue_return(host);
+    return status;
 }
 
 rt_status rt_read_element(rt_queue *queue, const rt_array *array, uint64_t index, double *element) {
-    host_block block;
-    RT_TRY(fetch(queue, rt_slice(array, index, 1), &block));
-    *element = element_of(&block, array->dtype, 0);
-    return RT_OK;
+    return fetch(queue, rt_slice(array, index, 1), element);
 }
 
 rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
@@ -112,7 +112,7 @@ rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtyp
     const double threshold = rt_overflow_threshold(type);
     /* Halving on the device spares fetching the whole array. */
     uint64_t begin = 0, size = array->size;
-    while (size > BLOCK_SIZE) {
+    while (size > FETCH_SIZE) {
         const rt_array half = rt_slice(array, begin, size / 2);
         rt_extent extent;
         rt_queue_push_measurement(queue, &half,
@@ -121,10 +121,10 @@ rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtyp
         begin += extent.largest < threshold ? half.size : 0;
         size = extent.largest < threshold ? size - half.size : half.size;
     }
-    host_block block;
-    RT_TRY(fetch(queue, rt_slice(array, begin, size), &block));
+    double numbers[FETCH_SIZE];
+    RT_TRY(fetch(queue, rt_slice(array, begin, size), numbers));
     for (uint64_t i = 0; i < size; i++) {
-        const double x = element_of(&block, array->dtype, i);
+        const double x = numbers[i];
         if (!(fabs(x) < threshold) || (nonnegative && x < 0))
             return RT_FAIL(status, "element %" PRIu64 " of %s is %.9g%s", begin + i,
                            rt_describe(label).text, isnan(x) ? NAN : x,
@@ -140,6 +140,6 @@ rt_status rt_zero_arrays(rt_queue *queue, const rt_array *arrays, uint64_t count
         if (array->data)
             rt_queue_push(queue, &(rt_span){.operands[RT_VALUE] = array->data,
                                             .size = array->size,
-                                            .value_type = (uint8_t)array->dtype});
+                                            .formats[RT_VALUE] = (rt_format)array->dtype});
     return rt_queue_apply(queue, RT_FORMULA_BLEND, &(rt_constants){0}, 1);
 }

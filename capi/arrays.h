@@ -20,6 +20,10 @@ typedef struct rt_label_text {
 
 rt_label_text rt_describe(rt_label label);
 
+static inline bool rt_is_float_type(rt_dtype type) {
+    return type == RT_FLOAT32 || type == RT_FLOAT64 || type == RT_BFLOAT16 || type == RT_FLOAT16;
+}
+
 static inline rt_array rt_slice(const rt_array *array, uint64_t begin, uint64_t size) {
     char *data = array->data;
     return (rt_array){data ? data + begin * rt_dtype_size(array->dtype) : NULL, size, array->dtype};
@@ -31,6 +35,10 @@ static inline bool rt_same_array(const rt_array *a, const rt_array *b) {
 
 /* Passes an absent array, or an aligned one of `size` floats that the queue's device can reach. */
 rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, rt_label label);
+
+/* The same for an array whose type is known to be right. */
+rt_status rt_check_memory(rt_queue *queue, const rt_array *array, uint64_t size, bool may_be_pinned,
+                          rt_label label);
 
 typedef struct rt_region {
     uintptr_t begin, end;
@@ -45,9 +53,6 @@ rt_status rt_check_overlap(rt_region *regions, uint64_t count);
 
 /* Refuses a region that overlaps one of `held`, which are sorted, disjoint and not empty. */
 rt_status rt_check_clear_of(rt_region region, const rt_region *held, uint64_t count);
-
-/* The least magnitude that rounds to infinity. */
-double rt_overflow_threshold(rt_dtype type);
 
 /* Fails with `status`, naming the first element that is not finite in `type` or, if `nonnegative`,
  * is below zero. */

@@ -47,11 +47,12 @@ rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_a
         if (values[i].size == 0)
             continue;
         regions[count++] = rt_region_of(&values[i], true, rt_label_of(optimizer, "value", i));
-        for (int slot = 0; pieces && slot < RT_SLOT_LIMIT; slot++)
-            if (pieces[i].slots[slot])
+        for (int field = 0; pieces && field < RT_ARRAY_FIELDS; field++)
+            if (pieces[i].fields[field]) {
+                const rt_array array = rt_field_of(optimizer, i, &pieces[i], field);
                 regions[count++] = rt_region_of(
-                    &(rt_array){pieces[i].slots[slot], values[i].size, values[i].dtype}, true,
-                    rt_label_of(optimizer, optimizer->settings.rule->slots[slot].name, i));
+                    &array, true, rt_label_of(optimizer, rt_field_name(optimizer, field), i));
+            }
     }
     RT_TRY(rt_check_overlap(regions, count));
     RT_TRY(check_clear_of(optimizer, gradients, regions, count));

@@ -53,7 +53,7 @@ static rt_span span_of(const rt_array *array, unsigned uses) {
     return (rt_span){.operands[RT_VALUE] = array->data,
                      .size = array->data ? array->size : 0,
                      .uses = (uint8_t)uses,
-                     .value_type = (uint8_t)array->dtype};
+                     .formats[RT_VALUE] = (rt_format)array->dtype};
 }
 
 static bool is_lost_in_float(double factor) { return factor != 0 && factor < FLT_MIN; }
@@ -133,7 +133,7 @@ static rt_status accumulate(const call *call) {
         rt_span span = span_of(&call->set.arrays[i], (held > 0 ? RT_READS_VALUE : 0) |
                                                          (addend->data ? RT_READS_GRADIENT : 0));
         span.operands[RT_GRADIENT] = addend->data;
-        span.gradient_type = (uint8_t)addend->dtype;
+        span.formats[RT_GRADIENT] = (rt_format)addend->dtype;
         span.exact = is_lost_in_float(k.first_keep) || is_lost_in_float(k.first_gain);
         rt_queue_push(call->queue, &span);
     }

@@ -25,7 +25,7 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->values = calloc(3 * count, sizeof(rt_array));
     optimizer->extents = calloc((RT_SLOT_LIMIT + 2) * count, sizeof(rt_extent));
     const bool has_bound_state = optimizer->settings.state_storage == RT_STATE_BOUND;
-    const uint64_t most_regions = has_bound_state ? (1 + RT_SLOT_LIMIT) * count : count;
+    const uint64_t most_regions = has_bound_state ? (1 + RT_ARRAY_FIELDS) * count : count;
     optimizer->held = calloc(most_regions, sizeof(rt_region));
     optimizer->regions = calloc(most_regions, sizeof(rt_region));
     optimizer->constants = calloc(count, sizeof(rt_constants));
@@ -61,6 +61,14 @@ static void destroy(rt_adam *optimizer) {
     free(optimizer);
 }
 
+/* FNV-1a. Checkpoints resume exactly only while this stays as it is. */
+static uint32_t hash(const char *name) {
+    uint32_t state = 0x811c9dc5;
+    while (*name)
+        state = (state ^ (uint8_t)*name++) * 0x01000193;
+    return state;
+}
+
 static rt_status take_parameters(rt_adam *optimizer, const rt_parameter_list *list) {
     const rt_parameter *first = &list->items[0]->parameter;
     for (uint64_t i = 0; i < list->count; i++) {
@@ -73,7 +81,9 @@ static rt_status take_parameters(rt_adam *optimizer, const rt_parameter_list *li
             return RT_REFUSE("'%.200s' and '%.200s' are on different devices", first->name,
                              parameter->name);
         optimizer->tensors[optimizer->count++] =
-            (rt_tensor){.shared = rt_hold_parameter(list->items[i]), .group = parameter->group};
+            (rt_tensor){.shared = rt_hold_parameter(list->items[i]),
+                        .group = parameter->group,
+                        .name_hash = hash(parameter->name)};
         optimizer->names[i] = parameter->name;
         optimizer->by_name[i] = (rt_named_tensor){parameter->name, i};
     }
@@ -117,11 +127,11 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
     RT_TRY(take_parameters(optimizer, list));
     RT_TRY(rt_queue_open(&optimizer->queue, list->items[0]->parameter.device, options->stream));
     RT_TRY(bind_as_added(optimizer));
-    if (optimizer->settings.state_storage == RT_STATE_BOUND)
-        return rt_storage_await_binding(optimizer);
-    RT_TRY(check_finite(optimizer, "value", optimizer->values));
-    RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
-    return rt_storage_allocate(optimizer);
+    if (optimizer->settings.state_storage != RT_STATE_BOUND) {
+        RT_TRY(check_finite(optimizer, "value", optimizer->values));
+        RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
+    }
+    return rt_storage_create(optimizer, options->state_spill);
 }
 
 rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_options *options,
@@ -133,7 +143,7 @@ rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_opti
     if (parameters->count == 0)
         return RT_REFUSE("an optimizer needs at least one parameter");
     rt_adam_options known;
-    RT_TRY(rt_read_struct("rt_adam_options", options, RT_SIZE_THROUGH(rt_adam_options, centered),
+    RT_TRY(rt_read_struct("rt_adam_options", options, RT_SIZE_THROUGH(rt_adam_options, reserved),
                           &known, sizeof known));
     rt_adam *made = calloc(1, sizeof *made);
     if (!made)

@@ -14,12 +14,13 @@
 typedef struct rt_tensor {
     rt_shared_parameter *shared;
     uint64_t group;
+    uint32_t name_hash; /* makes its random rounding its own, wherever it is in the list */
     int64_t step_count;
     rt_bounds bounds;
     /* The plan for the step in hand. */
     rt_bounds next_bounds;
     uint32_t constants_row;
-    bool proved;
+    bool proved, is_remeasured;
 } rt_tensor;
 
 typedef struct rt_named_tensor {

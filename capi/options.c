@@ -47,7 +47,7 @@ static const struct {
 static rt_status initialise(rt_adam_options *options, uint64_t size, rt_adam_options defaults) {
     RT_REQUIRE(options);
     RT_TRY(
-        rt_check_struct_size("rt_adam_options", size, RT_SIZE_THROUGH(rt_adam_options, centered)));
+        rt_check_struct_size("rt_adam_options", size, RT_SIZE_THROUGH(rt_adam_options, reserved)));
     defaults.page_size = 4096;
     defaults.group_count = 1;
     options->struct_size = size;
@@ -152,7 +152,9 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
                               .on_nonfinite = options->on_nonfinite,
                               .validation = options->validation,
                               .state_storage = options->state_storage,
-                              .page_size = options->page_size};
+                              .state_precision = options->state_precision,
+                              .page_size = options->page_size,
+                              .seed = options->seed};
     if (!settings->rule)
         return RT_REFUSE("%" PRId32 " is not a rule", options->rule);
     if ((uint32_t)options->on_nonfinite > RT_ON_NONFINITE_SKIP)
@@ -163,6 +165,15 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
         return RT_REFUSE("%" PRId32 " is not a choice of state_storage", options->state_storage);
     if (options->page_size == 0)
         return RT_REFUSE("page_size is 0; it must be at least 1");
+    if ((uint32_t)options->state_precision > RT_PRECISION_INT8)
+        return RT_REFUSE("%" PRId32 " is not a choice of state_precision",
+                         options->state_precision);
+    if (options->state_precision == RT_PRECISION_INT8 && options->state_storage == RT_STATE_PAGED &&
+        options->page_size % RT_BLOCK_SIZE != 0)
+        return RT_REFUSE("page_size is %" PRIu64 "; for int8 state it must be a multiple of %d",
+                         options->page_size, RT_BLOCK_SIZE);
+    if (options->reserved != 0)
+        return RT_REFUSE("rt_adam_options sets fields that librift %s does not have", rt_version());
     return RT_OK;
 }
 

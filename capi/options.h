@@ -15,7 +15,8 @@ typedef struct rt_settings {
     rt_on_nonfinite on_nonfinite;
     rt_validation validation;
     rt_state_storage state_storage;
-    uint64_t page_size;
+    rt_state_precision state_precision;
+    uint64_t page_size, seed;
     double options[RT_OPTION_COUNT]; /* the optimizer's own */
     rt_group *groups;
     uint64_t group_count;

@@ -4,6 +4,13 @@
 #include "capi/optimizer.h"
 #include "capi/proof.h"
 
+/* Checkpoints resume exactly only while this stays as it is. */
+static uint64_t random_key(uint64_t seed, int64_t step_count) {
+    uint64_t x = seed * 0xd1342543de82ef95 + (uint64_t)step_count * 0x9e3779b97f4a7c15;
+    x = (x ^ x >> 32) * 0xbf58476d1ce4e5b9;
+    return x ^ x >> 32;
+}
+
 static const rt_group_plan *plan_group(rt_step *step, const rt_tensor *tensor) {
     rt_adam *optimizer = step->optimizer;
     const rt_settings *settings = &optimizer->settings;
@@ -13,6 +20,7 @@ static const rt_group_plan *plan_group(rt_step *step, const rt_tensor *tensor) {
         rt_constants *k = &optimizer->constants[step->constants_count];
         *k = rt_rule_constants(settings->rule, options, tensor->step_count + 1,
                                step->gradient_scale * step->stats.clip_scale);
+        k->random_key = random_key(settings->seed, tensor->step_count + 1);
         *plan =
             (rt_group_plan){tensor->step_count + 1, (uint32_t)step->constants_count++,
                             rt_needed_slots(settings->rule, options), rt_constants_suit_float(k)};
@@ -24,26 +32,60 @@ static bool prove_from(const rt_step *step, uint64_t i, rt_bounds bounds) {
     const rt_adam *optimizer = step->optimizer;
     rt_tensor *tensor = &optimizer->tensors[i];
     tensor->next_bounds = bounds;
+    const rt_premises known = {rt_slots_used(optimizer, i), optimizer->values[i].dtype,
+                               optimizer->settings.state_precision,
+                               step->gradient_extents[i].largest, step->value_extents[i].largest};
     return rt_prove_tensor(optimizer->settings.rule, &optimizer->constants[tensor->constants_row],
-                           rt_slots_used(optimizer, i), step->gradient_extents[i].largest,
-                           step->value_extents[i].largest, &tensor->next_bounds);
-}
-
-static void push_slot_measurements(const rt_step *step, uint64_t i) {
-    rt_adam *optimizer = step->optimizer;
-    RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
-        for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
-            rt_queue_push_measurement(
-                &optimizer->queue,
-                &(rt_array){piece->slots[slot], piece->size, optimizer->values[i].dtype},
-                RT_MEASURE_LARGEST, i * RT_SLOT_LIMIT + (uint64_t)slot);
+                           &known, &tensor->next_bounds);
 }
 
 static bool could_be_proved(const rt_step *step, uint64_t i) {
     const rt_tensor *tensor = &step->optimizer->tensors[i];
     return !tensor->proved &&
            rt_constants_suit_float(&step->optimizer->constants[tensor->constants_row]) &&
-           prove_from(step, i, (rt_bounds){{0}});
+           prove_from(step, i, (rt_bounds){0});
+}
+
+static rt_status measure_slots(const rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    FOR_EACH_STEPPED(i, step)
+        for (int slot = 0; optimizer->tensors[i].is_remeasured && slot < RT_SLOT_LIMIT; slot++)
+            RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
+                const rt_array run = rt_measurable_slot(optimizer, i, piece, slot);
+                rt_queue_push_measurement(&optimizer->queue, &run, RT_MEASURE_LARGEST,
+                                          i * RT_SLOT_LIMIT + (uint64_t)slot);
+            }
+    RT_TRY(rt_queue_measure(&optimizer->queue, 1, step->slot_extents,
+                            optimizer->count * RT_SLOT_LIMIT));
+    FOR_EACH_STEPPED(i, step)
+        for (int slot = 0; optimizer->tensors[i].is_remeasured && slot < RT_SLOT_LIMIT; slot++)
+            optimizer->tensors[i].bounds.of[slot] =
+                step->slot_extents[i * RT_SLOT_LIMIT + slot].largest;
+    return RT_OK;
+}
+
+static bool needs_ratio(const rt_adam *optimizer, uint64_t i) {
+    return optimizer->tensors[i].is_remeasured && optimizer->settings.rule->bounds_ratio &&
+           optimizer->values[i].dtype == RT_FLOAT16;
+}
+
+static rt_status measure_ratios(const rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    FOR_EACH_STEPPED(i, step)
+        RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
+            if (needs_ratio(optimizer, i)) {
+                rt_span span = rt_span_of_piece(optimizer, i, piece);
+                span.row = (uint32_t)i; /* the formula has no constants */
+                span.uses = RT_USES_SLOT_0 | RT_USES_SLOT_1;
+                rt_queue_push(&optimizer->queue, &span);
+            }
+    rt_misfit unused;
+    RT_TRY(rt_queue_rehearse(&optimizer->queue, RT_FORMULA_MOMENT_RATIO, optimizer->constants,
+                             optimizer->count, &unused, step->slot_extents));
+    FOR_EACH_STEPPED(i, step)
+        if (needs_ratio(optimizer, i))
+            optimizer->tensors[i].bounds.ratio = step->slot_extents[i].largest;
+    return RT_OK;
 }
 
 /* Where only the carried bounds stand in the way, the real maxima decide. The path that a tensor
@@ -51,18 +93,14 @@ static bool could_be_proved(const rt_step *step, uint64_t i) {
 static rt_status prove_from_measured_state(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     FOR_EACH_STEPPED(i, step)
-        if (could_be_proved(step, i))
-            push_slot_measurements(step, i);
-    RT_TRY(rt_queue_measure(&optimizer->queue, 1, step->slot_extents,
-                            optimizer->count * RT_SLOT_LIMIT));
+        optimizer->tensors[i].is_remeasured = could_be_proved(step, i);
+    RT_TRY(measure_slots(step));
+    RT_TRY(measure_ratios(step));
     step->all_proved = true;
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];
-        if (could_be_proved(step, i)) {
-            for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
-                tensor->bounds.of[slot] = step->slot_extents[i * RT_SLOT_LIMIT + slot].largest;
+        if (tensor->is_remeasured)
             tensor->proved = prove_from(step, i, tensor->bounds);
-        }
         step->all_proved &= tensor->proved;
     }
     return RT_OK;

@@ -25,12 +25,28 @@ bool rt_constants_suit_float(const rt_constants *k) {
            k->epsilon >= least_epsilon * k->root_correction * fmax(1, k->first_correction);
 }
 
-bool rt_prove_tensor(const rt_rule_row *rule, const rt_constants *k, unsigned uses, double gradient,
-                     double value, rt_bounds *bounds) {
-    const double effective =
-        fabs(k->gradient_scale) * gradient + (k->coupled_decay != 0 ? k->coupled_decay * value : 0);
-    const double direction = rule->bound(k, uses, effective, bounds);
-    /* An update below half the spacing of the largest floats, 2^103, overflows no value. */
-    return gradient <= FLT_MAX && rt_fits_float(effective) && rt_fits_float(direction) &&
-           k->learning_rate * direction < 0x1p102;
+static void allow_compact_rounding(rt_state_precision precision, rt_bounds *bounds) {
+    const double growth = precision == RT_PRECISION_INT8       ? 1.25
+                          : precision == RT_PRECISION_BFLOAT16 ? 1 + 0x1p-7
+                                                               : 1;
+    for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
+        bounds->of[slot] *= growth;
+    bounds->ratio *= growth * growth;
+}
+
+bool rt_prove_tensor(const rt_rule_row *rule, const rt_constants *k, const rt_premises *known,
+                     rt_bounds *bounds) {
+    const bool is_float16 = known->value_type == RT_FLOAT16;
+    /* A remainder adds up to half a step of a 16-bit value. */
+    const double value = known->value * (1 + 0x1p-8) + (is_float16 ? 0x1p-25 : FLT_MIN);
+    const double effective = fabs(k->gradient_scale) * known->gradient +
+                             (k->coupled_decay != 0 ? k->coupled_decay * value : 0);
+    if (!is_float16)
+        bounds->ratio = INFINITY;
+    const double direction = rule->bound(k, known->uses, effective, bounds);
+    allow_compact_rounding(known->precision, bounds);
+    /* An update below half the spacing of the largest floats, 2^103, overflows no wider value. */
+    const double room = is_float16 ? 65504 - value : 0x1p102;
+    return known->gradient <= FLT_MAX && rt_fits_float(effective) && rt_fits_float(direction) &&
+           k->learning_rate * direction < room;
 }

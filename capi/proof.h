@@ -13,6 +13,10 @@
  * afresh, so the slack cannot pile up. */
 static inline double rt_round_up(double bound) { return bound * (1 + 0x1p-20) + FLT_MIN; }
 
+/* For a bound on a quotient by a root: what underflow takes from the root, epsilon more than gives
+ * back. */
+static inline double rt_allow_underflow(double bound) { return 2 * bound; }
+
 static inline double rt_bound_first_moment(const rt_constants *k, double moment, double gradient) {
     return rt_round_up(k->first_keep * moment + fabs(k->first_gain) * gradient);
 }
@@ -32,9 +36,16 @@ double rt_root_headroom(const rt_constants *k);
 /* The part of the proof that is the same for all tensors with these constants. */
 bool rt_constants_suit_float(const rt_constants *k);
 
-/* The rest, given the largest magnitudes of a tensor's gradient and, for coupled decay, its value.
- * If it holds, `bounds` has advanced to the state after the step. */
-bool rt_prove_tensor(const rt_rule_row *rule, const rt_constants *k, unsigned uses, double gradient,
-                     double value, rt_bounds *bounds);
+/* What the rest needs to know of a tensor. */
+typedef struct rt_premises {
+    unsigned uses;
+    rt_dtype value_type;
+    rt_state_precision precision;
+    double gradient, value; /* the largest magnitudes; the value's for coupled decay or float16 */
+} rt_premises;
+
+/* If it holds, `bounds` has advanced to the state after the step. */
+bool rt_prove_tensor(const rt_rule_row *rule, const rt_constants *k, const rt_premises *known,
+                     rt_bounds *bounds);
 
 #endif

@@ -119,7 +119,7 @@ void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measur
                                         .size = array->size,
                                         .row = (uint32_t)row,
                                         .measurement = (uint8_t)measurement,
-                                        .value_type = (uint8_t)array->dtype});
+                                        .formats[RT_VALUE] = (rt_format)array->dtype});
 }
 
 static uint64_t tile_count(const rt_span *span) {
@@ -174,24 +174,28 @@ rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows
     return RT_OK;
 }
 
+static rt_misfit misfit_at(const rt_span *span, uint64_t found) {
+    const uint64_t offset = found / RT_OPERAND_COUNT * rt_dtype_size(span->formats[RT_VALUE]);
+    return (rt_misfit){(char *)span->operands[RT_VALUE] + offset, (int)(found % RT_OPERAND_COUNT)};
+}
+
 rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_constants *rows,
-                            uint64_t row_count, rt_misfit *misfit) {
+                            uint64_t row_count, rt_misfit *misfit, rt_extent *values) {
     rt_batch batch = {.task = RT_TASK_REHEARSE,
                       .formula = formula,
                       .constants = rows,
                       .constants_count = row_count};
     RT_TRY(run(queue, &batch));
     *misfit = (rt_misfit){0};
+    memset(values, 0, row_count * sizeof *values);
     const rt_finding *finding = batch.findings;
     for (const rt_span *span = batch.spans; span < batch.spans + batch.span_count; span++)
-        for (uint64_t left = tile_count(span); left > 0; left--, finding++)
-            if (finding->misfit != RT_NO_MISFIT) {
-                const uint64_t element = finding->misfit / RT_OPERAND_COUNT;
-                misfit->value =
-                    (char *)span->operands[RT_VALUE] + element * rt_dtype_size(span->value_type);
-                misfit->operand = (int)(finding->misfit % RT_OPERAND_COUNT);
-                return RT_OK;
-            }
+        for (uint64_t left = tile_count(span); left > 0; left--, finding++) {
+            double *largest = &values[span->row].largest;
+            *largest = fmax(*largest, finding->rehearsal.largest_value);
+            if (!misfit->value && finding->rehearsal.misfit != RT_NO_MISFIT)
+                *misfit = misfit_at(span, finding->rehearsal.misfit);
+        }
     return RT_OK;
 }
 

@@ -43,8 +43,11 @@ void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measur
  * before squaring them. */
 rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows,
                            uint64_t row_count);
+
+/* Also gives, for each row, the largest magnitude that would be written to a value. */
 rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_constants *rows,
-                            uint64_t row_count, rt_misfit *misfit);
+                            uint64_t row_count, rt_misfit *misfit, rt_extent *values);
+
 rt_status rt_queue_apply(rt_queue *queue, rt_formula formula, const rt_constants *rows,
                          uint64_t row_count);
 

@@ -72,8 +72,18 @@ rt_status rt_thread_count(int32_t *count);
 
 /* ---- Arrays and devices ---------------------------------------------------------------------- */
 
+/* Values and gradients are of the four float types. The integers are for state and labels. */
 typedef int32_t rt_dtype;
-enum { RT_FLOAT32 = 0, RT_FLOAT64 = 1, RT_INT64 = 2 /* counts and class indices */ };
+enum {
+    RT_FLOAT32 = 0,
+    RT_FLOAT64 = 1,
+    RT_INT64 = 2,
+    RT_BFLOAT16 = 3,
+    RT_FLOAT16 = 4,
+    RT_INT8 = 5,
+    RT_UINT8 = 6,
+    RT_INT16 = 7
+};
 
 /* `size` consecutive elements at their natural alignment. Shape is the caller's business: a value,
  * its gradient and its state only have to list their elements in the same order. A gradient whose
@@ -108,7 +118,7 @@ typedef struct rt_parameter {
     uint64_t struct_size;
     const char *name;  /* not empty, unique; copied */
     rt_array value;    /* borrowed, and updated in place */
-    rt_array gradient; /* borrowed, and zeroed by each step; either float type; may be absent */
+    rt_array gradient; /* borrowed, and zeroed by each step; any float type; may be absent */
     rt_device device;
     uint64_t group; /* below the options' group_count */
     /* If not NULL, called with `owner`, once, when the last list or optimizer that holds this
@@ -155,6 +165,18 @@ enum {
     RT_STATE_BOUND = 2       /* the caller's own arrays: see rt_adam_bind_state */
 };
 
+/* How the slots are stored. Arithmetic is the same for all. The compact ones round at random, from
+ * bits that depend only on the seed, the parameter's name, its step count and the element. */
+typedef int32_t rt_state_precision;
+enum {
+    RT_PRECISION_FLOAT32 = 0, /* float64 for a float64 parameter */
+    RT_PRECISION_BFLOAT16 = 1,
+    RT_PRECISION_INT8 = 2 /* a byte per element, and a 16-bit scale per block */
+};
+
+/* Elements per block of int8 state. Its page_size must be a multiple of this. */
+enum { RT_BLOCK_SIZE = 64 };
+
 /* Gives one group its own value of a rule's option, named as its field in rt_adam_options. A
  * group's rate is the optimizer's times its "learning_rate_scale", which starts at 1. */
 typedef struct rt_override {
@@ -189,6 +211,13 @@ typedef struct rt_adam_options {
     int32_t amsgrad;      /* Adam, AdamW */
     int32_t nesterov;     /* SGD; needs momentum and no dampening */
     int32_t centered;     /* RMSProp */
+
+    /* Where the state lives: NULL for beside the parameters, or as for rt_spill_allocate. Spilled
+     * state is one allocation, paged or not. A forked child cannot change it. */
+    const char *state_spill;
+    uint64_t seed;
+    rt_state_precision state_precision;
+    int32_t reserved; /* 0 */
 } rt_adam_options;
 
 /* Each of these selects a rule and fills in its defaults. Pass `sizeof *options`.
@@ -285,10 +314,14 @@ rt_status rt_adam_state_page_count(rt_adam *optimizer, uint64_t *count);
 rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
 
 /* State is exchanged as named host arrays, the same for every backend and storage kind:
- *   "step"           one RT_INT64
- *   "<slot>.<name>"  as many elements as the parameter <name>, of its type
- *   "step.<name>"    one RT_INT64, only for a parameter that has missed steps
- * The slots, of which only those that the options need exist, are
+ *   "step"                 one RT_INT64
+ *   "step.<name>"          one RT_INT64, only for a parameter that has missed steps
+ *   "<slot>.<name>"        as many elements as the parameter <name>
+ *   "<slot>_scale.<name>"  with RT_PRECISION_INT8: one RT_INT16 per block, the last maybe partial
+ *   "remainder.<name>"     for a 16-bit value, what its rounding left out: an RT_INT16 per element,
+ *                          or with RT_PRECISION_INT8 an RT_INT8
+ * A slot is RT_FLOAT32 (RT_FLOAT64 for such a parameter), RT_BFLOAT16, or RT_INT8 (RT_UINT8 for a
+ * second moment), as the precision says. Only the slots that the options need exist, out of
  *   Adam, AdamW      exp_avg, exp_avg_sq, max_exp_avg_sq
  *   SGD              momentum_buffer
  *   RMSProp          square_avg, momentum_buffer, grad_avg */
@@ -306,11 +339,22 @@ rt_status rt_adam_state_entry(rt_adam *optimizer, uint64_t index, rt_state_entry
 /* Copies one entry into host memory of its size and type. */
 rt_status rt_adam_read_state(rt_adam *optimizer, const char *key, const rt_array *destination);
 
-/* Replaces the whole state from host arrays of either float type, in any order. Refuses missing,
- * repeated or unknown keys, wrong sizes, numbers that are not finite in the parameter's type, and
+/* Replaces the whole state from host arrays, in any order and of any precision, which is converted.
+ * A missing remainder is zeros, and one for a wider parameter is dropped. Refuses other missing,
+ * repeated or unknown keys, wrong sizes, numbers that are not finite in the slot's type, and
  * negative counts or second moments. */
 rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
                              uint64_t count);
+
+/* Gives the RT_FLOAT32 numbers of an int8 slot, all on the host. Loading them restores it exactly.
+ */
+rt_status rt_decode_state(const rt_array *slot, const rt_array *scales, const rt_array *numbers);
+
+/* Zeroed host memory that `device` can step in. For the CPU, `place` is a directory, where a file
+ * is reserved in full and mapped; it has no name, so it is gone when the process is. For CUDA,
+ * `place` is "host", for pinned memory. Such memory may be bound if state_spill is set. */
+rt_status rt_spill_allocate(rt_device device, const char *place, uint64_t bytes, void **memory);
+rt_status rt_spill_release(rt_device device, void *memory, uint64_t bytes);
 
 /* Lends arrays on the parameters' device to an optimizer with RT_STATE_BOUND, which has no state of
  * its own. Keys that are not given stay as they were. A slot may be bound late, or taken back with

@@ -27,7 +27,14 @@ static double bound_adam(const rt_constants *k, unsigned uses, double gradient, 
     const double mean = *exp_avg * k->first_correction;
     const bool fits = rt_fits_float(mean) && rt_square_fits_float(k, *exp_avg_sq) &&
                       (!(uses & RT_USES_SLOT_2) || rt_square_fits_float(k, *maximum));
-    return fits ? mean / k->epsilon : INFINITY;
+    if (!fits || bounds->ratio == INFINITY)
+        return fits ? mean / k->epsilon : INFINITY;
+    /* By Cauchy-Schwarz, from the two recurrences. */
+    const double kept = k->first_keep * bounds->ratio;
+    bounds->ratio = rt_round_up(sqrt((kept != 0 ? kept * kept / k->second_keep : 0) +
+                                     k->first_gain * k->first_gain / k->second_gain));
+    return fmin(mean / k->epsilon,
+                rt_allow_underflow(bounds->ratio) * k->first_correction / k->root_correction);
 }
 
 static const char *find_sgd_conflict(const double *options) {
@@ -67,18 +74,22 @@ static double bound_rmsprop(const rt_constants *k, unsigned uses, double gradien
         fits = fits && rt_square_fits_float(k, *grad_avg * *grad_avg);
     }
     double direction = gradient / k->epsilon;
+    /* The denominator holds this gradient's own share, unless centering has taken that away. */
+    if (!(uses & RT_USES_SLOT_2))
+        direction = fmin(direction, rt_allow_underflow(1 / sqrt(k->second_gain)));
     if (uses & RT_USES_SLOT_1)
         direction = *buffer = rt_round_up(k->momentum * *buffer + direction);
     return fits ? direction : INFINITY;
 }
 
+#define SLOT(name, needed_by, is_square) {#name, #name "_scale", needed_by, is_square}
+
 #define ADAM_ROW                                                                                   \
     .formula = RT_FORMULA_ADAM,                                                                    \
     .options = 1 << RT_BETA1 | 1 << RT_BETA2 | 1 << RT_EPSILON | 1 << RT_AMSGRAD,                  \
-    .slots = {{"exp_avg", RT_ALWAYS, false},                                                       \
-              {"exp_avg_sq", RT_ALWAYS, true},                                                     \
-              {"max_exp_avg_sq", RT_AMSGRAD, true}},                                               \
-    .prepare = prepare_adam, .bound = bound_adam
+    .slots = {SLOT(exp_avg, RT_ALWAYS, false), SLOT(exp_avg_sq, RT_ALWAYS, true),                  \
+              SLOT(max_exp_avg_sq, RT_AMSGRAD, true)},                                             \
+    .bounds_ratio = true, .prepare = prepare_adam, .bound = bound_adam
 
 static const rt_rule_row rules[] = {
     [RT_RULE_ADAM] = {.name = "Adam", ADAM_ROW},
@@ -86,7 +97,7 @@ static const rt_rule_row rules[] = {
     [RT_RULE_SGD] = {.name = "SGD",
                      .formula = RT_FORMULA_SGD,
                      .options = 1 << RT_MOMENTUM | 1 << RT_DAMPENING | 1 << RT_NESTEROV,
-                     .slots = {{"momentum_buffer", RT_MOMENTUM, false}},
+                     .slots = {SLOT(momentum_buffer, RT_MOMENTUM, false)},
                      .find_conflict = find_sgd_conflict,
                      .prepare = prepare_sgd,
                      .bound = bound_sgd},
@@ -94,9 +105,9 @@ static const rt_rule_row rules[] = {
                          .formula = RT_FORMULA_RMSPROP,
                          .options =
                              1 << RT_ALPHA | 1 << RT_EPSILON | 1 << RT_MOMENTUM | 1 << RT_CENTERED,
-                         .slots = {{"square_avg", RT_ALWAYS, true},
-                                   {"momentum_buffer", RT_MOMENTUM, false},
-                                   {"grad_avg", RT_CENTERED, false}},
+                         .slots = {SLOT(square_avg, RT_ALWAYS, true),
+                                   SLOT(momentum_buffer, RT_MOMENTUM, false),
+                                   SLOT(grad_avg, RT_CENTERED, false)},
                          .prepare = prepare_rmsprop,
                          .bound = bound_rmsprop},
 };

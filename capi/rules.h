@@ -27,7 +27,7 @@ typedef enum rt_option {
 } rt_option;
 
 typedef struct rt_slot_row {
-    const char *name;
+    const char *name, *scale_name;
     rt_option needed_by; /* the option that needs the slot unless it is 0, or RT_ALWAYS */
     bool is_square;
 } rt_slot_row;
@@ -35,15 +35,17 @@ typedef struct rt_slot_row {
 /* Upper bounds on the magnitudes in each slot of a tensor; infinite if unknown. */
 typedef struct rt_bounds {
     double of[RT_SLOT_LIMIT];
+    double ratio; /* of a first moment to the root of its second; kept only for float16 values */
 } rt_bounds;
 
-#define RT_UNKNOWN_BOUNDS ((rt_bounds){{INFINITY, INFINITY, INFINITY}})
+#define RT_UNKNOWN_BOUNDS ((rt_bounds){{INFINITY, INFINITY, INFINITY}, INFINITY})
 
 typedef struct rt_rule_row {
     const char *name;
     rt_formula formula;
     bool decouples_decay;
-    uint32_t options; /* a bit per rt_option, beyond those of every rule */
+    bool bounds_ratio; /* of slot 0 to the root of slot 1 */
+    uint32_t options;  /* a bit per rt_option, beyond those of every rule */
     rt_slot_row slots[RT_SLOT_LIMIT];
     /* Says what is wrong with a combination of options. May be NULL. */
     const char *(*find_conflict)(const double *options);

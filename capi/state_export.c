@@ -24,7 +24,7 @@ void rt_forget_listing(rt_adam *optimizer) {
 static bool is_listed(const rt_adam *optimizer, rt_state_key key) {
     if (key.field == RT_STEP_FIELD)
         return optimizer->tensors[key.tensor].step_count != optimizer->step_count;
-    return rt_has_slot(optimizer, key.tensor, key.field);
+    return rt_has_field(optimizer, key.tensor, key.field);
 }
 
 static rt_status make_listing(rt_adam *optimizer) {
@@ -70,7 +70,7 @@ static void *host_run(rt_adam *optimizer, rt_state_key key) {
         return rt_count_of(optimizer, key.tensor);
     const uint64_t *first = &optimizer->storage.first_piece[key.tensor];
     const bool whole = optimizer->queue.device.backend == RT_BACKEND_CPU && first[1] == *first + 1;
-    return whole ? optimizer->storage.pieces[*first].slots[key.field] : NULL;
+    return whole ? optimizer->storage.pieces[*first].fields[key.field] : NULL;
 }
 
 static rt_status describe_entry(rt_adam *optimizer, uint64_t index, rt_state_entry *entry) {
@@ -95,7 +95,9 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
     RT_REQUIRE(destination);
     RT_REQUIRE(destination->data || destination->size == 0);
     rt_state_key key;
-    RT_TRY(rt_parse_state_key(optimizer, text, false, &key));
+    RT_TRY(rt_parse_state_key(optimizer, text, &key));
+    if (key.field != RT_STEP_FIELD && !rt_has_field(optimizer, key.tensor, key.field))
+        return rt_refuse_state_key(text);
     const rt_array shape = rt_state_shape(optimizer, key);
     if (destination->size != shape.size || destination->dtype != shape.dtype)
         return RT_REFUSE("the destination for '%.200s' has the wrong size or type", text);
@@ -106,9 +108,11 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
         memcpy(destination->data, host_run(optimizer, key), sizeof(int64_t));
         return RT_OK;
     }
-    RT_FOR_EACH_PIECE(piece, &optimizer->storage, key.tensor)
-        RT_TRY(rt_queue_copy(&optimizer->queue, rt_slice(destination, piece->begin, 0).data,
-                             piece->slots[key.field], piece->size * rt_dtype_size(shape.dtype)));
+    RT_FOR_EACH_PIECE(piece, &optimizer->storage, key.tensor) {
+        const rt_array run = rt_field_of(optimizer, key.tensor, piece, key.field);
+        void *to = rt_slice(destination, rt_field_size(key.field, piece->begin), run.size).data;
+        RT_TRY(rt_queue_copy(&optimizer->queue, to, run.data, run.size * rt_dtype_size(run.dtype)));
+    }
     return RT_OK;
 }
 

@@ -2,23 +2,11 @@
 
 #include <string.h>
 
-static bool may_have_slot(const rt_adam *optimizer, uint64_t tensor, int slot) {
-    const rt_group *group = &optimizer->settings.groups[optimizer->tensors[tensor].group];
-    return group->slots & RT_USES_SLOT_0 << slot;
+rt_status rt_refuse_state_key(const char *text) {
+    return RT_REFUSE("this optimizer has no state '%.200s'", text);
 }
 
-bool rt_has_slot(const rt_adam *optimizer, uint64_t tensor, int slot) {
-    if (optimizer->settings.state_storage == RT_STATE_BOUND)
-        return optimizer->storage.pieces[tensor].slots[slot] != NULL;
-    return may_have_slot(optimizer, tensor, slot);
-}
-
-const char *rt_field_name(const rt_adam *optimizer, int field) {
-    return field == RT_STEP_FIELD ? "step" : optimizer->settings.rule->slots[field].name;
-}
-
-rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, bool binding,
-                             rt_state_key *key) {
+rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key) {
     RT_REQUIRE(text);
     const size_t length = strcspn(text, ".");
     *key = (rt_state_key){optimizer->count, RT_STEP_FIELD};
@@ -28,14 +16,11 @@ rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, bool bi
         key->tensor = rt_find_tensor(optimizer, text + length + 1);
     for (key->field = 0; key->tensor < optimizer->count && key->field < RT_FIELD_COUNT;
          key->field++) {
-        if (key->field != RT_STEP_FIELD &&
-            !(binding ? may_have_slot : rt_has_slot)(optimizer, key->tensor, key->field))
-            continue;
         const char *name = rt_field_name(optimizer, key->field);
-        if (strlen(name) == length && memcmp(name, text, length) == 0)
+        if (name && strlen(name) == length && memcmp(name, text, length) == 0)
             return RT_OK;
     }
-    return RT_REFUSE("this optimizer has no state '%.200s'", text);
+    return rt_refuse_state_key(text);
 }
 
 rt_status rt_read_count(const char *text, const rt_array *array, int64_t *count) {
@@ -48,8 +33,30 @@ rt_status rt_read_count(const char *text, const rt_array *array, int64_t *count)
 }
 
 rt_array rt_state_shape(const rt_adam *optimizer, rt_state_key key) {
-    if (key.field == RT_STEP_FIELD)
-        return (rt_array){NULL, 1, RT_INT64};
-    return (rt_array){NULL, optimizer->values[key.tensor].size,
-                      optimizer->values[key.tensor].dtype};
+    const uint64_t elements = key.field == RT_STEP_FIELD ? 1 : optimizer->values[key.tensor].size;
+    return (rt_array){NULL, rt_field_size(key.field, elements),
+                      rt_field_type(optimizer, key.tensor, key.field)};
+}
+
+rt_status rt_check_slot_numbers(rt_adam *optimizer, rt_queue *queue, const rt_array *slots) {
+    const uint64_t count = optimizer->count * RT_SLOT_LIMIT;
+    for (uint64_t row = 0; row < count; row++) {
+        const bool is_square = rt_is_square(optimizer, (int)(row % RT_SLOT_LIMIT));
+        rt_queue_push_measurement(queue, &slots[row],
+                                  is_square ? RT_MEASURE_NONNEGATIVE : RT_MEASURE_LARGEST, row);
+    }
+    RT_TRY(rt_queue_measure(queue, 1, optimizer->extents, count));
+    for (uint64_t row = 0; row < count; row++) {
+        const rt_state_key key = {row / RT_SLOT_LIMIT, (int)(row % RT_SLOT_LIMIT)};
+        const bool is_wide = rt_field_type(optimizer, key.tensor, key.field) == RT_FLOAT64;
+        const rt_dtype range = is_wide ? RT_FLOAT64 : RT_FLOAT32;
+        if (optimizer->extents[row].largest < rt_overflow_threshold(range))
+            continue;
+        const rt_label label = rt_state_label(optimizer, key);
+        if (rt_is_block_type(slots[row].dtype))
+            return RT_REFUSE("%s has a scale beyond float32's range", rt_describe(label).text);
+        return rt_fail_at_bad_element(queue, &slots[row], range, rt_is_square(optimizer, key.field),
+                                      label, RT_ERROR_INVALID_ARGUMENT);
+    }
+    return RT_OK;
 }

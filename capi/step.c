@@ -13,6 +13,7 @@ static rt_status check_ready(const rt_step *step) {
     if (optimizer->queue.write_lost)
         return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so values and "
                                         "state may be torn; load a saved state to step again");
+    RT_TRY(rt_storage_check_owner(&optimizer->storage));
     if (!(step->gradient_scale > 0 && isfinite(step->gradient_scale)))
         return RT_REFUSE("gradient_scale is %.15g; it must be finite and above 0",
                          step->gradient_scale);
@@ -45,7 +46,7 @@ rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t 
     return check_ready(&optimizer->step);
 }
 
-static bool surveys_value(const rt_adam *optimizer, uint64_t tensor) {
+static bool checks_value(const rt_adam *optimizer, uint64_t tensor) {
     const rt_settings *settings = &optimizer->settings;
     const double *options = settings->groups[optimizer->tensors[tensor].group].options;
     return settings->validation == RT_VALIDATION_FULL ||
@@ -57,13 +58,14 @@ rt_status rt_step_survey(rt_step *step, bool is_shared) {
     rt_queue *queue = &optimizer->queue;
     const uint64_t count = optimizer->count;
     FOR_EACH_STEPPED(i, step)
-        if (surveys_value(optimizer, i))
+        /* float16's range is so small that the proof has to know how much of it is left. */
+        if (checks_value(optimizer, i) || optimizer->values[i].dtype == RT_FLOAT16)
             rt_queue_push_measurement(queue, &optimizer->values[i], RT_MEASURE_LARGEST, count + i);
     int shift = 0;
     RT_TRY(
         rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count, &shift));
     FOR_EACH_STEPPED(i, step) {
-        if (!isfinite(step->value_extents[i].largest))
+        if (!isfinite(step->value_extents[i].largest) && checks_value(optimizer, i))
             return rt_fail_at_bad_element(queue, &optimizer->values[i], optimizer->values[i].dtype,
                                           false, rt_label_of(optimizer, "value", i),
                                           RT_ERROR_NONFINITE);
@@ -85,20 +87,18 @@ rt_status rt_step_clip(rt_step *step) {
 static void push_update(const rt_step *step, uint64_t i) {
     rt_adam *optimizer = step->optimizer;
     const rt_tensor *tensor = &optimizer->tensors[i];
-    const rt_array *value = &optimizer->values[i], *gradient = &step->gradients[i];
+    const rt_array *gradient = &step->gradients[i];
     const unsigned uses = RT_READS_VALUE | RT_READS_GRADIENT | rt_slots_used(optimizer, i) |
                           (step->clears_gradients ? RT_CLEARS_GRADIENT : 0);
-    RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
-        rt_queue_push(&optimizer->queue,
-                      &(rt_span){.operands = {rt_slice(value, piece->begin, piece->size).data,
-                                              rt_slice(gradient, piece->begin, piece->size).data,
-                                              piece->slots[0], piece->slots[1], piece->slots[2]},
-                                 .size = piece->size,
-                                 .row = tensor->constants_row,
-                                 .uses = (uint8_t)uses,
-                                 .value_type = (uint8_t)value->dtype,
-                                 .gradient_type = (uint8_t)gradient->dtype,
-                                 .exact = !tensor->proved});
+    RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
+        rt_span span = rt_span_of_piece(optimizer, i, piece);
+        span.operands[RT_GRADIENT] = rt_slice(gradient, piece->begin, piece->size).data;
+        span.formats[RT_GRADIENT] = (rt_format)gradient->dtype;
+        span.row = tensor->constants_row;
+        span.uses = (uint8_t)uses;
+        span.exact = !tensor->proved;
+        rt_queue_push(&optimizer->queue, &span);
+    }
 }
 
 rt_status rt_step_rehearse(rt_step *step) {
@@ -109,7 +109,8 @@ rt_status rt_step_rehearse(rt_step *step) {
         if (!optimizer->tensors[i].proved)
             push_update(step, i);
     return rt_queue_rehearse(&optimizer->queue, optimizer->settings.rule->formula,
-                             optimizer->constants, step->constants_count, &step->misfit);
+                             optimizer->constants, step->constants_count, &step->misfit,
+                             step->slot_extents);
 }
 
 static rt_status fail_at_misfit(const rt_step *step) {
@@ -127,10 +128,14 @@ static rt_status fail_at_misfit(const rt_step *step) {
     const char *role = misfit.operand == RT_VALUE
                            ? "value"
                            : optimizer->settings.rule->slots[misfit.operand - RT_SLOT].name;
+    const char *type = optimizer->values[i].dtype == RT_FLOAT64 ? "float64" : "float32";
+    if (misfit.operand != RT_VALUE && optimizer->settings.state_precision != RT_PRECISION_FLOAT32)
+        type = "float32's range";
+    else if (misfit.operand == RT_VALUE && rt_dtype_size(optimizer->values[i].dtype) == 2)
+        type = optimizer->values[i].dtype == RT_FLOAT16 ? "float16" : "bfloat16";
     return RT_FAIL(RT_ERROR_OVERFLOW,
                    "element %" PRIu64 " of %s would overflow %s; its gradient is %.7g", element,
-                   rt_describe(rt_label_of(optimizer, role, i)).text,
-                   optimizer->values[i].dtype == RT_FLOAT32 ? "float32" : "float64", gradient);
+                   rt_describe(rt_label_of(optimizer, role, i)).text, type, gradient);
 }
 
 rt_status rt_step_write(rt_step *step) {

@@ -17,6 +17,12 @@ typedef struct rt_outcome {
     const char *reason; /* static text, if the status is not RT_OK */
 } rt_outcome;
 
+typedef enum rt_residence {
+    RT_ON_DEVICE,
+    RT_PINNED_ON_HOST, /* where the device can reach it, slowly */
+    RT_OUT_OF_REACH
+} rt_residence;
+
 /* `context` is the backend's own: a device, a stream and scratch memory, for one thread at a time.
  * Everything that is asked of one context happens in order. */
 typedef struct rt_backend_table {
@@ -32,9 +38,9 @@ typedef struct rt_backend_table {
     rt_outcome (*finish)(void *context);
 
     /* Zeroed, and aligned at least as malloc's. */
-    rt_outcome (*allocate)(void *context, uint64_t bytes, void **memory);
-    void (*release)(void *context, void *memory);
-    bool (*can_reach)(void *context, const void *memory);
+    rt_outcome (*allocate)(void *context, rt_residence where, uint64_t bytes, void **memory);
+    void (*release)(void *context, rt_residence where, void *memory);
+    rt_residence (*residence_of)(void *context, const void *memory);
     /* Between host and backend memory, either way; complete on return. */
     rt_outcome (*copy)(void *context, void *to, const void *from, uint64_t bytes);
 

@@ -3,6 +3,7 @@
 #ifndef RT_BATCH_H
 #define RT_BATCH_H
 
+#include <math.h>
 #include <stdint.h>
 
 #include "capi/rift.h"
@@ -30,17 +31,28 @@ typedef enum rt_measurement {
     RT_MEASURE_NONNEGATIVE /* a negative element counts as NaN */
 } rt_measurement;
 
+/* How an operand is stored: an rt_dtype, where the 8-bit ones are blocks with scales, or else: */
+typedef uint8_t rt_format;
+enum {
+    RT_FORMAT_STOCHASTIC_BFLOAT16 = RT_INT16 + 1,
+    RT_FORMAT_BFLOAT16_AND_INT16, /* with a remainder of that type */
+    RT_FORMAT_BFLOAT16_AND_INT8,
+    RT_FORMAT_FLOAT16_AND_INT16,
+    RT_FORMAT_FLOAT16_AND_INT8
+};
+
 typedef struct rt_span {
-    void *operands[RT_OPERAND_COUNT];
-    uint64_t size; /* never 0 */
+    void *operands[RT_OPERAND_COUNT]; /* to measure blocks, give their scales here */
+    void *extras[RT_OPERAND_COUNT];   /* remainders or scales */
+    uint64_t size;                    /* never 0 */
     uint64_t tile_size;
-    uint64_t first_tile; /* tiles are numbered through the whole batch */
-    uint32_t row;        /* a formula's constants, or the total that a measurement adds to */
+    uint64_t first_tile;    /* tiles are numbered through the whole batch */
+    uint32_t row;           /* its constants, and the total that its findings add to */
+    uint32_t random_offset; /* tells the first element from all others */
+    rt_format formats[RT_OPERAND_COUNT];
     uint8_t uses;
     uint8_t measurement;
-    uint8_t value_type; /* also the slots' */
-    uint8_t gradient_type;
-    uint8_t exact; /* compute in double and keep subnormals, whatever the types */
+    uint8_t exact; /* compute in double and keep subnormals, whatever the formats */
 } rt_span;
 
 typedef enum rt_task {
@@ -56,7 +68,8 @@ typedef enum rt_formula {
     RT_FORMULA_RMSPROP,
     RT_FORMULA_BLEND,
     RT_FORMULA_CLAMP,
-    RT_FORMULA_COPY_SQUARES
+    RT_FORMULA_COPY_SQUARES,
+    RT_FORMULA_MOMENT_RATIO
 } rt_formula;
 
 typedef struct rt_extent {
@@ -69,7 +82,10 @@ typedef struct rt_extent {
 /* What one tile found. The host combines them in order, so no result depends on scheduling. */
 typedef union rt_finding {
     rt_extent extent;
-    uint64_t misfit; /* the least of: element within the span * RT_OPERAND_COUNT + operand */
+    struct {
+        double largest_value;
+        uint64_t misfit; /* the least of: element within the span * RT_OPERAND_COUNT + operand */
+    } rehearsal;
 } rt_finding;
 
 typedef struct rt_batch {
@@ -84,6 +100,36 @@ typedef struct rt_batch {
     rt_finding *findings; /* one per tile, in the backend's memory; not for RT_TASK_APPLY */
 } rt_batch;
 
-static inline uint64_t rt_dtype_size(rt_dtype dtype) { return dtype == RT_FLOAT32 ? 4 : 8; }
+#ifdef __CUDACC__
+#define RT_EVERYWHERE static inline __host__ __device__
+#else
+#define RT_EVERYWHERE static inline
+#endif
+
+/* Of one element. Every rt_dtype is a format. */
+RT_EVERYWHERE uint64_t rt_dtype_size(int32_t format) {
+    switch (format) {
+    case RT_FLOAT32: return 4;
+    case RT_FLOAT64:
+    case RT_INT64: return 8;
+    case RT_INT8:
+    case RT_UINT8: return 1;
+    default: return 2;
+    }
+}
+
+/* The least magnitude that does not fit. Compact state saturates just short of float32's. */
+RT_EVERYWHERE double rt_overflow_threshold(int32_t format) {
+    switch (format) {
+    case RT_FLOAT64: return INFINITY;
+    case RT_FLOAT16:
+    case RT_FORMAT_FLOAT16_AND_INT16:
+    case RT_FORMAT_FLOAT16_AND_INT8: return 65520;
+    case RT_BFLOAT16:
+    case RT_FORMAT_BFLOAT16_AND_INT16:
+    case RT_FORMAT_BFLOAT16_AND_INT8: return 0x1.ffp127;
+    default: return 0x1.ffffffp127;
+    }
+}
 
 #endif

@@ -3,6 +3,8 @@
 #ifndef RT_CONSTANTS_H
 #define RT_CONSTANTS_H
 
+#include <stdint.h>
+
 #define RT_FOR_EACH_CONSTANT(X)                                                                    \
     X(gradient_scale)  /* the caller's scale times the clip; negative to maximize */               \
     X(coupled_decay)   /* the share of the value that joins the gradient */                        \
@@ -25,6 +27,7 @@ typedef struct rt_constants {
     /* float32 kernels hold second moments times the square of this power of two, so that squares
      * which matter beside a tiny epsilon do not underflow. */
     double root_headroom;
+    uint64_t random_key; /* for stochastic rounding: of the seed and the step count */
 } rt_constants;
 
 #endif

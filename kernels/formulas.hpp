@@ -8,6 +8,7 @@ namespace {
 template <unsigned Always, unsigned Optional> struct Helper {
     static constexpr unsigned always = Always, optional = Optional;
     static constexpr bool may_flush_subnormals = false;
+    static constexpr bool is_rehearsed = false, is_applied_on_devices = true;
 };
 
 // keep * value + gain * gradient. Leaving terms out zeroes, scales or copies.
@@ -30,8 +31,19 @@ struct Clamp : Helper<RT_READS_VALUE, 0> {
 
 // Copies second moments as a step would have stored them.
 struct CopySquares : Helper<RT_READS_GRADIENT, 0> {
+    static constexpr bool is_applied_on_devices = false;
+
     template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned, T *x) {
         x[RT_VALUE] = at_least(x[RT_GRADIENT], x[RT_GRADIENT] > 0 ? k.smallest_normal : T(0));
+    }
+};
+
+// How far Adam's first moment exceeds the root of its second.
+struct MomentRatio : Helper<RT_USES_SLOT_0 | RT_USES_SLOT_1, 0> {
+    static constexpr bool is_rehearsed = true, is_applied_on_devices = false;
+
+    template <class T> static RT_INLINE void apply(const Constants<T> &, unsigned, T *x) {
+        x[RT_VALUE] = x[RT_SLOT] != 0 ? x[RT_SLOT] / square_root(x[RT_SLOT + 1]) : T(0);
     }
 };
 
@@ -43,6 +55,7 @@ template <class Visitor> inline void with_formula(rt_formula formula, Visitor vi
     case RT_FORMULA_BLEND: return visit(Blend{});
     case RT_FORMULA_CLAMP: return visit(Clamp{});
     case RT_FORMULA_COPY_SQUARES: return visit(CopySquares{});
+    case RT_FORMULA_MOMENT_RATIO: return visit(MomentRatio{});
     }
 }
 

@@ -39,22 +39,49 @@ template <class T> RT_INLINE double add_square(double sum, T x, double scale) {
     return multiply_add(scaled, scaled, sum);
 }
 
-// Runs Loop<element type, measurement>::run for a span.
-template <template <class, rt_measurement> class Loop, class T>
+// Measuring a block's scale bounds its elements.
+template <class Format> struct ScaleOf {
+    int16_t scale;
+    RT_INLINE operator float() const { return Format::bound(scale); }
+};
+
+// What an element is measured as.
+template <class Element> struct WideOf {
+    using Type = float;
+};
+template <> struct WideOf<double> {
+    using Type = double;
+};
+template <class Element> using Wide = typename WideOf<Element>::Type;
+
+template <template <class, rt_measurement> class Loop, class Element>
 RT_INLINE rt_extent measure_as(const Tile &tile, double scale) {
-    const T *data = tile.operand<T>(RT_VALUE);
+    const Element *data = tile.elements<Plain<Element>>(RT_VALUE);
     switch (tile.span.measurement) {
-    case RT_MEASURE_SQUARES: return Loop<T, RT_MEASURE_SQUARES>::run(data, tile.size, scale);
-    case RT_MEASURE_LARGEST: return Loop<T, RT_MEASURE_LARGEST>::run(data, tile.size, scale);
-    default: return Loop<T, RT_MEASURE_NONNEGATIVE>::run(data, tile.size, scale);
+    case RT_MEASURE_SQUARES: return Loop<Element, RT_MEASURE_SQUARES>::run(data, tile.size, scale);
+    case RT_MEASURE_LARGEST: return Loop<Element, RT_MEASURE_LARGEST>::run(data, tile.size, scale);
+    default: return Loop<Element, RT_MEASURE_NONNEGATIVE>::run(data, tile.size, scale);
     }
 }
 
+template <template <class, rt_measurement> class Loop, class Byte>
+RT_INLINE rt_extent measure_scales(const Tile &tile) {
+    using Scale = ScaleOf<Blocks<Byte>>;
+    return Loop<Scale, RT_MEASURE_LARGEST>::run(tile.elements<Plain<Scale>>(RT_VALUE), tile.size,
+                                                1);
+}
+
+// Runs a backend's Loop<element type, measurement> on a tile.
 template <template <class, rt_measurement> class Loop>
 RT_INLINE rt_extent measure_tile(const rt_batch &batch, const Tile &tile) {
-    if (tile.span.value_type == RT_FLOAT32)
-        return measure_as<Loop, float>(tile, 1);
-    return measure_as<Loop, double>(tile, batch.constants->gradient_scale);
+    switch (tile.span.formats[RT_VALUE]) {
+    case RT_FLOAT32: return measure_as<Loop, float>(tile, 1);
+    case RT_FLOAT64: return measure_as<Loop, double>(tile, batch.constants->gradient_scale);
+    case RT_FLOAT16: return measure_as<Loop, Float16>(tile, 1);
+    case RT_INT8: return measure_scales<Loop, int8_t>(tile);
+    case RT_UINT8: return measure_scales<Loop, uint8_t>(tile);
+    default: return measure_as<Loop, BFloat16>(tile, 1);
+    }
 }
 
 } // namespace

@@ -44,6 +44,7 @@ template <unsigned Always, unsigned Optional> struct Rule {
     static constexpr unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | Always;
     static constexpr unsigned optional = RT_CLEARS_GRADIENT | Optional;
     static constexpr bool may_flush_subnormals = true;
+    static constexpr bool is_rehearsed = true, is_applied_on_devices = true;
 };
 
 struct Adam : Rule<RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2> {

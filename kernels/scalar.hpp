@@ -35,10 +35,6 @@ RT_INLINE double absolute(double x) { return fabs(x); }
 template <class T> RT_INLINE T at_least(T x, T bound) { return bound > x ? bound : x; }
 template <class T> RT_INLINE T at_most(T x, T bound) { return bound < x ? bound : x; }
 
-RT_INLINE bool fits(double x, rt_dtype type) {
-    return type == RT_FLOAT32 ? fabsf(float(x)) <= FLT_MAX : fabs(x) <= DBL_MAX;
-}
-
 template <class T> constexpr rt_dtype dtype_of = sizeof(T) == 4 ? RT_FLOAT32 : RT_FLOAT64;
 
 template <class T> struct Constants {
@@ -49,7 +45,7 @@ template <class T> struct Constants {
     T keeps_second;    // 1 or 0: a factor that, unlike second_keep, cannot underflow
     T smallest_normal; // of the type that results are stored in
 
-    RT_INLINE Constants(const rt_constants &exact, rt_dtype storage) {
+    RT_INLINE Constants(const rt_constants &exact, rt_format storage) {
 #define RT_ROUND(name) name = T(exact.name);
         RT_FOR_EACH_CONSTANT(RT_ROUND)
 #undef RT_ROUND
@@ -61,7 +57,7 @@ template <class T> struct Constants {
         second_keep *= headroom;
         second_gain *= headroom;
         root_correction /= root_headroom;
-        smallest_normal = T(storage == RT_FLOAT32 ? FLT_MIN : DBL_MIN);
+        smallest_normal = T(storage == RT_FLOAT64 ? DBL_MIN : FLT_MIN);
     }
 };
 

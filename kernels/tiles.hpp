@@ -1,16 +1,32 @@
-// How every backend finds a tile and its operands.
+// How every backend finds a tile and its operands, and judges a rehearsal.
 #pragma once
 
-#include "kernels/scalar.hpp"
+#include "kernels/formats.hpp"
 
 namespace {
 
+// A tile begins at a multiple of RT_BLOCK_SIZE.
 struct Tile {
     const rt_span &span;
     uint64_t begin, size;
 
-    template <class T> RT_INLINE T *operand(int which) const {
-        return static_cast<T *>(span.operands[which]) + begin;
+    template <class Format> RT_INLINE typename Format::Element *elements(int operand) const {
+        return static_cast<typename Format::Element *>(span.operands[operand]) + begin;
+    }
+
+    template <class Format> RT_INLINE typename Format::Extra *extras(int operand) const {
+        if (Format::extras == Extras::none)
+            return nullptr;
+        const uint64_t first = Format::extras == Extras::per_block ? begin / RT_BLOCK_SIZE : begin;
+        return static_cast<typename Format::Extra *>(span.extras[operand]) + first;
+    }
+
+    RT_INLINE uint32_t random_counter(uint32_t key) const {
+        return key + span.random_offset + uint32_t(begin);
+    }
+
+    RT_INLINE Tile part(uint64_t offset, uint64_t most) const {
+        return {span, begin + offset, at_most(size - offset, most)};
     }
 };
 
@@ -24,42 +40,51 @@ RT_INLINE const rt_span *span_of_tile(const rt_batch &batch, uint64_t tile) {
 }
 
 RT_INLINE Tile tile_of_span(const rt_span &span, uint64_t tile) {
-    const uint64_t begin = (tile - span.first_tile) * span.tile_size;
-    return {span, begin, at_most(span.size - begin, span.tile_size)};
+    return Tile{span, 0, span.size}.part((tile - span.first_tile) * span.tile_size, span.tile_size);
 }
 
 RT_INLINE constexpr bool is_read(unsigned uses, int operand) { return uses >> operand & 1; }
 
+RT_INLINE constexpr bool is_used(unsigned uses, int operand) {
+    return operand == RT_VALUE || is_read(uses, operand);
+}
+
 RT_INLINE constexpr bool holds_result(unsigned uses, int operand) {
-    return operand == RT_VALUE || (operand >= RT_SLOT && is_read(uses, operand));
+    return operand != RT_GRADIENT && is_used(uses, operand);
 }
 
 RT_INLINE constexpr bool is_written(unsigned uses, int operand) {
     return operand == RT_GRADIENT ? uses & RT_CLEARS_GRADIENT : holds_result(uses, operand);
 }
 
-RT_INLINE rt_dtype type_of(const rt_span &span, int operand) {
-    return operand == RT_GRADIENT ? span.gradient_type : span.value_type;
-}
-
 RT_INLINE bool computes_in_double(const rt_span &span) {
-    return span.exact || span.value_type == RT_FLOAT64;
+    return span.exact || span.formats[RT_VALUE] == RT_FLOAT64;
 }
 
-template <class Visitor> RT_INLINE void with_operand(const Tile &tile, int operand, Visitor visit) {
-    if (type_of(tile.span, operand) == RT_FLOAT32)
-        visit(tile.operand<float>(operand));
-    else
-        visit(tile.operand<double>(operand));
+// Whether a loop can work on the arrays as they are.
+template <class T> RT_INLINE bool is_all_in(const rt_span &span) {
+    bool all = true;
+    for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
+        all &= !is_used(span.uses, operand) || span.formats[operand] == dtype_of<T>;
+    return all;
+}
+
+RT_INLINE bool needs_random(const rt_span &span) {
+    return is_stochastic(span.formats[RT_VALUE]) || is_stochastic(span.formats[RT_SLOT]);
+}
+
+template <class T>
+RT_INLINE Constants<T> constants_of(const rt_constants &constants, const rt_span &span) {
+    const int holds_squares = is_read(span.uses, RT_SLOT) ? RT_SLOT : RT_VALUE;
+    return {constants, span.formats[holds_squares]};
 }
 
 // A value that was not finite before is not the step's doing.
 RT_INLINE uint64_t misfit_of(const Tile &tile, uint64_t i, int operand, double value_before,
                              double result) {
-    const bool excused = operand == RT_VALUE && !fits(value_before, RT_FLOAT64);
-    return fits(result, tile.span.value_type) || excused
-               ? RT_NO_MISFIT
-               : (tile.begin + i) * RT_OPERAND_COUNT + operand;
+    const bool fits = absolute(result) < rt_overflow_threshold(tile.span.formats[operand]);
+    const bool excused = operand == RT_VALUE && !(absolute(value_before) <= DBL_MAX);
+    return fits || excused ? RT_NO_MISFIT : (tile.begin + i) * RT_OPERAND_COUNT + operand;
 }
 
 } // namespace

@@ -1,10 +1,8 @@
-// Runs a formula over one tile. There is one vector loop, over arrays of the type that it computes
-// in; operands of another type pass through a buffer on the stack, a block at a time.
+// Runs a formula over one tile, with one vector loop over arrays of the type that it computes in.
 #pragma once
 
-#include "kernels/cpu/prefetch.hpp"
+#include "kernels/cpu/staging.hpp"
 #include "kernels/formulas.hpp"
-#include "kernels/tiles.hpp"
 
 namespace {
 
@@ -55,85 +53,39 @@ VectorLoop<T> loop_for(unsigned uses) {
     return vector_loop<Formula, Formula::always | Chosen, T>;
 }
 
-template <class To, class From> void convert(To *to, const From *from, uint64_t size) {
-#pragma omp simd
-    for (uint64_t i = 0; i < size; i++)
-        to[i] = To(from[i]);
-}
-
-constexpr uint64_t block_size = 512;
-
-template <class T> struct Block {
-    alignas(64) T buffers[RT_OPERAND_COUNT][block_size];
-    T *operands[RT_OPERAND_COUNT];
-
-    bool is_buffered(int operand) const { return operands[operand] == buffers[operand]; }
-
-    void load(const Tile &tile, bool buffer_all) {
-        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++) {
-            const bool read = is_read(tile.span.uses, operand);
-            if (!read && operand != RT_VALUE)
-                operands[operand] = nullptr;
-            else if (!buffer_all && type_of(tile.span, operand) == dtype_of<T>)
-                operands[operand] = tile.operand<T>(operand);
-            else
-                operands[operand] = buffers[operand];
-            if (read && is_buffered(operand))
-                with_operand(tile, operand,
-                             [&](auto *from) { convert(buffers[operand], from, tile.size); });
-        }
-    }
-
-    void store(const Tile &tile) const {
-        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-            if (is_buffered(operand) && is_written(tile.span.uses, operand))
-                with_operand(tile, operand,
-                             [&](auto *to) { convert(to, buffers[operand], tile.size); });
-    }
-};
-
-RT_INLINE Tile part_of(const Tile &tile, uint64_t offset, uint64_t most) {
-    return {tile.span, tile.begin + offset, at_most(tile.size - offset, most)};
-}
-
 template <class T>
 void apply_tile(VectorLoop<T> loop, const rt_constants &constants, const Tile &tile) {
-    const rt_span &span = tile.span;
-    const Constants<T> k(constants, span.value_type);
-    const bool in_place = span.value_type == dtype_of<T> &&
-                          (span.gradient_type == dtype_of<T> || !is_read(span.uses, RT_GRADIENT));
-    const uint64_t stride = in_place ? tile.size : block_size;
-    Block<T> block;
+    const Constants<T> k = constants_of<T>(constants, tile.span);
+    const uint64_t stride = is_all_in<T>(tile.span) ? tile.size : stretch_size;
+    Stage<T> stage;
     for (uint64_t offset = 0; offset < tile.size; offset += stride) {
-        const Tile part = part_of(tile, offset, stride);
-        block.load(part, false);
-        loop(k, block.operands, part.size);
-        block.store(part);
+        const Tile stretch = tile.part(offset, stride);
+        stage.load(stretch, false);
+        loop(k, stage.operands, stretch.size);
+        stage.store(stretch, uint32_t(constants.random_key));
     }
 }
 
-uint64_t first_misfit(const Block<double> &block, const Tile &tile) {
-    uint64_t first = RT_NO_MISFIT;
-    with_operand(tile, RT_VALUE, [&](auto *before) {
-        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-            for (uint64_t i = 0; holds_result(tile.span.uses, operand) && i < tile.size; i++)
-                first = at_most(first,
-                                misfit_of(tile, i, operand, before[i], block.buffers[operand][i]));
-    });
-    return first;
-}
-
-uint64_t rehearse_tile(VectorLoop<double> loop, const rt_constants &constants, const Tile &tile) {
-    const Constants<double> k(constants, tile.span.value_type);
-    Block<double> block;
+rt_finding rehearse_tile(VectorLoop<double> loop, const rt_constants &constants, const Tile &tile) {
+    const Constants<double> k = constants_of<double>(constants, tile.span);
+    const unsigned uses = tile.span.uses;
+    Stage<double> stage;
+    double before[stretch_size] = {}, largest = 0;
     uint64_t misfit = RT_NO_MISFIT;
-    for (uint64_t offset = 0; offset < tile.size && misfit == RT_NO_MISFIT; offset += block_size) {
-        const Tile part = part_of(tile, offset, block_size);
-        block.load(part, true);
-        loop(k, block.operands, part.size);
-        misfit = first_misfit(block, part);
+    for (uint64_t offset = 0; offset < tile.size; offset += stretch_size) {
+        const Tile stretch = tile.part(offset, stretch_size);
+        stage.load(stretch, true);
+        if (is_read(uses, RT_VALUE))
+            memcpy(before, stage.operands[RT_VALUE], stretch.size * sizeof(double));
+        loop(k, stage.operands, stretch.size);
+        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
+            for (uint64_t i = 0; holds_result(uses, operand) && i < stretch.size; i++)
+                misfit = at_most(
+                    misfit, misfit_of(stretch, i, operand, before[i], stage.operands[operand][i]));
+        for (uint64_t i = 0; i < stretch.size; i++)
+            largest = at_least(largest, absolute(stage.operands[RT_VALUE][i]));
     }
-    return misfit;
+    return {.rehearsal = {largest, misfit}};
 }
 
 } // namespace

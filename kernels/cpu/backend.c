@@ -60,8 +60,8 @@ void rt_cpu_advise_huge_pages(char *memory, uint64_t bytes) {
 #endif
 }
 
-static rt_outcome allocate(void *context, uint64_t bytes, void **memory) {
-    (void)context;
+static rt_outcome allocate(void *context, rt_residence where, uint64_t bytes, void **memory) {
+    (void)context, (void)where;
     *memory = calloc(1, bytes);
     if (!*memory)
         return no_memory;
@@ -69,14 +69,14 @@ static rt_outcome allocate(void *context, uint64_t bytes, void **memory) {
     return done;
 }
 
-static void release(void *context, void *memory) {
-    (void)context;
+static void release(void *context, rt_residence where, void *memory) {
+    (void)context, (void)where;
     free(memory);
 }
 
-static bool can_reach(void *context, const void *memory) {
+static rt_residence residence_of(void *context, const void *memory) {
     (void)context, (void)memory;
-    return true;
+    return RT_ON_DEVICE;
 }
 
 static rt_outcome copy(void *context, void *to, const void *from, uint64_t bytes) {
@@ -110,7 +110,7 @@ const rt_backend_table rt_cpu_backend = {
     .finish = finish,
     .allocate = allocate,
     .release = release,
-    .can_reach = can_reach,
+    .residence_of = residence_of,
     .copy = copy,
     .run = run,
     .run_loss = rt_cpu_run_loss,

@@ -27,7 +27,7 @@ template <class Formula> void run_formula(const rt_batch &batch, uint64_t begin,
             rt_float_mode_set(flushing);
         }
         if (batch.task == RT_TASK_REHEARSE)
-            batch.findings[index].misfit =
+            batch.findings[index] =
                 rehearse_tile(loop_for<Formula, double>(span.uses), constants, tile);
         else if (computes_in_double(span))
             apply_tile(loop_for<Formula, double>(span.uses), constants, tile);

@@ -7,7 +7,8 @@
 namespace {
 
 // The order of the sum is fixed by these lanes, not by the vector width or the array's alignment.
-template <class T, rt_measurement Measurement> struct MeasureLoop {
+template <class Element, rt_measurement Measurement> struct MeasureLoop {
+    using T = Wide<Element>;
     // A core reads fastest from several places at once.
     static constexpr uint64_t streams = 4, width = 16;
 
@@ -15,7 +16,7 @@ template <class T, rt_measurement Measurement> struct MeasureLoop {
     Magnitude<T> largest[width] = {};
 
     template <uint64_t Streams>
-    RT_INLINE void take(const T *data, uint64_t stride, uint64_t lanes, double scale) {
+    RT_INLINE void take(const Element *data, uint64_t stride, uint64_t lanes, double scale) {
 #pragma omp simd
         for (uint64_t lane = 0; lane < lanes; lane++) {
             double sum = 0;
@@ -32,7 +33,7 @@ template <class T, rt_measurement Measurement> struct MeasureLoop {
         }
     }
 
-    static rt_extent run(const T *data, uint64_t size, double scale) {
+    static rt_extent run(const Element *data, uint64_t size, double scale) {
         MeasureLoop loop;
         const uint64_t stride = size / (streams * width) * width;
         for (uint64_t i = 0; i < stride; i += width) {

@@ -198,8 +198,13 @@ rt_outcome finish(void *opaque) {
     });
 }
 
-rt_outcome allocate(void *opaque, uint64_t bytes, void **memory) {
+rt_outcome allocate(void *opaque, rt_residence where, uint64_t bytes, void **memory) {
     return on_device(opaque, [&](Context &context) {
+        if (where == RT_PINNED_ON_HOST) {
+            CUDA_TRY(cudaHostAlloc(memory, bytes, cudaHostAllocMapped));
+            memset(*memory, 0, bytes);
+            return cudaSuccess;
+        }
         CUDA_TRY(cudaMalloc(memory, bytes));
         cudaError_t error = context.follow_latest_work();
         if (error == cudaSuccess)
@@ -212,18 +217,23 @@ rt_outcome allocate(void *opaque, uint64_t bytes, void **memory) {
     });
 }
 
-void release(void *opaque, void *memory) {
-    on_device(opaque, [&](Context &) { return cudaFree(memory); });
+void release(void *opaque, rt_residence where, void *memory) {
+    on_device(opaque, [&](Context &) {
+        return where == RT_PINNED_ON_HOST ? cudaFreeHost(memory) : cudaFree(memory);
+    });
 }
 
-bool can_reach(void *opaque, const void *memory) {
+rt_residence residence_of(void *opaque, const void *memory) {
     cudaPointerAttributes attributes;
     // If the device is lost, the launch that follows says so; a wrong pointer is not the cause.
-    if (cudaPointerGetAttributes(&attributes, memory) != cudaSuccess)
-        return true;
-    return attributes.type == cudaMemoryTypeManaged ||
-           (attributes.type == cudaMemoryTypeDevice &&
-            attributes.device == static_cast<Context *>(opaque)->device);
+    if (cudaPointerGetAttributes(&attributes, memory) != cudaSuccess ||
+        attributes.type == cudaMemoryTypeManaged)
+        return RT_ON_DEVICE;
+    if (attributes.type == cudaMemoryTypeHost)
+        return RT_PINNED_ON_HOST;
+    const bool is_ours = attributes.type == cudaMemoryTypeDevice &&
+                         attributes.device == static_cast<Context *>(opaque)->device;
+    return is_ours ? RT_ON_DEVICE : RT_OUT_OF_REACH;
 }
 
 rt_outcome copy(void *opaque, void *to, const void *from, uint64_t bytes) {
@@ -284,7 +294,7 @@ extern "C" const rt_backend_table rt_cuda_backend = {
     .finish = finish,
     .allocate = allocate,
     .release = release,
-    .can_reach = can_reach,
+    .residence_of = residence_of,
     .copy = copy,
     .run = run,
     .run_loss = run_loss,

@@ -10,8 +10,9 @@ namespace {
 
 constexpr unsigned warp_size = 32, warps_per_block = rt_cuda_block_threads / warp_size;
 
-// Elements that move in 16-byte accesses.
-template <class T, int Size = 16 / sizeof(T)> struct alignas(16) Pack {
+// Elements that move in one access, of 16 bytes at most.
+template <class T, int Size = 16 / sizeof(T)>
+struct alignas(Size * sizeof(T) < 16 ? Size * sizeof(T) : 16) Pack {
     static constexpr int size = Size;
     T of[Size];
 };

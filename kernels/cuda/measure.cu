@@ -1,44 +1,30 @@
 // The largest magnitude and the sum of squares of each tile.
-#include "kernels/cuda/block.cuh"
+#include "kernels/cuda/groups.cuh"
 #include "kernels/magnitude.hpp"
 
 namespace {
 
 // Which thread adds which element, and in what order, does not depend on alignment or type.
-template <class T, rt_measurement Measurement> struct MeasureLoop {
-    using Group = Pack<T, 4>;
-    static constexpr unsigned loads_in_flight = 4, stride = rt_cuda_block_threads * Group::size;
+template <class Element, rt_measurement Measurement> struct MeasureLoop {
+    using T = Wide<Element>;
+    static constexpr unsigned loads_in_flight = sizeof(Element) < 4 ? 8 : 4;
+    static constexpr unsigned stride = rt_cuda_block_threads * group_size;
 
-    double sum = 0;
-    Magnitude<T> largest = 0;
-
-    RT_INLINE void take(const Group &group, double scale) {
-        for (const T x : group.of) {
-            largest = at_least(largest, magnitude_of<Measurement>(x));
-            if (Measurement == RT_MEASURE_SQUARES)
-                sum = add_square(sum, x, scale);
-        }
-    }
-
-    static RT_INLINE Group load(const T *data, uint64_t begin, uint64_t size) {
-        if (begin + Group::size <= size && is_pack_aligned(data))
-            return *reinterpret_cast<const Group *>(data + begin);
-        Group group;
-        for (int i = 0; i < Group::size; i++)
-            group.of[i] = begin + i < size ? data[begin + i] : T(0);
-        return group;
-    }
-
-    static RT_INLINE rt_extent run(const T *data, uint64_t size, double scale) {
-        MeasureLoop loop;
-        for (uint64_t i = threadIdx.x * Group::size; i < size; i += loads_in_flight * stride) {
-            Group groups[loads_in_flight];
+    static RT_INLINE rt_extent run(const Element *data, uint64_t size, double scale) {
+        double sum = 0;
+        Magnitude<T> largest = 0;
+        for (uint64_t i = threadIdx.x * group_size; i < size; i += loads_in_flight * stride) {
+            Group<Element> groups[loads_in_flight];
             for (unsigned j = 0; j < loads_in_flight; j++)
-                groups[j] = load(data, i + j * stride, size);
-            for (const Group &group : groups)
-                loop.take(group, scale);
+                groups[j] = Place(i + j * stride, size).read(data);
+            for (const Group<Element> &group : groups)
+                for (const T x : group.of) {
+                    largest = at_least(largest, magnitude_of<Measurement>(x));
+                    if (Measurement == RT_MEASURE_SQUARES)
+                        sum = add_square(sum, x, scale);
+                }
         }
-        return {number_of<T>(loop.largest), loop.sum};
+        return {number_of<T>(largest), sum};
     }
 };
 

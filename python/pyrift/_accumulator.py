@@ -85,7 +85,7 @@ class GradientAccumulator:
         means = self._means.copy()
         for index in indices:
             library, value = self._libraries[index], self._layouts.views[index]
-            means[index] = library.empty(value, value.dtype)
+            means[index] = library.empty(value, "float64" if value.item_size > 4 else "float32")
             if self._total_weight[0] > 0:
                 library.assign(means[index], 0)
         self._means, self._table = means, self._table_of(means)

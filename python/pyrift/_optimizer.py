@@ -53,6 +53,8 @@ class Optimizer:
         or "none", one pass with no guarantee and no clipping.
     state_storage="contiguous": or "paged", in bounded allocations of whole pages.
     page_size=4096: elements per page.
+    state_precision="float32": or "bfloat16" or "int8", which round at random from `seed` (0).
+    state_spill=None: or a directory for the state of CPU parameters, "host" for that of CUDA ones.
     stream=None: see the `stream` attribute.
     """
 
@@ -87,10 +89,7 @@ class Optimizer:
         self.stream = stream
         self._group_count = len(collected.groups)
         self._stats = new_struct("rt_step_stats")
-        self._fixed_options: dict[str, Any] = {
-            name: name_of(getattr(native.struct, name), choices)
-            for name, choices in CHOICES.items()
-        } | {"page_size": native.struct.page_size}
+        self._fixed_options = native.fixed()
         with self._ordered(self._binding) as native.struct.stream:
             self._handle = self._binding.create_handle(native.struct)
             # Watches the handle, which the cycle collector does not track. A weak reference to

@@ -1,12 +1,14 @@
 """Options as Python attributes. Their defaults and ranges are librift's."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, TypeVar, overload
 
 import numpy as np
 
-from pyrift._native import check, choose, ffi, integer, lib, number
+from pyrift._native import check, choose, ffi, integer, lib, name_of, number
 from pyrift._parameters import Group
 from pyrift.errors import InvalidArgumentError
 
@@ -21,7 +23,13 @@ CHOICES = {
         "none": lib.RT_VALIDATION_NONE,
     },
     "state_storage": {"contiguous": lib.RT_STATE_CONTIGUOUS, "paged": lib.RT_STATE_PAGED},
+    "state_precision": {
+        "float32": lib.RT_PRECISION_FLOAT32,
+        "bfloat16": lib.RT_PRECISION_BFLOAT16,
+        "int8": lib.RT_PRECISION_INT8,
+    },
 }
+_INTEGERS = ("page_size", "seed")
 
 
 class CommonOptions(TypedDict, total=False):
@@ -33,6 +41,9 @@ class CommonOptions(TypedDict, total=False):
     validation: Literal["full", "gradients", "none"]
     state_storage: Literal["contiguous", "paged"]
     page_size: int
+    state_precision: Literal["float32", "bfloat16", "int8"]
+    state_spill: str | os.PathLike[str] | None
+    seed: int
     stream: Any
 
 
@@ -160,17 +171,21 @@ class NativeOptions:
     ) -> None:
         self.struct = struct = ffi.new("rt_adam_options*")
         check(rule._initialize_options(struct, ffi.sizeof("rt_adam_options")))
-        changeable = options_of(rule)
+        changeable, self._spill = options_of(rule), None
         for name, value in given.items():
             if name in changeable:
                 setattr(struct, name, changeable[name].to_c(value))
             elif name in CHOICES:
                 setattr(struct, name, choose(name, value, CHOICES[name]))
-            elif name == "page_size":
-                struct.page_size = integer(name, value, "uint64_t")
+            elif name in _INTEGERS:
+                setattr(struct, name, integer(name, value, "uint64_t"))
+            elif name == "state_spill":
+                self._spill = spill_place(value)
             else:
-                known = ", ".join([*changeable, *CHOICES, "page_size", "stream"])
+                known = ", ".join([*changeable, *CHOICES, *_INTEGERS, "state_spill", "stream"])
                 raise InvalidArgumentError(f"{rule.__name__} has no option {name!r}, only {known}")
+        if self._spill is not None:
+            struct.state_spill = self._spill_text = ffi.new("char[]", os.fsencode(self._spill))
         overrides = []
         for index, group in enumerate(groups):
             for name, value in group.overrides.items():
@@ -180,3 +195,17 @@ class NativeOptions:
                 overrides.append((index, option.c_name, option.to_c(value)))
         struct.overrides = self._overrides = ffi.new("rt_override[]", overrides)
         struct.override_count, struct.group_count = len(overrides), len(groups)
+
+    def fixed(self) -> dict[str, Any]:
+        """The options that cannot change later."""
+        chosen = {name: name_of(getattr(self.struct, name), CHOICES[name]) for name in CHOICES}
+        integers = {name: getattr(self.struct, name) for name in _INTEGERS}
+        return {**chosen, **integers, "state_spill": self._spill}
+
+
+def spill_place(value: Any) -> str | None:
+    """A path object is always a directory, even one that is named "host"."""
+    place = str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
+    if place is not None and (not isinstance(place, str) or "\0" in place):
+        raise InvalidArgumentError(f'state_spill must be None, "host" or a path, not {value!r}')
+    return place

@@ -136,7 +136,9 @@ def view_of_value(array: Any, name: str) -> View:
     label = f"the value of {name!r}"
     view = view_of(array, label)
     if view.dtype not in NATIVE_TYPES:
-        raise InvalidArgumentError(f"{label} is {view.dtype}; it must be float32 or float64")
+        raise InvalidArgumentError(
+            f"{label} is {view.dtype}; it must be float32, float64, bfloat16 or float16"
+        )
     if not view.writable:
         raise InvalidArgumentError(f"{label} is read-only")
     if not view.is_dense_in(view.order):

@@ -7,17 +7,23 @@ import numpy as np
 
 from pyrift._native import check, decode, encode, ffi, lib, new_struct, query
 from pyrift._tables import Layouts
-from pyrift._views import NATIVE_TYPES, Row, inverse
+from pyrift._views import NATIVE_TYPES, Row, View, inverse
 from pyrift.errors import InvalidArgumentError
 
-_TYPES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
+_INTEGERS = {
+    "int64": lib.RT_INT64,
+    "int16": lib.RT_INT16,
+    "int8": lib.RT_INT8,
+    "uint8": lib.RT_UINT8,
+}
+_TYPES = NATIVE_TYPES | _INTEGERS
 _NUMPY_TYPES = {code: np.dtype(name) for name, code in _TYPES.items()}
 _CODES = {dtype: code for code, dtype in _NUMPY_TYPES.items()}
 
 
 def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np.ndarray]:
     """With `borrow`, entries may be read-only views that last until the optimizer next changes."""
-    state = {}
+    flats = {}
     entry = new_struct("rt_state_entry")
     for index in range(query("uint64_t", lib.rt_adam_state_entry_count, handle)):
         check(lib.rt_adam_state_entry(handle, index, entry))
@@ -29,30 +35,70 @@ def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np
         else:
             flat = np.empty(size, dtype)
             check(lib.rt_adam_read_state(handle, entry.key, ffi.new("rt_array*", _row(flat))))
-        if dtype.kind == "i":
-            state[key] = flat.reshape(())
-        else:
-            view = layouts.views[layouts.index_of[key.partition(".")[2]]]
-            order = view.order
-            shaped = flat.reshape([view.shape[axis] for axis in order]).transpose(inverse(order))
-            state[key] = np.asarray(shaped, order="C")
-    return state
+        flats[key] = flat
+    _decode_unless_in_c_order(flats, layouts)
+    return {key: _shaped(key, flat, layouts) for key, flat in flats.items()}
 
 
 def import_state(handle: Any, layouts: Layouts, state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"the state must be a mapping, not a {type(state).__name__}")
-    keys = [encode(key, "a state key") for key in state]
-    arrays = [_flatten(key, array, layouts) for key, array in state.items()]
-    table = ffi.new("rt_array[]", list(map(_row, arrays)))
+    for key in state:
+        encode(key, "a state key")
+    arrays = {key: _checked(key, entry, layouts) for key, entry in state.items()}
+    _decode_unless_in_c_order(arrays, layouts)
+    flats = [_flat(key, array, layouts) for key, array in arrays.items()]
+    keys = [encode(key, "a state key") for key in arrays]
+    table = ffi.new("rt_array[]", list(map(_row, flats)))
     check(lib.rt_adam_load_state(handle, ffi.new("char*[]", keys), table, len(keys)))
+
+
+def decode_blocks(slot: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The float32 numbers of an int8 slot whose blocks run in C order."""
+    numbers = np.empty(slot.shape, np.float32)
+    arrays = [np.require(array, requirements=["C", "A"]) for array in (slot, scales, numbers)]
+    table = ffi.new("rt_array[]", list(map(_row, arrays)))
+    check(lib.rt_decode_state(table, table + 1, table + 2))
+    return numbers
+
+
+def _decode_unless_in_c_order(arrays: dict[str, np.ndarray], layouts: Layouts) -> None:
+    """Blocks follow memory, and state must not depend on layout; float32 holds them exactly."""
+    for key in list(arrays):
+        field, _, name = key.partition(".")
+        slot = f"{field.removesuffix('_scale')}.{name}"
+        if not field.endswith("_scale") or slot not in arrays:
+            continue
+        if layouts.plain_shapes[layouts.index_of[name]] is None:
+            arrays[slot] = decode_blocks(arrays[slot], arrays.pop(key))
+
+
+def _value_shaped(key: str, layouts: Layouts) -> View | None:
+    """The parameter whose shape an entry has. Counts and scales have their own."""
+    field, _, name = key.partition(".")
+    has_own = field == "step" or field.endswith("_scale")
+    return None if has_own else layouts.views[layouts.index_of[name]]
+
+
+def _shaped(key: str, flat: np.ndarray, layouts: Layouts) -> np.ndarray:
+    view = _value_shaped(key, layouts)
+    if view is None:
+        return flat.reshape(()) if flat.dtype == np.int64 else flat
+    in_memory = flat.reshape([view.shape[axis] for axis in view.order])
+    return np.asarray(in_memory.transpose(inverse(view.order)), order="C")
+
+
+def _flat(key: str, array: np.ndarray, layouts: Layouts) -> np.ndarray:
+    view = _value_shaped(key, layouts)
+    return np.require(array.transpose(view.order) if view else array, None, ["C", "A"]).reshape(-1)
 
 
 def _row(flat: np.ndarray) -> Row:
     return flat.ctypes.data, flat.size, _CODES[flat.dtype]
 
 
-def _flatten(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
+def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
+    """The entry as an array of the right shape, in a type that librift takes."""
     try:
         if np.ma.is_masked(entry):
             raise TypeError("its mask would be ignored")
@@ -63,13 +109,14 @@ def _flatten(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
     if field == "step":
         if array.dtype.kind not in "iu" or array.shape != ():
             raise InvalidArgumentError(f"the state's {key!r} must be one integer, not {entry!r}")
-        return array.astype(np.int64).reshape(1)
+        return array.astype(np.int64)
     if name not in layouts.index_of:
         raise InvalidArgumentError(f"this optimizer has no state {key!r}")
-    view = layouts.views[layouts.index_of[name]]
+    view = _value_shaped(key, layouts)
+    if view and array.shape != view.shape:
+        raise InvalidArgumentError(f"the state's {key!r} has shape {array.shape}, not {view.shape}")
+    if array.dtype in _CODES and array.dtype != np.int64:
+        return array
     if "float" not in array.dtype.name:
         raise InvalidArgumentError(f"the state's {key!r} is {array.dtype}, not of a float type")
-    if array.shape != view.shape:
-        raise InvalidArgumentError(f"the state's {key!r} has shape {array.shape}, not {view.shape}")
-    dtype = np.float64 if array.itemsize > 4 else np.float32
-    return np.require(array.transpose(view.order), dtype, ["C", "A"]).reshape(-1)
+    return array.astype(np.float64 if array.itemsize > 4 else np.float32)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401  (it gives NumPy a bfloat16)
 import numpy as np
 
 from pyrift._native import BACKENDS, ffi, lib, name_of
@@ -14,7 +15,12 @@ from pyrift.errors import InvalidArgumentError
 # An rt_array, as cffi takes it.
 Row = tuple[int, int, int]
 
-NATIVE_TYPES = {"float32": lib.RT_FLOAT32, "float64": lib.RT_FLOAT64}
+NATIVE_TYPES = {
+    "float32": lib.RT_FLOAT32,
+    "float64": lib.RT_FLOAT64,
+    "bfloat16": lib.RT_BFLOAT16,
+    "float16": lib.RT_FLOAT16,
+}
 ABSENT: Row = (0, 0, 0)
 _NOWHERE = 8  # an empty array may have no address, yet is not absent
 

@@ -28,6 +28,9 @@ FIXED = {
     "validation": "full",
     "state_storage": "contiguous",
     "page_size": 4096,
+    "state_precision": "float32",
+    "state_spill": None,
+    "seed": 0,
 }
 
 
