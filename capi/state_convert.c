@@ -30,7 +30,7 @@ rt_status rt_convert_slot(rt_queue *host, rt_stored_slot to, rt_stored_slot from
                                    .size = from.elements.size,
                                    .random_offset = (uint32_t)begin,
                                    .uses = RT_READS_GRADIENT,
-                                   .exact = from_type == RT_FLOAT64});
+                                   .exact = from_type != to_type});
     return rt_queue_apply(host, is_square ? RT_FORMULA_COPY_SQUARES : RT_FORMULA_BLEND,
                           &(rt_constants){.first_gain = 1}, 1);
 }

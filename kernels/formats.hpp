@@ -20,13 +20,13 @@ template <class Stored> struct Plain {
     }
 };
 
-// Rounding up, at random, as often as the dropped bits say leaves an average that moves slowly
-// free to move. The proof allows no result to be further than this rounding from fitting.
+// Rounding up at random, as often as the dropped bits say, leaves an average that moves slowly free
+// to move. Only what was computed in double can be close enough to overflow to need saturating.
 struct StochasticBFloat16 : Plain<BFloat16> {
     template <class T> static RT_INLINE Element encode(T x, uint32_t random, Extra &) {
-        const int32_t most = BrainCodes::infinity - (1 << 16);
-        return Element::truncate(at_most(magnitude_bits(float(x)), most) + int32_t(random >> 16),
-                                 float(x));
+        if constexpr (sizeof(T) == 8)
+            x = at_most(at_least(x, -0x1.fep127), 0x1.fep127);
+        return Element::from_bits((uint32_t(bits_of(float(x))) + (random >> 16)) >> 16);
     }
 };
 
@@ -107,22 +107,18 @@ template <class Byte> struct Blocks {
     }
 };
 
-// The random bits of an element. They depend on nothing but the key and the counter.
-RT_INLINE uint32_t scramble(uint32_t counter) {
-    uint32_t x = counter * 0x9e3779b1U;
-    x = (x ^ x >> 16) * 0x85ebca6bU;
-    return x ^ x >> 13;
-}
+// Encoders round by the top bits of these. The key is drawn afresh for each step, so what one
+// element sees is uniform and independent from step to step; across elements, multiples of the
+// golden ratio spread the errors more evenly than a hash would, for one addition each.
+struct RandomBits {
+    static constexpr uint32_t stride = 0x9e3779b1;
+    uint32_t first;
 
-// Encoders take the top bits, which an odd factor makes different for each operand.
-RT_INLINE constexpr uint32_t scramble_factor(int operand) {
-    return 0xc2b2ae35U + 0x3c6ef372U * uint32_t(operand);
-}
+    RT_INLINE RandomBits(uint32_t key, int operand, uint32_t element)
+        : first(key * (0xc2b2ae35U + 0x3c6ef372U * uint32_t(operand)) + element * stride) {}
 
-RT_INLINE constexpr bool is_stochastic(rt_format format) {
-    return format == RT_FORMAT_STOCHASTIC_BFLOAT16 || format == RT_INT8 || format == RT_UINT8 ||
-           format == RT_FORMAT_BFLOAT16_AND_INT8 || format == RT_FORMAT_FLOAT16_AND_INT8;
-}
+    RT_INLINE uint32_t next() { return (first += stride) - stride; }
+};
 
 // The families of formats that an operand can be in, so that no others are compiled for it.
 enum { with_halves = 1, with_remainders = 2, with_compact = 4, with_all = 7 };

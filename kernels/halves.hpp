@@ -62,10 +62,14 @@ template <class CodesOf> struct Half {
 
     RT_INLINE operator float() const { return with_code(code()); }
 
-    static RT_INLINE Half truncate(int32_t code, float sign) {
+    static RT_INLINE Half from_bits(uint32_t bits) {
         Half half;
-        half.bits = uint16_t(uint32_t(code | (bits_of(sign) & INT32_MIN)) >> 16);
+        half.bits = uint16_t(bits);
         return half;
+    }
+
+    static RT_INLINE Half truncate(int32_t code, float sign) {
+        return from_bits(uint32_t(code | (bits_of(sign) & INT32_MIN)) >> 16);
     }
 
     RT_INLINE int32_t word() const { return int32_t(uint32_t(bits) << 16); }

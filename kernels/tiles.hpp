@@ -21,8 +21,8 @@ struct Tile {
         return static_cast<typename Format::Extra *>(span.extras[operand]) + first;
     }
 
-    RT_INLINE uint32_t random_counter(uint32_t key) const {
-        return key + span.random_offset + uint32_t(begin);
+    RT_INLINE RandomBits random_bits(uint32_t key, int operand, uint64_t offset) const {
+        return {key, operand, span.random_offset + uint32_t(begin + offset)};
     }
 
     RT_INLINE Tile part(uint64_t offset, uint64_t most) const {
@@ -67,10 +67,6 @@ template <class T> RT_INLINE bool is_all_in(const rt_span &span) {
     for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
         all &= !is_used(span.uses, operand) || span.formats[operand] == dtype_of<T>;
     return all;
-}
-
-RT_INLINE bool needs_random(const rt_span &span) {
-    return is_stochastic(span.formats[RT_VALUE]) || is_stochastic(span.formats[RT_SLOT]);
 }
 
 template <class T>

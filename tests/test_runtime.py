@@ -139,6 +139,20 @@ def test_a_forked_child_steps_to_the_same_result():
     assert child == parent
 
 
+def test_a_child_that_imports_after_the_fork_does_not_hang():
+    script = """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        gradient = torch.ones(2**22).mul_(1)
+        if child := os.fork():
+            raise SystemExit(os.waitpid(child, 0)[1] != 0)
+        signal.alarm(60)
+        import pyrift
+        print(pyrift.global_gradient_norm([gradient.numpy()]))
+    """
+    assert python("-c", script).strip() == "2048.0"
+
+
 def test_a_step_releases_the_gil():
     """With an endless switch interval, the watcher can run only while the step lets go."""
     value, gradient = np.zeros((2, 2**21), np.float32)

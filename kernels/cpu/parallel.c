@@ -3,6 +3,9 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 typedef struct job {
     rt_range_function *run;
@@ -60,8 +63,24 @@ static bool is_forked_child;
 
 static void note_fork(void) { is_forked_child = true; }
 
+/* Whether the library was loaded after a fork, too late to see it. Linux flags a process that has
+ * forked and not yet run exec, in the seventh field after its name. */
+static bool was_loaded_in_child(void) {
+    enum { FORKED_WITHOUT_EXEC = 0x40, FIELDS_BEFORE_FLAGS = 7 };
+    char line[512] = "";
+    FILE *file = fopen("/proc/self/stat", "re");
+    if (!file)
+        return false;
+    const char *field = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+    (void)fclose(file);
+    for (int i = 0; field && i < FIELDS_BEFORE_FLAGS; i++)
+        field = strchr(field + 1, ' ');
+    return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
+}
+
 /* A child has none of its parent's workers, and would wait for them for ever. */
 __attribute__((constructor)) static void watch_for_fork(void) {
+    is_forked_child = was_loaded_in_child();
     pthread_atfork(NULL, NULL, note_fork);
 }
 

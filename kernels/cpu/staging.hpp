@@ -51,12 +51,10 @@ template <class Format, class T> RT_INLINE auto scale_of_block(const T *block, u
 }
 
 template <class Format, class T>
-__attribute__((noinline, flatten)) void encode_stretch(const Tile &stretch, int operand,
-                                                       const T *__restrict from,
-                                                       const uint32_t *__restrict random) {
+__attribute__((noinline, flatten)) void
+encode_stretch(const Tile &stretch, int operand, const T *__restrict from, uint32_t random_key) {
     auto *__restrict elements = stretch.elements<Format>(operand);
     auto *__restrict extras = stretch.extras<Format>(operand);
-    const uint32_t factor = scramble_factor(operand);
     if constexpr (Format::extras == Extras::per_block)
         for_each_block(stretch.size, [&](uint64_t begin, uint64_t count) {
             extras[begin / RT_BLOCK_SIZE] = scale_of_block<Format>(from + begin, count);
@@ -65,15 +63,15 @@ __attribute__((noinline, flatten)) void encode_stretch(const Tile &stretch, int 
         typename Format::Extra scale = 0;
         if constexpr (Format::extras == Extras::per_block)
             scale = extras[begin / RT_BLOCK_SIZE];
+        RandomBits random = stretch.random_bits(random_key, operand, begin);
         for (uint64_t i = begin; i < begin + count; i++)
-            elements[i] = Format::encode(from[i], random[i] * factor,
+            elements[i] = Format::encode(from[i], random.next(),
                                          Format::extras == Extras::per_element ? extras[i] : scale);
     });
 }
 
 template <class T> class Stage {
     alignas(64) T buffers[RT_OPERAND_COUNT][stretch_size];
-    alignas(64) uint32_t random[stretch_size];
 
     bool is_buffered(int operand) const { return operands[operand] == buffers[operand]; }
 
@@ -99,15 +97,11 @@ template <class T> class Stage {
 
     void store(const Tile &stretch, uint32_t random_key) {
         const rt_span &span = stretch.span;
-        if (needs_random(span)) {
-            const uint32_t counter = stretch.random_counter(random_key);
-            for (uint32_t i = 0; i < stretch_size; i++)
-                random[i] = scramble(counter + i);
-        }
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
             if (is_buffered(operand) && is_written(span.uses, operand))
                 with_format<with_all>(span.formats[operand], [&](auto format) {
-                    encode_stretch<decltype(format)>(stretch, operand, buffers[operand], random);
+                    encode_stretch<decltype(format)>(stretch, operand, buffers[operand],
+                                                     random_key);
                 });
     }
 };

@@ -94,17 +94,14 @@ template <class Formula, class T>
 __device__ __noinline__ void apply_groups(const rt_constants &constants, const Tile tile) {
     const Constants<T> k = constants_of<T>(constants, tile.span);
     const unsigned uses = uses_of<Formula>(tile.span), size = unsigned(tile.size);
-    const uint32_t counter = tile.random_counter(uint32_t(constants.random_key));
+    const uint32_t random_key = uint32_t(constants.random_key);
     for (unsigned round = 0; round < size; round += elements_per_round) {
         const Place place(round + threadIdx.x * group_size, size);
         Group<T> numbers[RT_OPERAND_COUNT] = {};
         load_groups(tile, uses, place, numbers);
         apply_to_each<Formula>(k, uses, numbers);
-        Group<uint32_t> random;
-        for (int i = 0; i < group_size; i++)
-            random.of[i] = scramble(counter + uint32_t(place.offset) + i);
         for_each_operand(tile.span, uses, is_written, [&](int operand, auto format) {
-            store_group<decltype(format)>(tile, operand, place, numbers[operand], random);
+            store_group<decltype(format)>(tile, operand, place, numbers[operand], random_key);
         });
     }
 }

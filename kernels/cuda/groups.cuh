@@ -97,18 +97,18 @@ template <class Format, class T> RT_INLINE auto scale_of_block(const Group<T> &n
 
 template <class Format, class T>
 RT_INLINE void store_group(const Tile &tile, int operand, Place place, const Group<T> &numbers,
-                           const Group<uint32_t> &random) {
+                           uint32_t random_key) {
     typename Format::Extra scale = 0;
     if constexpr (Format::extras == Extras::per_block) {
         scale = scale_of_block<Format>(numbers);
         if (place.count > 0 && place.offset % RT_BLOCK_SIZE == 0)
             tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE] = scale;
     }
+    RandomBits random = tile.random_bits(random_key, operand, place.offset);
     Group<typename Format::Element> group;
     Group<typename Format::Extra> extras = {{scale, scale, scale, scale}};
     for (int i = 0; i < group_size; i++)
-        group.of[i] =
-            Format::encode(numbers.of[i], random.of[i] * scramble_factor(operand), extras.of[i]);
+        group.of[i] = Format::encode(numbers.of[i], random.next(), extras.of[i]);
     place.write(tile.elements<Format>(operand), group);
     if constexpr (Format::extras == Extras::per_element)
         place.write(tile.extras<Format>(operand), extras);

@@ -10,7 +10,7 @@ from pyrift._libraries import Library, library_of
 from pyrift._native import check, encode, ffi, lib
 from pyrift._parameters import Parameters, collect, value_of, view_of_value
 from pyrift._streams import Ordered
-from pyrift._views import HOST, View, inverse
+from pyrift._views import HOST, View, inverse, numpy_type
 from pyrift.errors import CheckpointError, InvalidArgumentError
 
 
@@ -24,9 +24,9 @@ class Value(NamedTuple):
         """In C order. A value that is already so is not copied."""
         view = self.view
         if view.device == HOST:
-            flat = np.frombuffer(ffi.buffer(view.pointer, view.size * view.item_size), view.dtype)
+            flat = np.frombuffer(ffi.buffer(view.pointer, view.size * view.item_size), numpy_type(view.dtype))
         else:
-            flat = np.empty(view.size, view.dtype)
+            flat = np.empty(view.size, numpy_type(view.dtype))
             self._copy(ffi.from_buffer(flat), view.pointer)
         shaped = flat.reshape([view.shape[axis] for axis in view.order])
         return np.asarray(shaped.transpose(inverse(view.order)), order="C")
@@ -36,7 +36,7 @@ class Value(NamedTuple):
         view = self.view
         if saved.shape != view.shape:
             raise CheckpointError(f"its {name!r} has shape {saved.shape}, not {view.shape}")
-        if saved.dtype != view.dtype:
+        if saved.dtype != numpy_type(view.dtype):
             raise CheckpointError(f"its {name!r} is {saved.dtype}, not {view.dtype}")
         return saved.transpose(view.order).ravel()
 

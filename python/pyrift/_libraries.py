@@ -17,20 +17,26 @@ from pyrift._views import (
     View,
     device_of_dlpack,
     inverse,
+    name_of_type,
+    numpy_type,
     view_of_capsule,
     view_of_numpy,
 )
 from pyrift.errors import InvalidArgumentError
 
-_NUMPY_TYPES = {np.dtype(name): code for name, code in NATIVE_TYPES.items()}
-_NUMPY_NAMES = {np.dtype(name): name for name in (*NATIVE_TYPES, "int64")}
+_NUMPY_NAMES = {np.dtype(name): name for name in ("float32", "float64", "int64")}
 _ADDRESS = ffi.typeof("uintptr_t")
 _POINTERS, _ADDRESSES = ffi.typeof("void*[]"), ffi.typeof("uintptr_t*")
 _dtype_of, _size_of, _is_carray = map(attrgetter, ("dtype", "size", "flags.carray"))
 
 
-def _codes_of(arrays: list[Any], codes_by_dtype: dict[Any, int]) -> list[Any] | None:
-    codes = list(map(codes_by_dtype.get, map(_dtype_of, arrays)))
+@functools.lru_cache(maxsize=64)
+def _code_of_numpy_type(dtype: np.dtype) -> int | None:
+    return NATIVE_TYPES.get(name_of_type(dtype))
+
+
+def _codes_of(arrays: list[Any], code_of: Callable[[Any], int | None]) -> list[Any] | None:
+    codes = list(map(code_of, map(_dtype_of, arrays)))
     return None if None in codes else codes
 
 
@@ -94,7 +100,7 @@ class Library:
                 f"pyrift can allocate or convert arrays on {device} only through torch or CuPy; "
                 "give each gradient the layout of its value, as float32 or float64"
             )
-        return np.empty(shape, dtype)
+        return np.empty(shape, numpy_type(dtype))
 
     def assign(self, target: Any, source: Any) -> None:
         """Copies an array of the same shape, or the number 0."""
@@ -119,7 +125,7 @@ class NumPy(Library):
     def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
         if device != HOST or type(arrays[0]) is not np.ndarray or not all(map(_is_carray, arrays)):
             return None
-        codes = _codes_of(arrays, _NUMPY_TYPES)
+        codes = _codes_of(arrays, _code_of_numpy_type)
         if not codes:
             return None
         pointers = ffi.new(_POINTERS, list(map(ffi.from_buffer, arrays)))
@@ -152,7 +158,7 @@ class CuPy(Library):
         if device.backend != lib.RT_BACKEND_CUDA or places != {(True, device.ordinal)}:
             return None
         addresses = list(map(attrgetter("data.ptr"), arrays))
-        return _rows(addresses, map(_size_of, arrays), _codes_of(arrays, _NUMPY_TYPES))
+        return _rows(addresses, map(_size_of, arrays), _codes_of(arrays, _code_of_numpy_type))
 
     def plain(self, array: Any) -> tuple[int, str, Device] | None:
         dtype, data = _NUMPY_NAMES.get(array.dtype), array.data
@@ -165,7 +171,7 @@ class CuPy(Library):
 
     def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
         with self._cupy.cuda.Device(device.ordinal):
-            return self._cupy.empty(shape, dtype)
+            return self._cupy.empty(shape, numpy_type(dtype))
 
     def assign(self, target: Any, source: Any) -> None:
         with target.device:
@@ -201,7 +207,7 @@ class Torch(Library):
             return None
         if not all(map(tensor.is_contiguous, arrays)) or any(map(tensor.is_neg, arrays)):
             return None
-        return _rows(addresses, map(tensor.numel, arrays), _codes_of(arrays, self._types))
+        return _rows(addresses, map(tensor.numel, arrays), _codes_of(arrays, self._types.get))
 
     def plain(self, array: Any) -> tuple[int, str, Device] | None:
         dtype = self._names.get(array.dtype)

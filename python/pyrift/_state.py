@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pyrift._native import check, decode, encode, ffi, lib, new_struct, query
+from pyrift._native import check, decode, encode, ffi, lib, name_of, new_struct, query
 from pyrift._tables import Layouts
-from pyrift._views import NATIVE_TYPES, Row, View, inverse
+from pyrift._views import NATIVE_TYPES, Row, View, inverse, name_of_type, numpy_type
 from pyrift.errors import InvalidArgumentError
 
 _INTEGERS = {
@@ -17,8 +17,6 @@ _INTEGERS = {
     "uint8": lib.RT_UINT8,
 }
 _TYPES = NATIVE_TYPES | _INTEGERS
-_NUMPY_TYPES = {code: np.dtype(name) for name, code in _TYPES.items()}
-_CODES = {dtype: code for code, dtype in _NUMPY_TYPES.items()}
 
 
 def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np.ndarray]:
@@ -28,7 +26,7 @@ def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np
     for index in range(query("uint64_t", lib.rt_adam_state_entry_count, handle)):
         check(lib.rt_adam_state_entry(handle, index, entry))
         key, data, size = decode(entry.key), entry.array.data, entry.array.size
-        dtype = _NUMPY_TYPES[entry.array.dtype]
+        dtype = numpy_type(name_of(entry.array.dtype, _TYPES))
         if borrow and data:
             flat = np.frombuffer(ffi.buffer(ffi.cast("void*", data), size * dtype.itemsize), dtype)
             flat.flags.writeable = False
@@ -94,7 +92,7 @@ def _flat(key: str, array: np.ndarray, layouts: Layouts) -> np.ndarray:
 
 
 def _row(flat: np.ndarray) -> Row:
-    return flat.ctypes.data, flat.size, _CODES[flat.dtype]
+    return flat.ctypes.data, flat.size, _TYPES[name_of_type(flat.dtype)]
 
 
 def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
@@ -115,7 +113,7 @@ def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
     view = _value_shaped(key, layouts)
     if view and array.shape != view.shape:
         raise InvalidArgumentError(f"the state's {key!r} has shape {array.shape}, not {view.shape}")
-    if array.dtype in _CODES and array.dtype != np.int64:
+    if name_of_type(array.dtype) in _TYPES and array.dtype != np.int64:
         return array
     if "float" not in array.dtype.name:
         raise InvalidArgumentError(f"the state's {key!r} is {array.dtype}, not of a float type")

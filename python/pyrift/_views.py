@@ -2,11 +2,11 @@
 
 import ctypes
 import functools
+import importlib
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (it gives NumPy a bfloat16)
 import numpy as np
 
 from pyrift._native import BACKENDS, ffi, lib, name_of
@@ -97,12 +97,21 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-_COMMON_NAMES = {np.dtype(name): name for name in NATIVE_TYPES}  # dtype.name is slow
+@functools.cache
+def numpy_type(name: str) -> np.dtype:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which takes longer than all other imports together
+    return np.dtype(name)
+
+
+@functools.lru_cache(maxsize=64)
+def name_of_type(dtype: np.dtype) -> str:
+    return ("" if dtype.isnative else "byte-swapped ") + dtype.name  # .name is slow
 
 
 def view_of_numpy(array: np.ndarray) -> View:
     dtype = array.dtype
-    name = _COMMON_NAMES.get(dtype) or ("" if dtype.isnative else "byte-swapped ") + dtype.name
+    name = name_of_type(dtype)
     address, writable = array.ctypes.data, array.flags.writeable
     return View(array, address, array.shape, array.strides, name, dtype.itemsize, HOST, writable)
 
