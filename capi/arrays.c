@@ -21,7 +21,8 @@ rt_label_text rt_describe(rt_label label) {
 
 rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, rt_label label) {
     if (array->data && !rt_is_float_type(array->dtype))
-        return RT_REFUSE("%s must be float32, float64, bfloat16 or float16", rt_describe(label).text);
+        return RT_REFUSE("%s must be float32, float64, bfloat16 or float16",
+                         rt_describe(label).text);
     return rt_check_memory(queue, array, size, false, label);
 }
 

@@ -54,7 +54,8 @@ static rt_status match_entry(const load *load, const char *text, rt_array array)
         return rt_read_count(text, source, &count);
     if (!can_convert(optimizer, key.field, array.dtype))
         return RT_REFUSE("the state's '%.200s' is not of a type that can be loaded; a slot takes "
-                         "float32, the other floats, or its own kind of 8-bit blocks", text);
+                         "float32, the other floats, or its own kind of 8-bit blocks",
+                         text);
     return rt_check_memory(load->host, source, rt_state_shape(optimizer, key).size, false,
                            rt_state_label(optimizer, key));
 }

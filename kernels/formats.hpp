@@ -9,116 +9,138 @@ namespace {
 
 enum class Extras { none, per_element, per_block };
 
+// float32 and float64, which need only a conversion.
 template <class Stored> struct Plain {
     using Element = Stored;
     using Extra = int16_t;
     static constexpr Extras extras = Extras::none;
+    static constexpr bool is_coded = false;
+};
 
-    static RT_INLINE Element decode(Element element, Extra) { return element; }
-    template <class T> static RT_INLINE Element encode(T x, uint32_t, Extra &) {
-        return Element(x);
+// The others map integers to and from the bits of a float32, through
+//     I decode(I element, extra)
+//     I encode(I number, Unsigned<I> random, extra)
+// where `extra` is an I per element, which encode sets, or the block's scale.
+template <class ElementType, Extras Kind = Extras::none, class ExtraType = int16_t> struct Coded {
+    using Element = ElementType;
+    using Extra = ExtraType;
+    static constexpr Extras extras = Kind;
+    static constexpr bool is_coded = true;
+    static constexpr double largest = INFINITY; // what encode takes
+};
+
+// A step that was proved in float32 stays far below any format's largest.
+template <class Format, class T> RT_INLINE float to_encodable(T x) {
+    return sizeof(T) == 4 ? float(x)
+                          : float(at_most(at_least(x, T(-Format::largest)), T(Format::largest)));
+}
+
+template <class Stored> struct Nearest : Coded<uint16_t> {
+    template <class I> static RT_INLINE I decode(I element, I) { return Stored::widen(element); }
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I>, I &) {
+        return Stored::round(number);
     }
 };
 
 // Rounding up at random, as often as the dropped bits say, leaves an average that moves slowly free
-// to move. Only what was computed in double can be close enough to overflow to need saturating.
-struct StochasticBFloat16 : Plain<BFloat16> {
-    template <class T> static RT_INLINE Element encode(T x, uint32_t random, Extra &) {
-        if constexpr (sizeof(T) == 8)
-            x = at_most(at_least(x, -0x1.fep127), 0x1.fep127);
-        return Element::from_bits((uint32_t(bits_of(float(x))) + (random >> 16)) >> 16);
+// to move.
+struct StochasticBFloat16 : Nearest<BFloat16> {
+    static constexpr double largest = 0x1.fep127;
+
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, I &) {
+        return I(Unsigned<I>(number) + (random >> 16)) >> 16;
     }
 };
 
 // A 16-bit value is the nearest to the float32 that training follows; the remainder is the signed
 // difference of their codes. It is less than half a step, so it cannot undo an overwritten value.
-template <class Stored, class Remainder> struct WithRemainder {
-    using Element = Stored;
-    using Extra = Remainder;
+template <class Stored, class Remainder>
+struct WithRemainder : Coded<uint16_t, Extras::per_element, Remainder> {
     using Codes = typename Stored::Codes;
-    static constexpr Extras extras = Extras::per_element;
     static constexpr int dropped_bits = 16 - 8 * sizeof(Remainder);
 
-    static RT_INLINE float decode(Element element, Extra remainder) {
-        const int32_t code = element.code();
-        const int32_t difference = code < Codes::infinity ? remainder * (1 << dropped_bits) : 0;
-        return element.with_code(at_least(code + difference, 0));
+    template <class I> static RT_INLINE I decode(I element, I remainder) {
+        const I word = Stored::word_of(element), code = word & magnitude_mask;
+        const I difference = code < Codes::infinity ? remainder << dropped_bits : I{};
+        return Codes::decode(at_least(code + difference, I{})) | (word & sign_bit);
     }
 
-    template <class T> static RT_INLINE Element encode(T exact, uint32_t random, Extra &remainder) {
-        const float x = float(exact);
-        int32_t code = Codes::encode(magnitude_bits(x));
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, I &remainder) {
+        const I magnitude = number & magnitude_mask;
+        I code = Codes::encode(magnitude);
         if constexpr (dropped_bits > 0)
-            code += int32_t(random >> (32 - dropped_bits));
-        if (magnitude_bits(x) < float_infinity_bits)
-            code = at_most(code, Codes::infinity - 0x8001);
-        remainder = Extra(code >> dropped_bits);
-        return Element::truncate(code + 0x8000, x);
+            code += I(random >> (32 - dropped_bits));
+        code = magnitude < infinity_bits ? at_most(code, all<I>(Codes::infinity - 0x8001)) : code;
+        remainder = code >> dropped_bits;
+        return Stored::truncate(code + 0x8000, number);
     }
 };
 
 // A byte picks a float32 from a grid that its block shares: the floats with 2 to 5 bits of
 // fraction, downwards from the block's largest magnitude. The finest grid that reaches the block's
-// smallest is taken, so an outlier costs precision, not the small elements. The grids nest, so that
-// a block can change its grid without rounding its elements again.
-template <class Byte> struct Blocks {
-    using Element = Byte;
-    using Extra = int16_t; // the index of the grid's origin, and then two bits that choose the grid
-    static constexpr Extras extras = Extras::per_block;
+// smallest is taken, so an outlier costs precision, not the small elements. The grids nest, so a
+// block can change its grid without rounding its elements again.
+// A scale is the index of the grid's origin, and then two bits that choose the grid.
+template <class Byte> struct Blocks : Coded<Byte, Extras::per_block> {
     static constexpr bool is_signed = Byte(-1) < 0;
     static constexpr int32_t levels = is_signed ? 127 : 255, finest = 18, coarsest = 21;
+    static constexpr double largest = 0x1.cp127;
 
-    static RT_INLINE int32_t shift_of(Extra scale) { return finest + (scale & 3); }
-    static RT_INLINE int32_t origin_of(Extra scale) { return uint16_t(scale) >> 2; }
+    static RT_INLINE int32_t shift_of(int32_t scale) { return finest + (scale & 3); }
+    static RT_INLINE int32_t origin_of(int32_t scale) { return uint16_t(scale) >> 2; }
 
-    // The minimum of these over a block passes over its zeros.
-    static RT_INLINE int32_t below(int32_t magnitude) { return (magnitude - 1) & INT32_MAX; }
+    template <class I> struct Range {
+        I largest = {};
+        Unsigned<I> below_smallest = Unsigned<I>{} - 1; // zeros wrap round, and are passed over
 
-    static RT_INLINE Extra scale_for(int32_t largest, int32_t below_smallest) {
-        largest = at_most(largest, float_infinity_bits - 1);
-        const int32_t smallest = at_most(below_smallest, largest - 1) + 1;
-        int32_t shift = finest;
+        RT_INLINE void take(I number) {
+            const I magnitude = number & magnitude_mask;
+            largest = at_least(largest, magnitude);
+            below_smallest = at_most(below_smallest, Unsigned<I>(magnitude) - 1);
+        }
+    };
+
+    template <class I> static RT_INLINE I scale_for(Range<I> range) {
+        const I below_largest = range.largest - 1;
+        const I smallest = I(range.below_smallest + 1);
+        I shift = all<I>(finest);
         for (int32_t grid = finest; grid < coarsest; grid++)
-            shift += ((largest - 1) >> grid) + 1 - (smallest >> grid) >= levels;
-        const int32_t top =
-            at_most(((largest - 1) >> shift) + 1, (float_infinity_bits >> shift) - 1);
-        return Extra(at_least(top - levels, 0) << 2 | (shift - finest));
+            shift = (below_largest >> grid) - (smallest >> grid) < levels - 1 ? shift : shift + 1;
+        return at_least((below_largest >> shift) + 1 - levels, I{}) << 2 | (shift - finest);
     }
 
     // At least any magnitude in the block; infinite for a scale that no block has.
-    static RT_INLINE float bound(Extra scale) {
+    static RT_INLINE float bound(int32_t scale) {
         const int32_t shift = shift_of(scale);
-        return float_of(at_most(origin_of(scale) + levels, float_infinity_bits >> shift) << shift);
+        return same_bits<float>(at_most(origin_of(scale) + levels, infinity_bits >> shift)
+                                << shift);
     }
 
-    static RT_INLINE float decode(Element element, Extra scale) {
-        const int32_t code = element, level = at_least(code, -code);
-        const uint32_t magnitude = uint32_t(level + origin_of(scale)) << shift_of(scale);
-        return float_of(level != 0 ? int32_t(magnitude) | (code & INT32_MIN) : 0);
+    template <class I> static RT_INLINE I decode(I element, int32_t scale) {
+        const I level = !is_signed ? element : element < 0 ? -element : element;
+        const I magnitude = I(Unsigned<I>(level + origin_of(scale)) << shift_of(scale));
+        return level == 0 ? I{} : is_signed ? magnitude | (element & sign_bit) : magnitude;
     }
 
     // Below the grid, a second moment rounds up, so that no update grows; the others become 0.
-    template <class T> static RT_INLINE Element encode(T exact, uint32_t random, Extra &scale) {
-        const int32_t shift = shift_of(scale), magnitude = magnitude_bits(float(exact));
-        const int32_t index = int32_t((uint32_t(magnitude) + (random >> (32 - shift))) >> shift);
-        const int32_t least = is_signed ? 0 : at_most(magnitude, 1);
-        const int32_t level = at_most(at_least(index - origin_of(scale), least), levels);
-        return Element(is_signed && bits_of(float(exact)) < 0 ? -level : level);
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, int32_t scale) {
+        const int32_t shift = shift_of(scale);
+        const I magnitude = number & magnitude_mask;
+        const I index = I((Unsigned<I>(magnitude) + (random >> (32 - shift))) >> shift);
+        const I level =
+            at_least(index - origin_of(scale), is_signed ? I{} : at_most(magnitude, all<I>(1)));
+        return is_signed ? (level ^ number >> 31) - (number >> 31) : level;
     }
 };
 
 // Encoders round by the top bits of these. The key is drawn afresh for each step, so what one
 // element sees is uniform and independent from step to step; across elements, multiples of the
 // golden ratio spread the errors more evenly than a hash would, for one addition each.
-struct RandomBits {
-    static constexpr uint32_t stride = 0x9e3779b1;
-    uint32_t first;
+constexpr uint32_t random_stride = 0x9e3779b1;
 
-    RT_INLINE RandomBits(uint32_t key, int operand, uint32_t element)
-        : first(key * (0xc2b2ae35U + 0x3c6ef372U * uint32_t(operand)) + element * stride) {}
-
-    RT_INLINE uint32_t next() { return (first += stride) - stride; }
-};
+RT_INLINE uint32_t random_bits(uint32_t key, int operand, uint32_t element) {
+    return key * (0xc2b2ae35U + 0x3c6ef372U * uint32_t(operand)) + element * random_stride;
+}
 
 // The families of formats that an operand can be in, so that no others are compiled for it.
 enum { with_halves = 1, with_remainders = 2, with_compact = 4, with_all = 7 };
@@ -129,9 +151,9 @@ RT_INLINE void with_format(rt_format format, Visitor visit) {
         return visit(Plain<float>{});
     if constexpr (Families & with_halves) {
         if (format == RT_BFLOAT16)
-            return visit(Plain<BFloat16>{});
+            return visit(Nearest<BFloat16>{});
         if (format == RT_FLOAT16)
-            return visit(Plain<Float16>{});
+            return visit(Nearest<Float16>{});
     }
     if constexpr (Families & with_remainders) {
         if (format == RT_FORMAT_BFLOAT16_AND_INT16)

@@ -1,6 +1,8 @@
 // The 16-bit floats. Both convert through a code: the magnitude's own 15 bits, followed by 16 more
 // bits of fraction. Rounding a code, or keeping its low half as a remainder, is then the same
 // integer arithmetic for both, and none of it depends on the floating-point mode.
+//
+// A float32 travels as its bits, in an `I` that is int32_t, or on a CPU a vector of them.
 #pragma once
 
 #include <string.h>
@@ -9,42 +11,48 @@
 
 namespace {
 
-constexpr int32_t float_infinity_bits = 0x7f800000;
+constexpr int32_t infinity_bits = 0x7f800000, sign_bit = INT32_MIN, magnitude_mask = INT32_MAX;
 
-RT_INLINE int32_t bits_of(float x) {
-    int32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
+template <class To, class From> RT_INLINE To same_bits(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
 }
 
-RT_INLINE float float_of(int32_t bits) {
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
+template <class I> struct Kin {
+    using Unsigned = uint32_t;
+    using Float = float;
+    template <class To, class From> static RT_INLINE To convert(From x) { return To(x); }
+};
+template <class I> using Unsigned = typename Kin<I>::Unsigned;
 
-RT_INLINE int32_t magnitude_bits(float x) { return bits_of(x) & INT32_MAX; }
+template <class I> RT_INLINE I all(int32_t x) { return I{} + x; }
 
 struct BrainCodes {
-    static constexpr int32_t infinity = float_infinity_bits;
+    static constexpr int32_t infinity = infinity_bits;
 
-    static RT_INLINE int32_t encode(int32_t magnitude) { return at_most(magnitude, 0x7fc00000); }
-    static RT_INLINE int32_t decode(int32_t code) { return code; }
+    template <class I> static RT_INLINE I encode(I magnitude) {
+        return at_most(magnitude, all<I>(0x7fc00000));
+    }
+
+    template <class I> static RT_INLINE I decode(I code) { return code; }
 };
 
 struct IeeeCodes {
     static constexpr int32_t infinity = 0x7c000000, least_normal = 1 << 26, rebias = 112 << 23;
 
-    static RT_INLINE int32_t encode(int32_t magnitude) {
-        constexpr int32_t boundary = rebias + (least_normal >> 3);
-        const int32_t above = at_most(at_least(magnitude, boundary) - boundary, 30 << 23);
-        const int32_t code = int32_t(float_of(at_most(magnitude, boundary)) * 0x1p40f) + above * 8;
-        return magnitude > float_infinity_bits ? 0x7e000000 : code;
+    template <class I> static RT_INLINE I encode(I magnitude) {
+        const I boundary = all<I>(rebias + (least_normal >> 3));
+        const auto below = same_bits<typename Kin<I>::Float>(at_most(magnitude, boundary));
+        const I above = at_most(at_least(magnitude, boundary) - boundary, all<I>(30 << 23));
+        const I code = Kin<I>::template convert<I>(below * 0x1p40f) + (above << 3);
+        return magnitude > infinity_bits ? all<I>(0x7e000000) : code;
     }
 
-    static RT_INLINE int32_t decode(int32_t code) {
-        const int32_t normal = (code >> 3) + (code >= infinity ? 2 * rebias : rebias);
-        return code < least_normal ? bits_of(float(code) * 0x1p-40f) : normal;
+    template <class I> static RT_INLINE I decode(I code) {
+        const auto subnormal = Kin<I>::template convert<typename Kin<I>::Float>(code) * 0x1p-40f;
+        const I normal = (code >> 3) + (code >= infinity ? all<I>(2 * rebias) : all<I>(rebias));
+        return code < least_normal ? same_bits<I>(subnormal) : normal;
     }
 };
 
@@ -52,33 +60,26 @@ template <class CodesOf> struct Half {
     using Codes = CodesOf;
     uint16_t bits;
 
+    template <class I> static RT_INLINE I word_of(I half) { return I(Unsigned<I>(half) << 16); }
+
+    // The high half of a code, with the sign of a float32.
+    template <class I> static RT_INLINE I truncate(I code, I number) {
+        return (code | (number & sign_bit)) >> 16;
+    }
+
+    template <class I> static RT_INLINE I widen(I half) {
+        return Codes::decode(word_of(half) & magnitude_mask) | (word_of(half) & sign_bit);
+    }
+
+    // To nearest, ties to even.
+    template <class I> static RT_INLINE I round(I number) {
+        const I code = Codes::encode(number & magnitude_mask);
+        return truncate(code + 0x7fff + (code >> 16 & 1), number);
+    }
+
     Half() = default;
-
-    // Rounds to nearest, ties to even.
-    RT_INLINE explicit Half(float x) {
-        const int32_t code = Codes::encode(magnitude_bits(x));
-        *this = truncate(code + 0x7fff + (code >> 16 & 1), x);
-    }
-
-    RT_INLINE operator float() const { return with_code(code()); }
-
-    static RT_INLINE Half from_bits(uint32_t bits) {
-        Half half;
-        half.bits = uint16_t(bits);
-        return half;
-    }
-
-    static RT_INLINE Half truncate(int32_t code, float sign) {
-        return from_bits(uint32_t(code | (bits_of(sign) & INT32_MIN)) >> 16);
-    }
-
-    RT_INLINE int32_t word() const { return int32_t(uint32_t(bits) << 16); }
-    RT_INLINE int32_t code() const { return word() & INT32_MAX; }
-
-    // The number with this sign and that code.
-    RT_INLINE float with_code(int32_t code) const {
-        return float_of(Codes::decode(code) | (word() & INT32_MIN));
-    }
+    RT_INLINE explicit Half(float x) : bits(uint16_t(round(same_bits<int32_t>(x)))) {}
+    RT_INLINE operator float() const { return same_bits<float>(widen(int32_t(bits))); }
 };
 
 using BFloat16 = Half<BrainCodes>;

@@ -21,8 +21,8 @@ struct Tile {
         return static_cast<typename Format::Extra *>(span.extras[operand]) + first;
     }
 
-    RT_INLINE RandomBits random_bits(uint32_t key, int operand, uint64_t offset) const {
-        return {key, operand, span.random_offset + uint32_t(begin + offset)};
+    RT_INLINE uint32_t random_at(uint32_t key, int operand, uint64_t offset) const {
+        return random_bits(key, operand, span.random_offset + uint32_t(begin + offset));
     }
 
     RT_INLINE Tile part(uint64_t offset, uint64_t most) const {

@@ -4,37 +4,13 @@
 
 #include <string.h>
 
-#ifdef __AVX2__
-#pragma GCC diagnostic push
-#ifndef __clang__ // GCC 12 warns about its own AVX-512 minimum and maximum
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-#endif
-
+#include "kernels/cpu/registers.hpp"
 #include "kernels/losses_math.hpp"
 
 // For what is long, and not worth compiling into every loop.
 #define RT_OUTLINE __attribute__((noinline))
 
 namespace {
-
-#if defined(__AVX512F__)
-constexpr int register_bytes = 64;
-#define RT_INTRINSIC(name) _mm512_##name
-#elif defined(__AVX2__)
-constexpr int register_bytes = 32;
-#define RT_INTRINSIC(name) _mm256_##name
-#else
-constexpr int register_bytes = 16;
-#endif
-
-template <class S> struct RegisterOf {
-    typedef S Type __attribute__((vector_size(register_bytes)));
-};
-template <class S> using Register = typename RegisterOf<S>::Type;
 
 // Where these have no overload, the templates of scalar.hpp work on registers too.
 #ifdef RT_INTRINSIC

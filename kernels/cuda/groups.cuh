@@ -74,44 +74,58 @@ template <class T> struct Fetched {
             memcpy(&group, elements, sizeof group);
             if (Format::extras == Extras::per_element)
                 memcpy(&own, extras, sizeof own);
-            for (int i = 0; i < group_size; i++)
-                numbers.of[i] = T(Format::decode(
-                    group.of[i], Format::extras == Extras::per_block ? extras[0] : own.of[i]));
+            for (int i = 0; i < group_size; i++) {
+                const int32_t extra = Format::extras == Extras::per_block ? extras[0] : own.of[i];
+                if constexpr (Format::is_coded)
+                    numbers.of[i] = same_bits<float>(Format::decode(int32_t(group.of[i]), extra));
+                else
+                    numbers.of[i] = group.of[i];
+            }
         }
         return numbers;
     }
 };
 
 // All lanes of a warp must call this together.
-template <class Format, class T> RT_INLINE auto scale_of_block(const Group<T> &numbers) {
-    int32_t largest = 0, below_smallest = INT32_MAX;
-    for (const T x : numbers.of) {
-        largest = at_least(largest, magnitude_bits(float(x)));
-        below_smallest = at_most(below_smallest, Format::below(magnitude_bits(float(x))));
-    }
+template <class Format> RT_INLINE int32_t scale_of_block(const Group<int32_t> &numbers) {
     constexpr unsigned lanes = RT_BLOCK_SIZE / group_size;
-    return Format::scale_for(
-        reduce_warp(largest, lanes, [](int32_t a, int32_t b) { return at_least(a, b); }),
-        reduce_warp(below_smallest, lanes, [](int32_t a, int32_t b) { return at_most(a, b); }));
+    typename Format::template Range<int32_t> range;
+    for (const int32_t number : numbers.of)
+        range.take(number);
+    range.largest =
+        reduce_warp(range.largest, lanes, [](auto a, auto b) { return at_least(a, b); });
+    range.below_smallest =
+        reduce_warp(range.below_smallest, lanes, [](auto a, auto b) { return at_most(a, b); });
+    return Format::scale_for(range);
 }
 
 template <class Format, class T>
 RT_INLINE void store_group(const Tile &tile, int operand, Place place, const Group<T> &numbers,
                            uint32_t random_key) {
-    typename Format::Extra scale = 0;
-    if constexpr (Format::extras == Extras::per_block) {
-        scale = scale_of_block<Format>(numbers);
-        if (place.count > 0 && place.offset % RT_BLOCK_SIZE == 0)
-            tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE] = scale;
-    }
-    RandomBits random = tile.random_bits(random_key, operand, place.offset);
     Group<typename Format::Element> group;
-    Group<typename Format::Extra> extras = {{scale, scale, scale, scale}};
-    for (int i = 0; i < group_size; i++)
-        group.of[i] = Format::encode(numbers.of[i], random.next(), extras.of[i]);
+    if constexpr (Format::is_coded) {
+        Group<int32_t> bits;
+        for (int i = 0; i < group_size; i++)
+            bits.of[i] = same_bits<int32_t>(to_encodable<Format>(numbers.of[i]));
+        int32_t extra = 0;
+        if constexpr (Format::extras == Extras::per_block) {
+            extra = scale_of_block<Format>(bits);
+            if (place.count > 0 && place.offset % RT_BLOCK_SIZE == 0)
+                tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE] = int16_t(extra);
+        }
+        Group<typename Format::Extra> remainders;
+        const uint32_t random = tile.random_at(random_key, operand, place.offset);
+        for (int i = 0; i < group_size; i++) {
+            group.of[i] = Format::encode(bits.of[i], random + i * random_stride, extra);
+            remainders.of[i] = extra;
+        }
+        if constexpr (Format::extras == Extras::per_element)
+            place.write(tile.extras<Format>(operand), remainders);
+    } else {
+        for (int i = 0; i < group_size; i++)
+            group.of[i] = numbers.of[i];
+    }
     place.write(tile.elements<Format>(operand), group);
-    if constexpr (Format::extras == Extras::per_element)
-        place.write(tile.extras<Format>(operand), extras);
 }
 
 } // namespace

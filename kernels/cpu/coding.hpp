@@ -1,0 +1,184 @@
+// Decodes and encodes a stretch of one operand, to and from a buffer of `stretch_size` numbers.
+#pragma once
+
+#include "kernels/cpu/prefetch.hpp"
+#include "kernels/cpu/registers.hpp"
+#include "kernels/tiles.hpp"
+
+namespace {
+
+constexpr uint64_t blocks_per_stretch = 4, stretch_size = blocks_per_stretch * RT_BLOCK_SIZE;
+
+template <class Element> RT_INLINE void prefetch_next_stretch(const Element *elements) {
+    for (uint64_t byte = 0; byte < stretch_size * sizeof(Element); byte += 64)
+        prefetch(elements, stretch_size * sizeof(Element) + byte);
+}
+
+template <class To, class From> RT_INLINE void convert(To *to, const From *from, uint64_t size) {
+#pragma omp simd
+    for (uint64_t i = 0; i < size; i++)
+        to[i] = To(from[i]);
+}
+
+// A whole stretch of a coded format. The last one of a tile is padded with zeros, in a copy.
+template <class Format> struct WholeStretch {
+    using Element = typename Format::Element;
+    using Extra = typename Format::Extra;
+    static constexpr bool has_blocks = Format::extras == Extras::per_block;
+    static constexpr bool has_remainders = Format::extras == Extras::per_element;
+
+    Element *elements;
+    Extra *extras;
+
+    RT_INLINE void decode(float *to) const {
+        for (uint64_t block = 0; block < stretch_size; block += RT_BLOCK_SIZE) {
+            const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
+            for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += word_count) {
+                Words number = load_words(elements + i);
+                if constexpr (has_blocks)
+                    number = Format::decode(number, scale);
+                else
+                    number =
+                        Format::decode(number, has_remainders ? load_words(extras + i) : Words{});
+                memcpy(to + i, &number, sizeof number);
+            }
+        }
+    }
+
+    RT_INLINE void encode(const float *from, uint32_t first_random) const {
+        if constexpr (has_blocks)
+            choose_scales(from);
+        Unsigned<Words> random = {};
+        for (uint32_t lane = 0; lane < word_count; lane++)
+            random[lane] = lane * random_stride;
+        random += first_random;
+        for (uint64_t block = 0; block < stretch_size; block += RT_BLOCK_SIZE) {
+            const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
+            for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += word_count) {
+                Words remainder = {};
+                if constexpr (has_blocks)
+                    store_words(elements + i, Format::encode(words_at(from + i), random, scale));
+                else
+                    store_words(elements + i,
+                                Format::encode(words_at(from + i), random, remainder));
+                if constexpr (has_remainders)
+                    store_words(extras + i, remainder);
+                random += uint32_t(word_count * random_stride);
+            }
+        }
+    }
+
+  private:
+    static RT_INLINE Words words_at(const float *numbers) {
+        Words words;
+        memcpy(&words, numbers, sizeof words);
+        return words;
+    }
+
+    // Halves the lanes of two registers at once: of each four, two are `a`'s and two are `b`'s.
+    template <class Vector, class Combine>
+    static RT_INLINE Vector fold(Vector a, Vector b, Combine combine) {
+        Vector low = {}, high = {};
+#pragma GCC unroll 16
+        for (uint64_t lane = 0; lane < word_count; lane++) {
+            const Vector &source = lane & 2 ? b : a;
+            low[lane] = source[(lane & ~3) + (lane & 1) * 2];
+            high[lane] = source[(lane & ~3) + (lane & 1) * 2 + 1];
+        }
+        return combine(low, high);
+    }
+
+    // Leaves the result for register i in every lane whose index is i modulo 4.
+    template <class Vector, class Combine>
+    static RT_INLINE Vector reduce(const Vector *four, Combine combine) {
+        Vector all =
+            fold(fold(four[0], four[1], combine), fold(four[2], four[3], combine), combine);
+        for (uint64_t distance = 4; distance < word_count; distance *= 2) {
+            Vector swapped = {};
+#pragma GCC unroll 16
+            for (uint64_t lane = 0; lane < word_count; lane++)
+                swapped[lane] = all[lane ^ distance];
+            all = combine(all, swapped);
+        }
+        return all;
+    }
+
+    RT_INLINE void choose_scales(const float *from) const {
+        static_assert(blocks_per_stretch == 4);
+        using Range = typename Format::template Range<Words>;
+        Words largest[4];
+        Unsigned<Words> below_smallest[4];
+        for (uint64_t block = 0; block < 4; block++) {
+            Range range;
+            for (uint64_t i = 0; i < RT_BLOCK_SIZE; i += word_count)
+                range.take(words_at(from + block * RT_BLOCK_SIZE + i));
+            largest[block] = range.largest, below_smallest[block] = range.below_smallest;
+        }
+        const Words scales = Format::scale_for(
+            Range{reduce(largest, [](auto a, auto b) { return at_least(a, b); }),
+                  reduce(below_smallest, [](auto a, auto b) { return at_most(a, b); })});
+        for (uint64_t block = 0; block < 4; block++)
+            extras[block] = Extra(scales[block]);
+    }
+};
+
+// Calls `code` with the stretch as a whole one, and copies a padded one back if `writes`.
+template <class Format, class Code>
+RT_INLINE void with_whole(const Tile &stretch, int operand, bool writes, Code code) {
+    using Whole = WholeStretch<Format>;
+    const Whole real = {stretch.elements<Format>(operand), stretch.extras<Format>(operand)};
+    typename Format::Element elements[stretch_size];
+    typename Format::Extra extras[stretch_size];
+    const bool is_padded = stretch.size < stretch_size;
+    const auto copy = [&](Whole to, Whole from) {
+        const uint64_t blocks = (stretch.size + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE;
+        memcpy(to.elements, from.elements, stretch.size * sizeof *elements);
+        if constexpr (Format::extras != Extras::none)
+            memcpy(to.extras, from.extras,
+                   (Whole::has_blocks ? blocks : stretch.size) * sizeof *extras);
+    };
+    if (is_padded && !writes) {
+        memset(elements, 0, sizeof elements);
+        memset(extras, 0, sizeof extras);
+        copy({elements, extras}, real);
+    }
+    code(is_padded ? Whole{elements, extras} : real);
+    if (is_padded && writes)
+        copy(real, {elements, extras});
+}
+
+template <class Format, class T>
+__attribute__((noinline)) void decode_stretch(const Tile &stretch, int operand, T *to) {
+    prefetch_next_stretch(stretch.elements<Format>(operand));
+    if constexpr (Format::extras == Extras::per_element)
+        prefetch_next_stretch(stretch.extras<Format>(operand));
+    if constexpr (!Format::is_coded) {
+        convert(to, stretch.elements<Format>(operand), stretch.size);
+    } else if constexpr (sizeof(T) == 4) {
+        with_whole<Format>(stretch, operand, false, [&](auto whole) { whole.decode(to); });
+    } else {
+        float numbers[stretch_size];
+        decode_stretch<Format>(stretch, operand, numbers);
+        convert(to, numbers, stretch.size);
+    }
+}
+
+template <class Format, class T>
+__attribute__((noinline)) void encode_stretch(const Tile &stretch, int operand, T *from,
+                                              uint32_t random_key) {
+    if constexpr (!Format::is_coded) {
+        convert(stretch.elements<Format>(operand), from, stretch.size);
+    } else if constexpr (sizeof(T) == 4) {
+        if (stretch.size < stretch_size)
+            memset(from + stretch.size, 0, (stretch_size - stretch.size) * sizeof(T));
+        const uint32_t random = stretch.random_at(random_key, operand, 0);
+        with_whole<Format>(stretch, operand, true, [&](auto whole) { whole.encode(from, random); });
+    } else {
+        float numbers[stretch_size];
+        for (uint64_t i = 0; i < stretch.size; i++)
+            numbers[i] = to_encodable<Format>(from[i]);
+        encode_stretch<Format>(stretch, operand, numbers, random_key);
+    }
+}
+
+} // namespace
