@@ -20,7 +20,8 @@ template <class Stored> struct Plain {
 // The others map integers to and from the bits of a float32, through
 //     I decode(I element, extra)
 //     I encode(I number, Unsigned<I> random, extra)
-// where `extra` is an I per element, which encode sets, or the block's scale.
+// A 16-bit element is encoded with its sign extended.
+// `extra` is an I per element, which encode sets, or the block's scale.
 template <class ElementType, Extras Kind = Extras::none, class ExtraType = int16_t> struct Coded {
     using Element = ElementType;
     using Extra = ExtraType;
@@ -71,7 +72,7 @@ struct WithRemainder : Coded<uint16_t, Extras::per_element, Remainder> {
         if constexpr (dropped_bits > 0)
             code += I(random >> (32 - dropped_bits));
         code = magnitude < infinity_bits ? at_most(code, all<I>(Codes::infinity - 0x8001)) : code;
-        remainder = code >> dropped_bits;
+        remainder = Stored::word_of(code) >> (16 + dropped_bits);
         return Stored::truncate(code + 0x8000, number);
     }
 };

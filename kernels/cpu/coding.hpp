@@ -54,16 +54,18 @@ template <class Format> struct WholeStretch {
         random += first_random;
         for (uint64_t block = 0; block < stretch_size; block += RT_BLOCK_SIZE) {
             const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
-            for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += word_count) {
-                Words remainder = {};
-                if constexpr (has_blocks)
-                    store_words(elements + i, Format::encode(words_at(from + i), random, scale));
-                else
-                    store_words(elements + i,
-                                Format::encode(words_at(from + i), random, remainder));
+            for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += 4 * word_count) {
+                Words codes[4], remainders[4];
+                for (uint64_t j = 0; j < 4; j++, random += uint32_t(word_count * random_stride)) {
+                    const Words number = words_at(from + i + j * word_count);
+                    if constexpr (has_blocks)
+                        codes[j] = Format::encode(number, random, scale);
+                    else
+                        codes[j] = Format::encode(number, random, remainders[j]);
+                }
+                store_words(elements + i, codes);
                 if constexpr (has_remainders)
-                    store_words(extras + i, remainder);
-                random += uint32_t(word_count * random_stride);
+                    store_words(extras + i, remainders);
             }
         }
     }
@@ -73,34 +75,6 @@ template <class Format> struct WholeStretch {
         Words words;
         memcpy(&words, numbers, sizeof words);
         return words;
-    }
-
-    // Halves the lanes of two registers at once: of each four, two are `a`'s and two are `b`'s.
-    template <class Vector, class Combine>
-    static RT_INLINE Vector fold(Vector a, Vector b, Combine combine) {
-        Vector low = {}, high = {};
-#pragma GCC unroll 16
-        for (uint64_t lane = 0; lane < word_count; lane++) {
-            const Vector &source = lane & 2 ? b : a;
-            low[lane] = source[(lane & ~3) + (lane & 1) * 2];
-            high[lane] = source[(lane & ~3) + (lane & 1) * 2 + 1];
-        }
-        return combine(low, high);
-    }
-
-    // Leaves the result for register i in every lane whose index is i modulo 4.
-    template <class Vector, class Combine>
-    static RT_INLINE Vector reduce(const Vector *four, Combine combine) {
-        Vector all =
-            fold(fold(four[0], four[1], combine), fold(four[2], four[3], combine), combine);
-        for (uint64_t distance = 4; distance < word_count; distance *= 2) {
-            Vector swapped = {};
-#pragma GCC unroll 16
-            for (uint64_t lane = 0; lane < word_count; lane++)
-                swapped[lane] = all[lane ^ distance];
-            all = combine(all, swapped);
-        }
-        return all;
     }
 
     RT_INLINE void choose_scales(const float *from) const {

@@ -68,18 +68,58 @@ template <class Small> RT_INLINE Words load_words(const Small *from) {
 #endif
 }
 
-// Keeps the low bits of each word.
-template <class Small> RT_INLINE void store_words(Small *to, Words words) {
+// Narrows four registers, whose words must fit an int16_t, or the 8-bit type.
+template <class Small> RT_INLINE void store_words(Small *to, const Words *four) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-    constexpr bool bytes = sizeof(Small) == 1;
-    const __m256i picks = _mm256_set1_epi64x(bytes ? 0x0c080400 : 0x0d0c090805040100);
-    const __m256i order = _mm256_setr_epi32(0, bytes ? 4 : 1, 4, 5, 0, 0, 0, 0);
-    const __m128i small = _mm256_castsi256_si128(
-        _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(__m256i(words), picks), order));
+    const __m256i low = _mm256_packs_epi32(__m256i(four[0]), __m256i(four[1]));
+    const __m256i high = _mm256_packs_epi32(__m256i(four[2]), __m256i(four[3]));
+    auto *registers = reinterpret_cast<__m256i *>(to);
+    if constexpr (sizeof(Small) == 2) {
+        _mm256_storeu_si256(registers, _mm256_permute4x64_epi64(low, 0xd8));
+        _mm256_storeu_si256(registers + 1, _mm256_permute4x64_epi64(high, 0xd8));
+    } else {
+        const __m256i bytes =
+            Small(-1) < 0 ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+        const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+        _mm256_storeu_si256(registers, _mm256_permutevar8x32_epi32(bytes, order));
+    }
 #else
-    const auto small = __builtin_convertvector(words, typename SmallWordsOf<Small>::Type);
+    for (int i = 0; i < 4; i++) {
+        const auto small = __builtin_convertvector(four[i], typename SmallWordsOf<Small>::Type);
+        memcpy(to + i * word_count, &small, sizeof small);
+    }
 #endif
-    memcpy(to, &small, word_count * sizeof(Small));
+}
+
+// Lane i of the result is lane pick(i) of `a` followed by `b`.
+template <int (*pick)(int), int... Lane, class Vector>
+RT_INLINE Vector shuffle(Vector a, Vector b) {
+    if constexpr (sizeof...(Lane) < word_count)
+        return shuffle<pick, Lane..., int(sizeof...(Lane))>(a, b);
+    else
+#ifdef __clang__
+        return __builtin_shufflevector(a, b, pick(Lane)...);
+#else
+        return Vector(
+            __builtin_shuffle(Register<float>(a), Register<float>(b), Words{pick(Lane)...}));
+#endif
+}
+
+template <int Odd> constexpr int of_pairs(int lane) {
+    return (lane & 2 ? word_count : 0) + (lane & ~3) + (lane & 1) * 2 + Odd;
+}
+template <int Distance> constexpr int swapped(int lane) { return (lane ^ Distance) % word_count; }
+
+// Reduces four registers at once, into lanes 0 to 3.
+template <class Vector, class Combine>
+RT_INLINE Vector reduce(const Vector *four, Combine combine) {
+    const auto fold = [&](Vector a, Vector b) {
+        return combine(shuffle<of_pairs<0>>(a, b), shuffle<of_pairs<1>>(a, b));
+    };
+    Vector x = fold(fold(four[0], four[1]), fold(four[2], four[3]));
+    if (word_count > 4)
+        x = combine(x, shuffle<swapped<4>>(x, x));
+    return word_count > 8 ? combine(x, shuffle<swapped<8>>(x, x)) : x;
 }
 
 } // namespace
