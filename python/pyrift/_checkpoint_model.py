@@ -24,7 +24,9 @@ class Value(NamedTuple):
         """In C order. A value that is already so is not copied."""
         view = self.view
         if view.device == HOST:
-            flat = np.frombuffer(ffi.buffer(view.pointer, view.size * view.item_size), numpy_type(view.dtype))
+            flat = np.frombuffer(
+                ffi.buffer(view.pointer, view.size * view.item_size), numpy_type(view.dtype)
+            )
         else:
             flat = np.empty(view.size, numpy_type(view.dtype))
             self._copy(ffi.from_buffer(flat), view.pointer)
