@@ -37,6 +37,7 @@ sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --tool)
 if [[ $stages == *" tests "* ]]; then
     start contract-torch "${pytest[@]}" tests/contract --device torch -n 3
     start contract-cupy "${pytest[@]}" tests/contract --device cupy -n 3
+    start hardware "${pytest[@]}" -m gpu -k "not does_not_fit" -n 3
 fi
 if [[ $stages == *" sanitizer "* ]]; then
     # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows.
@@ -47,7 +48,7 @@ if [[ $stages == *" sanitizer "* ]]; then
 fi
 finish
 if [[ $stages == *" tests "* ]]; then
-    start hardware "${pytest[@]}" -m gpu # alone, since one of them fills the card
+    start full-card "${pytest[@]}" -m gpu -k does_not_fit tests/test_cuda_streams.py # so, alone
     finish
 fi
 if [[ $stages == *" benchmarks "* ]]; then
