@@ -21,18 +21,18 @@ static bool has_classes(const run *run) {
            run->job.formula == RT_LOSS_SMOOTHED_CROSS_ENTROPY;
 }
 
-/* Checks an array that has to be there, and notes where it is. */
-static rt_status admit(run *run, rt_loss_operand operand, rt_dtype dtype, uint64_t size,
-                       bool written) {
-    rt_array array = *operand.array;
+/* Checks an array that has to be there, notes where it is, and gives it to the job. */
+static rt_status admit(run *run, rt_loss_operand operand, uint64_t size, bool written,
+                       rt_array *in_job) {
+    const rt_loss_operand first = run->call->inputs[0];
+    const bool is_double = first.array->dtype == RT_FLOAT64;
+    rt_array array = *in_job = *operand.array;
     if (!array.data && size > 0)
         return RT_REFUSE("%s.data is null", operand.name);
-    if (array.dtype != dtype && dtype == RT_INT64)
-        return RT_REFUSE("%s must be int64", operand.name);
-    if (array.dtype != dtype)
-        return RT_REFUSE("%s must be of the type of %s", operand.name, run->call->inputs[0].name);
-    if (dtype == RT_INT64)
-        array.dtype = RT_FLOAT64; /* which has the same size and alignment */
+    if (in_job == &run->job.labels && has_classes(run))
+        array.dtype = RT_FLOAT64; /* which has the size and alignment of a class index */
+    else if (is_double != (array.dtype == RT_FLOAT64))
+        return RT_REFUSE("%s and %s must both be float64, or neither", operand.name, first.name);
     RT_TRY(rt_check_array(run->queue, &array, size, label_of(operand.name)));
     run->regions[run->region_count++] = rt_region_of(&array, written, label_of(operand.name));
     return RT_OK;
@@ -42,36 +42,29 @@ static rt_status admit_inputs(run *run) {
     const rt_loss_call *call = run->call;
     rt_loss_job *job = &run->job;
     const uint64_t size = job->rows * job->columns;
-    if (job->dtype != RT_FLOAT32 && job->dtype != RT_FLOAT64)
-        return RT_REFUSE("%s must be float32 or float64", call->inputs[0].name);
-    for (int i = 0; i < RT_INPUT_LIMIT && call->inputs[i].array; i++) {
-        RT_TRY(admit(run, call->inputs[i], job->dtype, size, false));
-        job->inputs[i] = call->inputs[i].array->data;
-    }
-    if (call->labels.array) {
-        RT_TRY(
-            admit(run, call->labels, has_classes(run) ? RT_INT64 : job->dtype, job->rows, false));
-        job->labels = call->labels.array->data;
-    }
+    for (int i = 0; i < RT_INPUT_LIMIT && call->inputs[i].array; i++)
+        RT_TRY(admit(run, call->inputs[i], size, false, &job->inputs[i]));
+    if (call->labels.array)
+        RT_TRY(admit(run, call->labels, job->rows, false, &job->labels));
     if (call->weights.array && call->weights.array->data) {
         const uint64_t given = call->weights.array->size;
-        job->weight_count = rt_is_elementwise(job->formula) ? given : job->columns;
-        RT_TRY(admit(run, call->weights, job->dtype, job->weight_count, false));
+        const uint64_t count = rt_is_elementwise(job->formula) ? given : job->columns;
+        RT_TRY(admit(run, call->weights, count, false, &job->weights));
         if (size > 0 && (given == 0 || size % given != 0))
             return RT_REFUSE("%s has %" PRIu64
                              " elements, which do not repeat evenly over %" PRIu64,
                              call->weights.name, given, size);
-        job->weights = call->weights.array->data;
     }
     return RT_OK;
 }
 
 /* An output may be one of the inputs exactly, and then takes the place of its region. */
 static rt_status admit_output(run *run, int index, rt_loss_operand output) {
-    RT_TRY(admit(run, output, run->job.dtype, run->job.rows * run->job.columns, true));
-    run->job.outputs[index] = output.array->data;
+    rt_loss_job *job = &run->job;
+    RT_TRY(admit(run, output, job->rows * job->columns, true, &job->outputs[index]));
     for (int i = 0; i < RT_INPUT_LIMIT; i++)
-        if (run->job.inputs[i] && run->job.inputs[i] == output.array->data)
+        if (job->inputs[i].data && job->inputs[i].data == output.array->data &&
+            job->inputs[i].dtype == output.array->dtype)
             run->regions[i].end = run->regions[i].begin;
     return RT_OK;
 }
@@ -95,12 +88,11 @@ static rt_status admit_unreduced(run *run) {
         (loss->reduction != RT_REDUCTION_NONE || !run->call->has_value))
         return RT_REFUSE("values and upstreams are only for a loss with no reduction");
     if (loss->values.data)
-        RT_TRY(admit(run, (rt_loss_operand){&loss->values, "values"}, job->dtype, job->rows, true));
+        RT_TRY(
+            admit(run, (rt_loss_operand){&loss->values, "values"}, job->rows, true, &job->values));
     if (loss->upstreams.data)
-        RT_TRY(admit(run, (rt_loss_operand){&loss->upstreams, "upstream"}, job->dtype, job->rows,
-                     false));
-    job->values = loss->values.data;
-    job->upstreams = loss->upstreams.data;
+        RT_TRY(admit(run, (rt_loss_operand){&loss->upstreams, "upstream"}, job->rows, false,
+                     &job->upstreams));
     return RT_OK;
 }
 
@@ -120,7 +112,6 @@ static rt_status describe_job(run *run) {
     if (has_softmax && loss->rows > 0 && loss->columns == 0)
         return RT_REFUSE("logits must have at least one class");
     const bool is_flat = rt_is_elementwise(job->formula);
-    job->dtype = run->call->inputs[0].array->dtype;
     job->rows = is_flat ? loss->rows * loss->columns : loss->rows;
     job->columns = is_flat ? 1 : loss->columns;
     job->sharpness = job->formula == RT_LOSS_INFO_NCE ? 1 / run->call->temperature : 1;
@@ -157,7 +148,7 @@ static rt_status fail_at_label(run *run, uint64_t row) {
 static rt_status evaluate(run *run, double *value) {
     RT_TRY(describe_job(run));
     rt_loss_tally survey = {(double)run->job.rows, RT_NO_ROW}, total = {0, RT_NO_ROW};
-    if (run->job.labels)
+    if (run->job.labels.data)
         RT_TRY(run_stage(run, RT_STAGE_SURVEY, &survey));
     if (survey.bad_row != RT_NO_ROW)
         return fail_at_label(run, survey.bad_row);

@@ -449,9 +449,11 @@ enum {
     RT_REDUCTION_NONE = 2
 };
 
-/* What all losses share. Their inputs hold rows * columns elements, row after row, and all arrays
- * but class indices are of one float type. Targets are constants. A NaN in an input is no error,
- * and gives NaN where it counts. Subnormal numbers may be read or written as zero. */
+/* What all losses share. Their inputs hold rows * columns elements, row after row. Class indices
+ * aside, the arrays are all float64, or any mixture of float32, bfloat16 and float16, for which the
+ * arithmetic is float32 and only what is stored is rounded. Targets are constants. A NaN in an
+ * input is no error, and gives NaN where it counts. Subnormal numbers, other than float16's, may be
+ * read or written as zero. */
 typedef struct rt_loss {
     uint64_t struct_size;
     rt_device device;

@@ -53,15 +53,14 @@ typedef struct rt_partial {
 typedef struct rt_loss_job {
     rt_loss_formula formula;
     rt_loss_stage stage;
-    rt_dtype dtype; /* of every array but class indices */
     uint64_t rows, columns;
-    const void *inputs[RT_INPUT_LIMIT];
-    void *outputs[RT_OUTPUT_LIMIT]; /* all or none; each may be one of the inputs */
-    const void *labels;             /* per row: a class index, or whether a pair is similar */
-    const void *weights;            /* repeat along the elements; NULL for ones */
-    uint64_t weight_count;
-    const void *upstreams; /* per row; NULL for ones */
-    void *values;          /* per row; may be NULL */
+    /* The float arrays are all float64, or none is: then the formula computes in float32. */
+    rt_array inputs[RT_INPUT_LIMIT];
+    rt_array outputs[RT_OUTPUT_LIMIT]; /* all or none; each may be one of the inputs */
+    rt_array labels;                   /* per row: a class index, or whether a pair is similar */
+    rt_array weights;                  /* repeat along the elements; absent for ones */
+    rt_array upstreams;                /* per row; absent for ones */
+    rt_array values;                   /* per row; may be absent */
 
     double scale; /* of the outputs */
     double threshold, sharpness, positive_weight, hard_share, soft_share;

@@ -6,17 +6,12 @@
 
 namespace {
 
-// The type that arrays are stored in, and the one that formulas compute in.
-template <class StoredType, class ComputedType> struct Precision {
-    using Stored = StoredType;
-    using Computed = ComputedType;
-};
-
-template <class Visitor> inline void with_precision(rt_dtype dtype, Visitor visit) {
-    if (dtype == RT_FLOAT32)
-        visit(Precision<float, float>{});
+// Visits a number of the type that the job computes in.
+template <class Visitor> inline void with_precision(const rt_loss_job &job, Visitor visit) {
+    if (job.inputs[0].dtype == RT_FLOAT64)
+        visit(0.0);
     else
-        visit(Precision<double, double>{});
+        visit(0.0F);
 }
 
 template <class Visitor> inline void with_loss(rt_loss_formula formula, Visitor visit) {
@@ -55,17 +50,9 @@ RT_INLINE LossTile tile_of_loss(const rt_loss_job &job, uint64_t index) {
     return {{row, row + 1}, {column, at_most(column + job.part_size, job.columns)}};
 }
 
-template <class Stored> RT_INLINE const Stored *typed(const void *array) {
-    return static_cast<const Stored *>(array);
-}
-
-template <class Stored> RT_INLINE Stored *typed(void *array) {
-    return static_cast<Stored *>(array);
-}
-
-// For an array that stands for ones if it is NULL.
-template <class T, class Stored> RT_INLINE T factor_at(const void *array, uint64_t index) {
-    return array ? load<T>(typed<Stored>(array) + index) : T(1);
+// For an array that stands for ones if it is absent.
+template <class T> RT_INLINE T factor_at(const rt_array &array, uint64_t index) {
+    return array.data ? load<T>(array, index) : T(1);
 }
 
 constexpr uint64_t no_class = UINT64_MAX;
@@ -77,17 +64,17 @@ template <class Formula> RT_INLINE uint64_t class_of(const rt_loss_job &job, uin
     return label == job.ignore_index ? no_class : uint64_t(label);
 }
 
-template <class Formula, class T, class Stored>
+template <class Formula, class T>
 RT_INLINE Facts<T> facts_of(const rt_loss_job &job, uint64_t row) {
-    Facts<T> facts = {T(job.scale) * factor_at<T, Stored>(job.upstreams, row), 1, 0, 0};
+    Facts<T> facts = {T(job.scale) * factor_at<T>(job.upstreams, row), 1, 0, 0};
     if constexpr (Formula::labels == Labels::similarity)
-        facts.label = load<T>(typed<Stored>(job.labels) + row);
+        facts.label = load<T>(job.labels, row);
     if constexpr (Formula::has_class) {
         const uint64_t column = class_of<Formula>(job, row);
         if (column == no_class)
             return {};
-        facts.label = factor_at<T, Stored>(job.weights, column);
-        facts.logit = load<T>(typed<Stored>(job.inputs[0]) + row * job.columns + column);
+        facts.label = factor_at<T>(job.weights, column);
+        facts.logit = load<T>(job.inputs[0], row * job.columns + column);
     }
     return facts;
 }
@@ -104,16 +91,16 @@ template <class Formula, class T> struct Partial {
 };
 
 // Adds a row's share of the mean's divisor.
-template <class T, class Stored>
+template <class T>
 RT_INLINE void survey_row(const rt_loss_job &job, uint64_t row, rt_loss_tally &tally) {
     bool is_bad = false;
     if (job.formula == RT_LOSS_CONTRASTIVE) {
-        const T similar = load<T>(typed<Stored>(job.labels) + row);
+        const T similar = load<T>(job.labels, row);
         is_bad = similar != 0 && similar != 1;
         tally.sum += 1;
     } else if (const int64_t label = typed<int64_t>(job.labels)[row]; label != job.ignore_index) {
         is_bad = uint64_t(label) >= job.columns;
-        tally.sum += is_bad ? T(0) : factor_at<T, Stored>(job.weights, uint64_t(label));
+        tally.sum += is_bad ? T(0) : factor_at<T>(job.weights, uint64_t(label));
     }
     if (is_bad)
         tally.bad_row = at_most(tally.bad_row, row);

@@ -2,14 +2,10 @@
 // a vector of them on a CPU, so they choose with `select` and never branch on data.
 #pragma once
 
+#include "kernels/halves.hpp"
 #include "kernels/loss_job.h"
-#include "kernels/scalar.hpp"
 
 namespace {
-
-// Every element of a caller's array passes through these two.
-template <class T, class Stored> RT_INLINE T load(const Stored *from) { return T(*from); }
-template <class T, class Stored> RT_INLINE void store(Stored *to, T x) { *to = Stored(x); }
 
 template <class T> struct ScalarOf {
     using Type = T;
@@ -18,6 +14,58 @@ template <class T> using Scalar = typename ScalarOf<T>::Type;
 
 template <class T> constexpr bool is_single = sizeof(Scalar<T>) == 4;
 template <class T> constexpr double largest = is_single<T> ? FLT_MAX : DBL_MAX;
+
+template <class Stored> RT_INLINE Stored *typed(const rt_array &array) {
+    return static_cast<Stored *>(array.data);
+}
+
+// A float32 kernel takes the 16-bit types by a branch at each access, which always goes the same
+// way. A kernel for each mixture of types would take many times as long to compile.
+template <class T> RT_INLINE bool is_narrow(const rt_array &array) {
+    return is_single<T> && array.dtype != RT_FLOAT32;
+}
+
+template <class T> RT_INLINE uint64_t item_size(const rt_array &array) {
+    return is_narrow<T>(array) ? sizeof(uint16_t) : sizeof(T);
+}
+
+// A GPU has instructions for most of these conversions.
+RT_INLINE float from_half(rt_dtype dtype, uint16_t bits) {
+    if (dtype == RT_BFLOAT16)
+        return same_bits<BFloat16>(bits);
+#ifdef __CUDA_ARCH__
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+#else
+    return same_bits<Float16>(bits);
+#endif
+}
+
+RT_INLINE uint16_t to_half(rt_dtype dtype, float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint16_t bits;
+    if (dtype == RT_BFLOAT16)
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    else
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+#else
+    return dtype == RT_BFLOAT16 ? BFloat16(x).bits : Float16(x).bits;
+#endif
+}
+
+template <class T> RT_INLINE T load(const rt_array &array, uint64_t at) {
+    return is_narrow<T>(array) ? from_half(array.dtype, typed<uint16_t>(array)[at])
+                               : typed<T>(array)[at];
+}
+
+template <class T> RT_INLINE void store(const rt_array &array, uint64_t at, T x) {
+    if (is_narrow<T>(array))
+        typed<uint16_t>(array)[at] = to_half(array.dtype, float(x));
+    else
+        typed<T>(array)[at] = x;
+}
 
 template <class T> RT_INLINE T select(bool condition, T a, T b) { return condition ? a : b; }
 

@@ -2,6 +2,7 @@
 
 import importlib
 
+import ml_dtypes
 import numpy as np
 
 ALIGNMENT = 64
@@ -82,6 +83,8 @@ class Torch(Device):
         return typed.as_strided(shape, [stride // size for stride in strides], offset // size)
 
     def get(self, array):
+        if array.dtype is self.torch.bfloat16:  # which torch does not give to NumPy
+            return self.get(array.view(self.torch.int16)).view(ml_dtypes.bfloat16)
         return array.cpu().numpy().copy()
 
     def write(self, array, data):

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -27,8 +28,9 @@ def test_results_do_not_depend_on_threads(case, shape):
 
 
 @pytest.mark.parametrize(("order", "in_place"), [("C", True), ("C", False), ("F", False)])
-def test_cross_entropy_allocates_at_most_its_gradient(order, in_place):
-    logits, labels = np.zeros((100, 10_000), np.float32, order), np.zeros(100, np.int64)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_cross_entropy_allocates_at_most_its_gradient(order, in_place, dtype):
+    logits, labels = np.zeros((100, 10_000), dtype, order), np.zeros(100, np.int64)
     tracemalloc.start()
     losses.cross_entropy(logits, labels, out=logits if in_place else None)
     peak = tracemalloc.get_traced_memory()[1]

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "kernels/cpu/prefetch.hpp"
 #include "kernels/cpu/registers.hpp"
 #include "kernels/losses_math.hpp"
 
@@ -56,23 +57,43 @@ template <class S> struct Lanes {
     }
 
     // Lanes past `count` repeat the last element.
-    template <class Stored>
-    static RT_INLINE Lanes read(const Stored *from, uint64_t count = width, uint64_t stride = 1) {
-        if (sizeof(Stored) != sizeof(S) || count != width || stride != 1)
-            return gather(from, count, stride);
+    static RT_INLINE Lanes read(const rt_array &array, uint64_t at, uint64_t count,
+                                uint64_t stride = 1) {
+        if (count != width || stride != 1)
+            return gather(array.data, array.dtype, at, count, stride);
+        return read(array, at);
+    }
+
+    static RT_INLINE Lanes read(const rt_array &array, uint64_t at) {
+        if constexpr (is_single<S>)
+            if (is_narrow<S>(array))
+                return array.dtype == RT_BFLOAT16 ? widen<BFloat16>(typed<int16_t>(array) + at)
+                                                  : widen<Float16>(typed<int16_t>(array) + at);
         Real low, high;
-        memcpy(&low, from, sizeof low);
-        memcpy(&high, from + half, sizeof high);
+        memcpy(&low, typed<S>(array) + at, sizeof low);
+        memcpy(&high, typed<S>(array) + at + half, sizeof high);
         return {low, high};
     }
 
-    template <class Stored>
-    RT_INLINE void write(Stored *to, uint64_t count = width, uint64_t stride = 1) const {
-        if (sizeof(Stored) != sizeof(S) || count != width || stride != 1)
-            return scatter(*this, to, count, stride);
+    RT_INLINE void write(const rt_array &array, uint64_t at, uint64_t count,
+                         uint64_t stride = 1) const {
+        if (count != width || stride != 1)
+            return scatter(*this, array.data, array.dtype, at, count, stride);
+        write(array, at);
+    }
+
+    RT_INLINE void write(const rt_array &array, uint64_t at) const {
+        if constexpr (is_single<S>)
+            if (is_narrow<S>(array))
+                return array.dtype == RT_BFLOAT16 ? narrow<BFloat16>(typed<int16_t>(array) + at)
+                                                  : narrow<Float16>(typed<int16_t>(array) + at);
         const Real first = low, second = high;
-        memcpy(to, &first, sizeof first);
-        memcpy(to + half, &second, sizeof second);
+        memcpy(typed<S>(array) + at, &first, sizeof first);
+        memcpy(typed<S>(array) + at + half, &second, sizeof second);
+    }
+
+    static RT_INLINE void prefetch_after(const rt_array &array, uint64_t at) {
+        ::prefetch_after(typed<char>(array) + at * item_size<S>(array));
     }
 
     static RT_INLINE Mask first(uint64_t count) {
@@ -80,19 +101,43 @@ template <class S> struct Lanes {
     }
 
   private:
-    template <class Stored>
-    static RT_OUTLINE Lanes gather(const Stored *from, uint64_t count, uint64_t stride) {
-        if (count == width)
-            return generate([&](uint64_t lane) { return load<S>(from + lane * stride); });
-        return generate(
-            [&](uint64_t lane) { return load<S>(from + at_most(lane, count - 1) * stride); });
+    template <class Half> static RT_INLINE Lanes widen(const int16_t *from) {
+        return {Real(Half::widen(load_words(from))), Real(Half::widen(load_words(from + half)))};
     }
 
-    template <class Stored>
-    static RT_OUTLINE void scatter(Lanes x, Stored *to, uint64_t count, uint64_t stride) {
+    template <class Half> RT_INLINE void narrow(int16_t *to) const {
+        store_words(to, Half::round(Words(low)), Half::round(Words(high)));
+    }
+
+    // These two take an array's fields, so that a loop can keep the array in registers.
+    static RT_OUTLINE Lanes gather(void *data, rt_dtype dtype, uint64_t at, uint64_t count,
+                                   uint64_t stride) {
+        const rt_array array = {data, 0, dtype};
+        const auto place = [&](uint64_t lane) { return at + at_most(lane, count - 1) * stride; };
+        if (is_narrow<S>(array)) {
+            int16_t halves[width];
+            for (uint64_t lane = 0; lane < width; lane++)
+                halves[lane] = typed<int16_t>(array)[place(lane)];
+            return read({halves, width, dtype}, 0);
+        }
+        if (count == width)
+            return generate([&](uint64_t lane) { return typed<S>(array)[at + lane * stride]; });
+        return generate([&](uint64_t lane) { return typed<S>(array)[place(lane)]; });
+    }
+
+    static RT_OUTLINE void scatter(Lanes x, void *data, rt_dtype dtype, uint64_t at, uint64_t count,
+                                   uint64_t stride) {
+        const rt_array array = {data, 0, dtype};
+        if (is_narrow<S>(array)) {
+            int16_t halves[width];
+            x.write({halves, width, dtype}, 0);
+            for (uint64_t lane = 0; lane < count; lane++)
+                typed<int16_t>(array)[at + lane * stride] = halves[lane];
+            return;
+        }
 #pragma GCC unroll 4
         for (uint64_t lane = 0; lane < count; lane++)
-            store(to + lane * stride, x[lane]);
+            typed<S>(array)[at + lane * stride] = x[lane];
     }
 };
 

@@ -7,30 +7,28 @@
 
 namespace {
 
-template <class S, class Stored> rt_loss_tally survey(const rt_loss_job &job, uint64_t tile) {
+template <class S> rt_loss_tally survey(const rt_loss_job &job, uint64_t tile) {
     rt_loss_tally tally = {0, RT_NO_ROW};
     const Range rows = tile_of_loss(job, tile).rows;
     for (uint64_t row = rows.begin; row < rows.end; row++)
-        survey_row<S, Stored>(job, row, tally);
+        survey_row<S>(job, row, tally);
     return tally;
 }
 
-template <class Formula, class S, class Stored>
-rt_loss_tally evaluate(const rt_loss_job &job, uint64_t tile) {
+template <class Formula, class S> rt_loss_tally evaluate(const rt_loss_job &job, uint64_t tile) {
     if constexpr (Formula::by_rows)
-        return {RowLoop<Formula, S, Stored>(job).run(tile), RT_NO_ROW};
+        return {RowLoop<Formula, S>(job).run(tile), RT_NO_ROW};
     else
-        return {ElementLoop<Formula, S, Stored>(job).run(tile), RT_NO_ROW};
+        return {ElementLoop<Formula, S>(job).run(tile), RT_NO_ROW};
 }
 
 using Kernel = rt_loss_tally (*)(const rt_loss_job &, uint64_t);
 
 Kernel kernel_for(const rt_loss_job &job) {
     Kernel kernel = nullptr;
-    with_precision(job.dtype, [&]<class Stored, class S>(Precision<Stored, S>) {
+    with_precision(job, [&]<class S>(S) {
         with_loss(job.formula, [&]<class Formula>(Formula) {
-            kernel =
-                job.stage == RT_STAGE_SURVEY ? survey<S, Stored> : evaluate<Formula, S, Stored>;
+            kernel = job.stage == RT_STAGE_SURVEY ? survey<S> : evaluate<Formula, S>;
         });
     });
     return kernel;

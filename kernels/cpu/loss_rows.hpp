@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/cpu/loss_functions.hpp"
-#include "kernels/cpu/prefetch.hpp"
 #include "kernels/losses.hpp"
 
 namespace {
@@ -44,7 +43,7 @@ RT_OUTLINE void transpose(const Lanes<S> *one, uint64_t fields, Lanes<S> *others
             lane_of(others[i * fields + field], lane) = one[field][i];
 }
 
-template <class Formula, class S, class Stored> class RowLoop {
+template <class Formula, class S> class RowLoop {
     using T = Lanes<S>;
     using Summary = typename Formula::template Summary<T>;
     using Row = typename Formula::template Row<T>;
@@ -59,17 +58,17 @@ template <class Formula, class S, class Stored> class RowLoop {
     const bool across; // whether lanes go across rows, and not along one
     Accumulator<S> sum;
 
-    // Copies of the job's pointers to one row, which the compiler knows that stores leave alone.
+    // Copies of the job's arrays, which the compiler knows that stores leave alone.
     struct Arrays {
-        const Stored *inputs[Formula::inputs], *weights;
-        Stored *outputs[Formula::outputs];
+        rt_array inputs[Formula::inputs], outputs[Formula::outputs], weights;
+        uint64_t start; // of the row
 
-        RT_INLINE Arrays(const rt_loss_job &job, uint64_t row, bool writes = false) {
-            weights = Formula::weighted ? typed<Stored>(job.weights) : nullptr;
+        RT_INLINE Arrays(const rt_loss_job &job, uint64_t row)
+            : weights(job.weights), start(row * job.columns) {
             for (int i = 0; i < Formula::inputs; i++)
-                inputs[i] = typed<Stored>(job.inputs[i]) + row * job.columns;
+                inputs[i] = job.inputs[i];
             for (int i = 0; i < Formula::outputs; i++)
-                outputs[i] = writes ? typed<Stored>(job.outputs[i]) + row * job.columns : nullptr;
+                outputs[i] = job.outputs[i];
         }
     };
 
@@ -81,11 +80,12 @@ template <class Formula, class S, class Stored> class RowLoop {
     static RT_INLINE T read(const Arrays &arrays, Place at, T *x) {
 #pragma GCC unroll 4
         for (int i = 0; i < Formula::inputs; i++)
-            x[i] = T::read(arrays.inputs[i] + at.column, at.count, at.stride ? at.stride : 1);
-        if (!arrays.weights)
+            x[i] = T::read(arrays.inputs[i], arrays.start + at.column, at.count,
+                           at.stride ? at.stride : 1);
+        if (!Formula::weighted || !arrays.weights.data)
             return T(1);
-        const Stored *weights = arrays.weights + at.column;
-        return at.stride ? T(load<S>(weights)) : T::read(weights, at.count);
+        return at.stride ? T(load<S>(arrays.weights, at.column))
+                         : T::read(arrays.weights, at.column, at.count);
     }
 
     RT_INLINE void take(Summary &summary, const Arrays &arrays, Place at) const {
@@ -100,7 +100,8 @@ template <class Formula, class S, class Stored> class RowLoop {
         Formula::output(k, row, x, weight, y);
 #pragma GCC unroll 4
         for (int i = 0; i < Formula::outputs; i++)
-            y[i].write(arrays.outputs[i] + at.column, at.count, at.stride ? at.stride : 1);
+            y[i].write(arrays.outputs[i], arrays.start + at.column, at.count,
+                       at.stride ? at.stride : 1);
     }
 
     RT_OUTLINE void take_any(Summary &summary, const Arrays &arrays, Place at) const {
@@ -115,22 +116,21 @@ template <class Formula, class S, class Stored> class RowLoop {
         into = Formula::merge(k, into, other);
     }
 
-    RT_OUTLINE Summary summarize_run(const Arrays arrays, uint64_t column, uint64_t end) const {
+    RT_OUTLINE Summary summarize_run(uint64_t row, uint64_t column, uint64_t end) const {
+        const Arrays arrays(job, row);
         Summary summary;
         for (; column + width <= end; column += width) {
-            for (const Stored *input : arrays.inputs)
-                prefetch_after(input + column);
+            for (int i = 0; i < Formula::inputs; i++)
+                T::prefetch_after(arrays.inputs[i], arrays.start + column);
             take(summary, arrays, {column, width, 0});
         }
         return Summary(summary); // a copy: the result itself would have to stay in memory
     }
 
     RT_INLINE Summary summarize_row(uint64_t row, Range columns) const {
-        const Arrays arrays(job, row);
         Summary total;
         for (uint64_t column = columns.begin; column < columns.end; column += run_size) {
-            const Summary run =
-                summarize_run(arrays, column, at_most(column + run_size, columns.end));
+            const Summary run = summarize_run(row, column, at_most(column + run_size, columns.end));
             if (column == columns.begin)
                 total = run;
             else
@@ -138,7 +138,7 @@ template <class Formula, class S, class Stored> class RowLoop {
         }
         if (const uint64_t left = (columns.end - columns.begin) % width) {
             Summary after = total;
-            take_any(after, arrays, {columns.end - left, left, 0});
+            take_any(after, Arrays(job, row), {columns.end - left, left, 0});
             for_each_field(total, [&](T &before, uint64_t field) {
                 before = select(T::first(left), fields_of(after)[field], before);
             });
@@ -146,21 +146,22 @@ template <class Formula, class S, class Stored> class RowLoop {
         return total;
     }
 
-    RT_OUTLINE void output_run(const Row &shared, const Arrays arrays, Range columns) const {
+    RT_OUTLINE void output_run(const Row &shared, uint64_t index, Range columns) const {
+        const Arrays arrays(job, index);
         // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): stores leave a copy alone
         const Row row = shared;
         for (uint64_t column = columns.begin; column + width <= columns.end; column += width) {
-            for (const Stored *written : arrays.outputs)
-                prefetch_after(written + column);
+            for (int i = 0; i < Formula::outputs; i++)
+                T::prefetch_after(arrays.outputs[i], arrays.start + column);
             output(row, arrays, {column, width, 0});
         }
     }
 
-    RT_INLINE void output_row(Row row, uint64_t lane, const Arrays &arrays, Range columns) const {
+    RT_INLINE void output_row(Row row, uint64_t lane, uint64_t index, Range columns) const {
         for_each_field(row, [&](T &field, uint64_t) { field = T(field[lane]); });
-        output_run(row, arrays, columns);
+        output_run(row, index, columns);
         if (const uint64_t left = (columns.end - columns.begin) % width)
-            output_any(row, arrays, {columns.end - left, left, 0});
+            output_any(row, Arrays(job, index), {columns.end - left, left, 0});
     }
 
     RT_INLINE Summary summarize(Range rows, Range columns, const Facts<T> &facts) const {
@@ -186,20 +187,21 @@ template <class Formula, class S, class Stored> class RowLoop {
 
     RT_INLINE void write_outputs(const Row &finished, Range rows, Range columns) const {
         const uint64_t count = rows.end - rows.begin;
-        const Arrays first(job, rows.begin, true);
+        const Arrays first(job, rows.begin);
         if (across)
             for (uint64_t column = 0; column < job.columns; column++)
                 output_any(finished, first, {column, count, job.columns});
         else
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++)
-                output_row(finished, i, Arrays(job, rows.begin + i, true), columns);
+                output_row(finished, i, rows.begin + i, columns);
         if constexpr (Formula::has_class)
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++) {
                 const uint64_t column = class_of<Formula>(job, rows.begin + i);
                 if (column >= columns.begin && column < columns.end)
-                    store(first.outputs[0] + i * job.columns + column, finished.at_class[i]);
+                    store(job.outputs[0], first.start + i * job.columns + column,
+                          finished.at_class[i]);
             }
     }
 
@@ -222,7 +224,7 @@ template <class Formula, class S, class Stored> class RowLoop {
         if (!joins)
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++)
-                set_lane(facts, i, facts_of<Formula, S, Stored>(job, rows.begin + i));
+                set_lane(facts, i, facts_of<Formula, S>(job, rows.begin + i));
         Summary summary = joins ? join_parts(rows.begin, facts) : summarize(rows, columns, facts);
         if (job.stage == RT_STAGE_SUMMARIZE) {
             Partial<Formula, S>::of(job, tile) = {first_lane(facts), first_lane(summary)};
@@ -231,9 +233,9 @@ template <class Formula, class S, class Stored> class RowLoop {
         const Row finished = Formula::finish(k, summary, facts);
         if (columns.begin == 0)
             sum.add(finished.value, count);
-        if (columns.begin == 0 && job.values)
-            finished.value.write(typed<Stored>(job.values) + rows.begin, count);
-        if (job.outputs[0])
+        if (columns.begin == 0 && job.values.data)
+            finished.value.write(job.values, rows.begin, count);
+        if (job.outputs[0].data)
             write_outputs(finished, rows, columns);
     }
 

@@ -68,27 +68,37 @@ template <class Small> RT_INLINE Words load_words(const Small *from) {
 #endif
 }
 
-// Narrows four registers, whose words must fit an int16_t, or the 8-bit type.
+// Narrows two registers, whose words must fit an int16_t, or the 8-bit type.
+template <class Small> RT_INLINE void store_words(Small *to, Words first, Words second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    static_assert(sizeof(Small) == 2);
+    const __m256i halves = _mm256_packs_epi32(__m256i(first), __m256i(second));
+    _mm256_storeu_si256(reinterpret_cast<__m256i *>(to), _mm256_permute4x64_epi64(halves, 0xd8));
+#else
+    using Narrow = typename SmallWordsOf<Small>::Type;
+    const auto low = __builtin_convertvector(first, Narrow);
+    const auto high = __builtin_convertvector(second, Narrow);
+    memcpy(to, &low, sizeof low);
+    memcpy(to + word_count, &high, sizeof high);
+#endif
+}
+
 template <class Small> RT_INLINE void store_words(Small *to, const Words *four) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-    const __m256i low = _mm256_packs_epi32(__m256i(four[0]), __m256i(four[1]));
-    const __m256i high = _mm256_packs_epi32(__m256i(four[2]), __m256i(four[3]));
-    auto *registers = reinterpret_cast<__m256i *>(to);
-    if constexpr (sizeof(Small) == 2) {
-        _mm256_storeu_si256(registers, _mm256_permute4x64_epi64(low, 0xd8));
-        _mm256_storeu_si256(registers + 1, _mm256_permute4x64_epi64(high, 0xd8));
-    } else {
+    if constexpr (sizeof(Small) == 1) {
+        const __m256i low = _mm256_packs_epi32(__m256i(four[0]), __m256i(four[1]));
+        const __m256i high = _mm256_packs_epi32(__m256i(four[2]), __m256i(four[3]));
         const __m256i bytes =
             Small(-1) < 0 ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
         const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-        _mm256_storeu_si256(registers, _mm256_permutevar8x32_epi32(bytes, order));
-    }
-#else
-    for (int i = 0; i < 4; i++) {
-        const auto small = __builtin_convertvector(four[i], typename SmallWordsOf<Small>::Type);
-        memcpy(to + i * word_count, &small, sizeof small);
-    }
+        _mm256_storeu_si256(reinterpret_cast<__m256i *>(to),
+                            _mm256_permutevar8x32_epi32(bytes, order));
+    } else
 #endif
+    {
+        store_words(to, four[0], four[1]);
+        store_words(to + 2 * word_count, four[2], four[3]);
+    }
 }
 
 // Lane i of the result is lane pick(i) of `a` followed by `b`.

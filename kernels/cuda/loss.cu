@@ -22,48 +22,51 @@ RT_INLINE void report(const rt_loss_job &job, rt_loss_tally own) {
 template <int Inputs, class T, class Loaded>
 RT_INLINE void unpack(const Loaded *loaded, int lane, T *x) {
     for (int i = 0; i < Inputs; i++)
-        x[i] = load<T>(&loaded[i].of[lane]);
+        x[i] = loaded[i].of[lane];
 }
 
-template <class T, class Stored>
+template <class T>
 __global__ void __launch_bounds__(rt_cuda_block_threads) survey(const rt_loss_job job) {
     const Range rows = tile_of_loss(job, blockIdx.x).rows;
     rt_loss_tally tally = {0, RT_NO_ROW};
     for (uint64_t row = rows.begin + threadIdx.x; row < rows.end; row += blockDim.x)
-        survey_row<T, Stored>(job, row, tally);
+        survey_row<T>(job, row, tally);
     report(job, tally);
 }
 
-template <class Formula, class T, class Stored>
+template <class Formula, class T>
 __global__ void __launch_bounds__(rt_cuda_block_threads) by_elements(const rt_loss_job job) {
     const Settings<T> k(job);
     const Range range = tile_of_loss(job, blockIdx.x).rows;
-    const Stretch<Stored> stretch(job, range.begin, range.end - range.begin,
-                                  are_in_step(job) && is_in_step(job, job.values) &&
-                                      is_in_step(job, job.upstreams));
+    const Stretch<T> stretch(job, range.begin, range.end - range.begin,
+                             are_in_step<T>(job) && is_in_step<T>(job, job.values) &&
+                                 is_in_step<T>(job, job.upstreams));
     double sum = 0;
     const auto evaluate = [&]<class Loaded>(uint64_t at, const Loaded *loaded) {
         Loaded upstreams = {}, values, outputs[Formula::outputs];
-        if (job.upstreams)
-            upstreams = Loaded::read(job.upstreams, at);
-        const void *weights = Formula::weighted ? job.weights : nullptr;
-        uint64_t weight_index = weights ? at % job.weight_count : 0;
+        if (job.upstreams.data) {
+            upstreams = Loaded::fetch(job.upstreams, at);
+            upstreams.decode(job.upstreams);
+        }
+        const bool has_weights = Formula::weighted && job.weights.data;
+        uint64_t weight_index = has_weights ? at % job.weights.size : 0;
 #pragma unroll
         for (int lane = 0; lane < Loaded::size; lane++) {
             T x[Formula::inputs], y[Formula::outputs];
             unpack<Formula::inputs>(loaded, lane, x);
-            const T value = Formula::evaluate(k, x, factor_at<T, Stored>(weights, weight_index), y);
-            const T factor = T(job.scale) * (job.upstreams ? load<T>(&upstreams.of[lane]) : T(1));
-            weight_index = weight_index + 1 < job.weight_count ? weight_index + 1 : 0;
+            const T weight = has_weights ? load<T>(job.weights, weight_index) : T(1);
+            const T value = Formula::evaluate(k, x, weight, y);
+            const T factor = T(job.scale) * (job.upstreams.data ? upstreams.of[lane] : T(1));
+            weight_index = weight_index + 1 < job.weights.size ? weight_index + 1 : 0;
             sum += value;
-            store(&values.of[lane], value);
+            values.of[lane] = value;
             for (int i = 0; i < Formula::outputs; i++)
-                store(&outputs[i].of[lane], factor * y[i]);
+                outputs[i].of[lane] = factor * y[i];
         }
-        if (job.values)
+        if (job.values.data)
             values.write(job.values, at);
         for (int i = 0; i < Formula::outputs; i++)
-            if (job.outputs[0])
+            if (job.outputs[0].data)
                 outputs[i].write(job.outputs[i], at);
     };
     Team(rt_cuda_block_threads).walk<Formula::inputs, false>(job, stretch, evaluate);
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(rt_cuda_block_threads) by_elements(const rt_lo
 }
 
 // One team's work on one row, or on one part of it.
-template <class Formula, class T, class Stored> struct RowWork {
+template <class Formula, class T> struct RowWork {
     using Summary = typename Formula::template Summary<T>;
     using Row = typename Formula::template Row<T>;
 
@@ -79,10 +82,10 @@ template <class Formula, class T, class Stored> struct RowWork {
     const Settings<T> &k;
     Team team;
     uint64_t row;
-    Stretch<Stored> stretch;
+    Stretch<T> stretch;
 
     RT_INLINE T weight_at(uint64_t at) const {
-        return Formula::weighted ? factor_at<T, Stored>(job.weights, at - row * job.columns) : T(1);
+        return Formula::weighted ? factor_at<T>(job.weights, at - row * job.columns) : T(1);
     }
 
     RT_INLINE void take_elements(Summary &summary) const {
@@ -110,21 +113,21 @@ template <class Formula, class T, class Stored> struct RowWork {
                 unpack<Formula::inputs>(loaded, lane, x);
                 Formula::output(k, finished, x, weight_at(at + lane), y);
                 for (int i = 0; i < Formula::outputs; i++)
-                    store(&outputs[i].of[lane], y[i]);
+                    outputs[i].of[lane] = y[i];
             }
             for (int i = 0; i < Formula::outputs; i++)
                 outputs[i].write(job.outputs[i], at);
             if constexpr (Formula::has_class)
                 if (class_at - at < Loaded::size)
-                    store(typed<Stored>(job.outputs[0]) + class_at, finished.at_class);
+                    store(job.outputs[0], class_at, finished.at_class);
         };
         team.walk<Formula::inputs, true>(job, stretch, write);
     }
 };
 
-template <class Formula, class T, class Stored>
+template <class Formula, class T>
 __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(const rt_loss_job job) {
-    using Work = RowWork<Formula, T, Stored>;
+    using Work = RowWork<Formula, T>;
     using Summary = typename Work::Summary;
     constexpr uint64_t least_grouped = 128; // in a shorter row, the ends would be most of the work
     const Settings<T> k(job);
@@ -132,7 +135,7 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(const rt_loss_job 
     const LossTile tile = tile_of_loss(job, blockIdx.x);
     const uint64_t size = tile.columns.end - tile.columns.begin;
     const bool joins = job.parts > 1 && job.stage == RT_STAGE_EVALUATE;
-    const bool grouped = size >= least_grouped && are_in_step(job);
+    const bool grouped = size >= least_grouped && are_in_step<T>(job);
     double sum = 0;
     for (uint64_t first = tile.rows.begin; first < tile.rows.end; first += blockDim.x / team.size) {
         const uint64_t row = first + threadIdx.x / team.size;
@@ -146,7 +149,7 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(const rt_loss_job 
             if (team.rank < job.parts)
                 summary = Partial<Formula, T>::of(job, row * job.parts + team.rank).summary;
         } else if (has_row) {
-            facts = facts_of<Formula, T, Stored>(job, row);
+            facts = facts_of<Formula, T>(job, row);
             if (facts.kept != 0)
                 work.take_elements(summary);
         }
@@ -160,10 +163,10 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(const rt_loss_job 
         const auto finished = Formula::finish(k, summary, facts);
         if (has_row && team.rank == 0 && tile.columns.begin == 0) {
             sum += finished.value;
-            if (job.values)
-                store(typed<Stored>(job.values) + row, finished.value);
+            if (job.values.data)
+                store(job.values, row, finished.value);
         }
-        if (has_row && job.outputs[0])
+        if (has_row && job.outputs[0].data)
             work.write_outputs(finished);
     }
     report(job, {sum, RT_NO_ROW});
@@ -197,21 +200,20 @@ cudaError_t launch(void (*kernel)(rt_loss_job), rt_loss_job job, unsigned thread
     return cudaLaunchKernel(kernel, unsigned(job.tile_count), threads, arguments, 0, stream);
 }
 
-template <class Formula, class T, class Stored>
+template <class Formula, class T>
 cudaError_t launch_formula(rt_loss_job &job, cudaStream_t stream) {
     if constexpr (Formula::by_rows) {
         const unsigned threads = plan_rows(job, most_threads<T>);
         if (job.parts > 1) {
             rt_loss_job before = job;
             before.stage = RT_STAGE_SUMMARIZE;
-            if (const cudaError_t error =
-                    launch(by_rows<Formula, T, Stored>, before, threads, stream))
+            if (const cudaError_t error = launch(by_rows<Formula, T>, before, threads, stream))
                 return error;
         }
-        return launch(by_rows<Formula, T, Stored>, job, threads, stream);
+        return launch(by_rows<Formula, T>, job, threads, stream);
     } else {
         rt_plan_tiles(&job, 8 * rt_cuda_block_threads, rt_cuda_most_loss_tiles, 1);
-        return launch(by_elements<Formula, T, Stored>, job, rt_cuda_block_threads, stream);
+        return launch(by_elements<Formula, T>, job, rt_cuda_block_threads, stream);
     }
 }
 
@@ -219,13 +221,13 @@ cudaError_t launch_formula(rt_loss_job &job, cudaStream_t stream) {
 
 cudaError_t rt_cuda_launch_loss(rt_loss_job &job, cudaStream_t stream) {
     cudaError_t error = cudaSuccess;
-    with_precision(job.dtype, [&]<class Stored, class T>(Precision<Stored, T>) {
+    with_precision(job, [&]<class T>(T) {
         if (job.stage == RT_STAGE_SURVEY) {
             rt_plan_tiles(&job, rt_cuda_block_threads, rt_cuda_most_loss_tiles / 4, 1);
-            error = launch(survey<T, Stored>, job, rt_cuda_block_threads, stream);
+            error = launch(survey<T>, job, rt_cuda_block_threads, stream);
         } else {
             with_loss(job.formula, [&]<class Formula>(Formula) {
-                error = launch_formula<Formula, T, Stored>(job, stream);
+                error = launch_formula<Formula, T>(job, stream);
             });
         }
     });

@@ -9,49 +9,95 @@
 namespace {
 
 // Elements that move in one access.
-template <class Stored, int Size> struct alignas(Size * sizeof(Stored)) Group {
+template <class T, int Size> struct alignas(Size * sizeof(T)) Group {
     static constexpr int size = Size;
-    Stored of[Size];
+    using Halves = Group<uint16_t, Size>;
+    T of[Size];
 
-    static RT_INLINE Group read(const void *array, uint64_t at) {
-        return *reinterpret_cast<const Group *>(typed<Stored>(array) + at);
+    // Gives the bits as they are stored, so that nothing waits for them before `decode`.
+    static RT_INLINE Group fetch(const rt_array &array, uint64_t at) {
+        if (!is_narrow<T>(array))
+            return *reinterpret_cast<const Group *>(typed<T>(array) + at);
+        Group group = {};
+        const Halves halves = *reinterpret_cast<const Halves *>(typed<uint16_t>(array) + at);
+        memcpy(&group, &halves, sizeof halves);
+        return group;
+    }
+
+    RT_INLINE void decode(const rt_array &array) {
+        if (!is_narrow<T>(array))
+            return;
+        Halves halves;
+        memcpy(&halves, this, sizeof halves);
+        if (array.dtype == RT_BFLOAT16)
+            widen<RT_BFLOAT16>(halves);
+        else
+            widen<RT_FLOAT16>(halves);
+    }
+
+    RT_INLINE void write(const rt_array &array, uint64_t at) const {
+        if (!is_narrow<T>(array))
+            return stream_to(typed<T>(array) + at);
+        const Halves halves =
+            array.dtype == RT_BFLOAT16 ? narrow<RT_BFLOAT16>() : narrow<RT_FLOAT16>();
+        halves.stream_to(typed<uint16_t>(array) + at);
     }
 
     // Results are the first to leave the cache, which still has to hold rows for a second reading.
-    RT_INLINE void write(void *array, uint64_t at) const {
-        Stored *to = typed<Stored>(array) + at;
-        if constexpr (sizeof(Group) == sizeof(int4)) {
-            int4 bits;
-            memcpy(&bits, this, sizeof bits);
-            __stcs(reinterpret_cast<int4 *>(to), bits);
-        } else {
-            *reinterpret_cast<Group *>(to) = *this;
-        }
+    RT_INLINE void stream_to(T *to) const {
+        if constexpr (Size == 1)
+            *to = of[0];
+        else if constexpr (sizeof(Group) == sizeof(int4))
+            __stcs(reinterpret_cast<int4 *>(to), same_bits<int4>(*this));
+        else
+            __stcs(reinterpret_cast<long long *>(to), same_bits<long long>(*this));
+    }
+
+  private:
+    template <rt_dtype Type> RT_INLINE void widen(const Halves &halves) {
+#pragma unroll
+        for (int lane = 0; lane < Size; lane++)
+            of[lane] = from_half(Type, halves.of[lane]);
+    }
+
+    template <rt_dtype Type> RT_INLINE Halves narrow() const {
+        Halves halves;
+#pragma unroll
+        for (int lane = 0; lane < Size; lane++)
+            halves.of[lane] = to_half(Type, float(of[lane]));
+        return halves;
     }
 };
 
-// Part of the job's arrays: whole 16-byte groups, and the single elements on either side of them.
-template <class Stored> struct Stretch {
-    static constexpr unsigned group_size = 16 / sizeof(Stored);
+template <class T> constexpr unsigned group_size = 16 / sizeof(T);
+
+// How many elements come before the array's first whole group.
+template <class T> RT_INLINE unsigned lead_of(const rt_array &array) {
+    const uintptr_t address = uintptr_t(array.data);
+    return -(is_narrow<T>(array) ? address / sizeof(uint16_t) : address / sizeof(T)) %
+           group_size<T>;
+}
+
+// Part of the job's arrays: whole groups, and the single elements on either side of them.
+template <class T> struct Stretch {
     uint64_t begin, head, groups, singles;
 
     RT_INLINE Stretch(const rt_loss_job &job, uint64_t begin, uint64_t size, bool grouped)
         : begin(begin) {
-        const uintptr_t address = uintptr_t(typed<Stored>(job.inputs[0]) + begin);
-        head = grouped ? at_most(uint64_t(-address % 16 / sizeof(Stored)), size) : size;
-        groups = (size - head) / group_size;
-        singles = size - groups * group_size;
+        head = grouped ? at_most((lead_of<T>(job.inputs[0]) - begin) % group_size<T>, size) : size;
+        groups = (size - head) / group_size<T>;
+        singles = size - groups * group_size<T>;
     }
 };
 
 // Whether the array is absent, or has its groups where the first input has.
-RT_INLINE bool is_in_step(const rt_loss_job &job, const void *array) {
-    return !array || (uintptr_t(array) - uintptr_t(job.inputs[0])) % 16 == 0;
+template <class T> RT_INLINE bool is_in_step(const rt_loss_job &job, const rt_array &array) {
+    return !array.data || lead_of<T>(array) == lead_of<T>(job.inputs[0]);
 }
 
-RT_INLINE bool are_in_step(const rt_loss_job &job) {
-    return is_in_step(job, job.inputs[1]) && is_in_step(job, job.inputs[2]) &&
-           is_in_step(job, job.outputs[0]) && is_in_step(job, job.outputs[1]);
+template <class T> RT_INLINE bool are_in_step(const rt_loss_job &job) {
+    return is_in_step<T>(job, job.inputs[1]) && is_in_step<T>(job, job.inputs[2]) &&
+           is_in_step<T>(job, job.outputs[0]) && is_in_step<T>(job, job.outputs[1]);
 }
 
 template <class Word, class Value> RT_INLINE Value shuffle(Value value, unsigned distance) {
@@ -96,16 +142,14 @@ struct Team {
     }
 
     // Calls visit(index, one Group per input) for every element, with several loads in flight.
-    template <int Inputs, bool Backwards, class Stored, class Visitor>
-    RT_INLINE void walk(const rt_loss_job &job, const Stretch<Stored> &stretch,
-                        Visitor visit) const {
-        constexpr unsigned group_size = Stretch<Stored>::group_size;
-        sweep<Inputs, Group<Stored, group_size>>(job, stretch.groups, visit, [&](uint64_t i) {
+    template <int Inputs, bool Backwards, class T, class Visitor>
+    RT_INLINE void walk(const rt_loss_job &job, const Stretch<T> &stretch, Visitor visit) const {
+        sweep<Inputs, Group<T, group_size<T>>>(job, stretch.groups, visit, [&](uint64_t i) {
             return stretch.begin + stretch.head +
-                   (Backwards ? stretch.groups - 1 - i : i) * group_size;
+                   (Backwards ? stretch.groups - 1 - i : i) * group_size<T>;
         });
-        sweep<Inputs, Group<Stored, 1>>(job, stretch.singles, visit, [&](uint64_t i) {
-            return stretch.begin + i + (i < stretch.head ? 0 : stretch.groups * group_size);
+        sweep<Inputs, Group<T, 1>>(job, stretch.singles, visit, [&](uint64_t i) {
+            return stretch.begin + i + (i < stretch.head ? 0 : stretch.groups * group_size<T>);
         });
     }
 
@@ -122,11 +166,14 @@ struct Team {
                 for (int input = 0; input < Inputs; input++)
                     if (first + j * size < count)
                         loaded[j][input] =
-                            Loaded::read(job.inputs[input], locate(first + j * size));
+                            Loaded::fetch(job.inputs[input], locate(first + j * size));
 #pragma unroll
             for (unsigned j = 0; j < depth; j++)
-                if (first + j * size < count)
+                if (first + j * size < count) {
+                    for (int input = 0; input < Inputs; input++)
+                        loaded[j][input].decode(job.inputs[input]);
                     visit(locate(first + j * size), loaded[j]);
+                }
         }
     }
 };

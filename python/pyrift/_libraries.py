@@ -24,7 +24,7 @@ from pyrift._views import (
 )
 from pyrift.errors import InvalidArgumentError
 
-_NUMPY_NAMES = {np.dtype(name): name for name in ("float32", "float64", "int64")}
+_PLAIN_TYPES = {*NATIVE_TYPES, "int64"}
 _ADDRESS = ffi.typeof("uintptr_t")
 _POINTERS, _ADDRESSES = ffi.typeof("void*[]"), ffi.typeof("uintptr_t*")
 _dtype_of, _size_of, _is_carray = map(attrgetter, ("dtype", "size", "flags.carray"))
@@ -133,8 +133,8 @@ class NumPy(Library):
         return list(zip(addresses, map(_size_of, arrays), codes, strict=True))
 
     def plain(self, array: Any) -> tuple[int, str, Device] | None:
-        dtype = _NUMPY_NAMES.get(array.dtype)
-        if dtype and type(array) is np.ndarray and array.flags.carray:
+        dtype = name_of_type(array.dtype)
+        if dtype in _PLAIN_TYPES and type(array) is np.ndarray and array.flags.carray:
             return int(ffi.cast(_ADDRESS, ffi.from_buffer(array))), dtype, HOST
         return None
 
@@ -161,8 +161,8 @@ class CuPy(Library):
         return _rows(addresses, map(_size_of, arrays), _codes_of(arrays, _code_of_numpy_type))
 
     def plain(self, array: Any) -> tuple[int, str, Device] | None:
-        dtype, data = _NUMPY_NAMES.get(array.dtype), array.data
-        if dtype and array.flags.c_contiguous and data.ptr and not data.ptr % 8:
+        dtype, data = name_of_type(array.dtype), array.data
+        if dtype in _PLAIN_TYPES and array.flags.c_contiguous and data.ptr and not data.ptr % 8:
             return data.ptr, dtype, Device(lib.RT_BACKEND_CUDA, data.device_id)
         return None
 
@@ -183,7 +183,7 @@ class Torch(Library):
         torch = self._torch = importlib.import_module("torch")
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
         self.address_of = torch.Tensor.data_ptr
-        self._names = {getattr(torch, name): name for name in _NUMPY_NAMES.values()}
+        self._names = {getattr(torch, name): name for name in _PLAIN_TYPES}
         self._device = functools.cache(lambda device: torch.device(str(device)))
 
     def view(self, array: Any) -> View:

@@ -1,15 +1,17 @@
 """Turns a loss's arrays, as users bring them, into the C-ordered ones that librift takes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pyrift._libraries import Library, library_of, view_of
 from pyrift._native import check, choose, ffi, lib, number
+from pyrift._overlap import find_overlap
 from pyrift._parameters import is_array
 from pyrift._streams import Ordered
-from pyrift._views import ABSENT, HOST, NATIVE_TYPES, Device, Row, share_memory
+from pyrift._views import ABSENT, HOST, NATIVE_TYPES, Device, Row
 from pyrift.errors import InvalidArgumentError
 
 Shape = tuple[int, ...]
@@ -22,8 +24,12 @@ REDUCTIONS = {
     "none": lib.RT_REDUCTION_NONE,
 }
 _CODES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
+_NAMES = {code: name for name, code in _CODES.items()}
+# By the type that librift computes in, those that it reads and writes as they are.
+_TAKEN = {"float32": NATIVE_TYPES.keys() - {"float64"}, "float64": {"float64"}}
 LOSS, DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
 LOSS_SIZE = ffi.sizeof("rt_loss")
+_ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _NO_GRADIENTS = (ABSENT, ABSENT)
 _WORTH_HUGE_PAGES = 1 << 20  # elements
 
@@ -47,7 +53,7 @@ def find(name: str, item: Any) -> Found:
 
 
 class Call:
-    """One call of librift. Its first input decides the shape, the float type and the library.
+    """One call of librift. Its first input decides the shape, the precision and the library.
 
     Arrays are given to librift as one-element lists of rows, which cffi passes as pointers.
     """
@@ -60,8 +66,8 @@ class Call:
         "_spare",
         "_written",
         "columns",
-        "dtype",
         "first",
+        "precision",
         "rows",
         "shape",
         "terms",
@@ -69,27 +75,27 @@ class Call:
 
     def __init__(self, name: str, first: Any, *, by_rows: bool = False) -> None:
         found = array, _, shape, dtype, self._device = find(name, first)
-        if dtype not in NATIVE_TYPES:
-            if "float" not in dtype and is_array(first):
-                raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
-            dtype = "float32" if dtype.endswith(("float8", "float16", "float32")) else "float64"
+        if "float" not in dtype and is_array(first):
+            raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
+        is_single = dtype.endswith(("float8", "float16", "float32"))
         if by_rows and not shape:
             raise InvalidArgumentError(f"{name} must have at least one axis")
-        self._name, self.shape, self.dtype = name, shape, dtype
+        self._name, self.shape, self.precision = name, shape, "float32" if is_single else "float64"
         self.terms, self.columns = (shape[:-1], shape[-1]) if by_rows else (shape, 1)
         self.rows = math.prod(self.terms)
         self._libraries: list[Library] = [library_of(array)]
         self._held: list[Any] = []
         self._written: list[tuple[Any, Any]] = []  # each `out`, and what librift wrote for it
-        self.first = self.take(name, found, shape, dtype)
+        self.first = self.take(name, found, shape)
         # A copy that was made of the first input can become its gradient.
         self._spare = None if self._held[0] is array else self._held[0]
 
     def read(self, name: str, item: Any, shape: Shape | None = None) -> list[Row]:
-        return self.take(name, find(name, item), self.shape if shape is None else shape, self.dtype)
+        return self.take(name, find(name, item), self.shape if shape is None else shape)
 
-    def take(self, name: str, found: Found, shape: Shape, dtype: str) -> list[Row]:
+    def take(self, name: str, found: Found, shape: Shape, dtype: str = "") -> list[Row]:
         array, address, own_shape, own_dtype, device = found
+        dtype = dtype or self._stored_as(own_dtype)
         if own_shape != shape or device != self._device:
             raise self._mismatch(name, found, shape)
         library, size = library_of(array), math.prod(shape)
@@ -102,22 +108,29 @@ class Call:
         self._held.append(array)
         return [(address, size, _CODES[dtype])]
 
-    def new(self, shape: Shape) -> tuple[Any, Row]:
+    def new(self, shape: Shape, dtype: str, library: Library | None = None) -> tuple[Any, Row]:
         size = math.prod(shape)
-        array, address = self._allocate(self._libraries[0], shape, size, self.dtype)
-        return array, (address, size, _CODES[self.dtype])
+        array, address = self._allocate(library or self._libraries[0], shape, size, dtype)
+        return array, (address, size, _CODES[dtype])
 
-    def borrow(self, array: Any) -> Row:
-        """Where to write a C-ordered array that is already known to be like the first input."""
-        return find("a result", array)[1], *self.first[0][1:]
+    def output(self, out: Any, like: list[Row]) -> tuple[Any, Row]:
+        """The array to return, by default of the type of `like`, and where librift writes it."""
+        return self._place(None if out is None else self._check_out("out", out), like)
 
-    def output(self, out: Any) -> tuple[Any, Row]:
-        """The array to return, and where librift is to write it."""
-        return self._output(None if out is None else self._check_out("out", out))
-
-    def outputs(self, out: Any) -> tuple[tuple[Any, Any], tuple[Row, Row]]:
-        one, other = map(self._output, self.check_pair(out))
+    def outputs(self, out: Any, likes: Sequence[Any]) -> tuple[tuple[Any, Any], tuple[Row, Row]]:
+        one, other = map(self._place, self.check_pair(out), likes)
         return (one[0], other[0]), (one[1], other[1])
+
+    def _place(self, out: Found | None, like: list[Row]) -> tuple[Any, Row]:
+        if out is None:
+            return self._scratch(_NAMES[like[0][2]], self._libraries[0])
+        array, address, _, dtype, _ = out
+        if address and dtype in _TAKEN[self.precision]:
+            written, row = array, (address, like[0][1], _CODES[dtype])
+        else:
+            written, row = self._scratch(self._stored_as(dtype), library_of(array))
+        self._written.append((array, written))
+        return array, row
 
     def check_pair(self, out: Any) -> tuple[Found | None, Found | None]:
         if out is None:
@@ -139,16 +152,16 @@ class Call:
         out: Any,
         upstream: Any,
     ) -> tuple[Any, Any]:
-        """Calls a loss, and gives its value and gradient."""
+        """Calls a loss, and gives its value and gradient. The trained arguments come first."""
         code = choose("reduction", reduction, REDUCTIONS)
         result, gradients = None, _NO_GRADIENTS
         if not gradient:
             check_no_gradient(out)
         elif gradient_count == 1:
-            result, row = self.output(out)
+            result, row = self.output(out, self.first)
             gradients = (row, ABSENT)
         else:
-            result, gradients = self.outputs(out)
+            result, gradients = self.outputs(out, arguments)
         if code != lib.RT_REDUCTION_NONE:
             value = ffi.new(DOUBLE)
             scale = number("upstream", upstream)
@@ -158,7 +171,7 @@ class Call:
             scale, upstreams = number("upstream", upstream), ABSENT
         else:
             scale, upstreams = 1.0, self.read("upstream", upstream, self.terms)[0]
-        values, row = self.new(self.terms)
+        values, row = self.new(self.terms, self.precision)
         self.run(function, (*arguments, ffi.NULL), gradients, code, scale, row, upstreams)
         return values, result
 
@@ -198,17 +211,15 @@ class Call:
             self._libraries.append(library)
         return found
 
-    def _output(self, found: Found | None) -> tuple[Any, Row]:
-        if found is None:
-            spare, self._spare = self._spare, None
-            return self.new(self.shape) if spare is None else (spare, self.first[0])
-        out, address, _, dtype, _ = found
-        if address and dtype == self.dtype:
-            written, row = out, (address, *self.first[0][1:])
-        else:
-            written, row = self._output(None)
-        self._written.append((out, written))
-        return out, row
+    def _stored_as(self, dtype: str) -> str:
+        return dtype if dtype in _TAKEN[self.precision] else self.precision
+
+    def _scratch(self, dtype: str, library: Library) -> tuple[Any, Row]:
+        spare, row = self._spare, self.first[0]
+        if spare is None or row[2] != _CODES[dtype] or library is not self._libraries[0]:
+            return self.new(self.shape, dtype, library)
+        self._spare = None
+        return spare, row
 
     def _allocate(self, library: Library, shape: Shape, size: int, dtype: str) -> tuple[Any, int]:
         array = library.allocate(list(shape), dtype, self._device)
@@ -238,8 +249,8 @@ def advise_huge_pages(array: Any, address: int, size: int) -> None:
 def _overlap(one: Found, other: Found) -> bool:
     """Of two arrays of one shape."""
     if one[1] and other[1] and one[3] == other[3] and one[3] in NATIVE_TYPES:
-        return abs(one[1] - other[1]) < math.prod(one[2]) * np.dtype(one[3]).itemsize
-    return share_memory(view_of(one[0], "out[0]"), view_of(other[0], "out[1]"))
+        return abs(one[1] - other[1]) < math.prod(one[2]) * _ITEM_SIZES[one[3]]
+    return find_overlap([view_of(one[0], "out[0]"), view_of(other[0], "out[1]")]) is not None
 
 
 def check_no_gradient(out: Any) -> None:

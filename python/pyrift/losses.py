@@ -8,7 +8,8 @@ Every loss takes these keywords:
     upstream   multiplies the gradient: a number or, for "none", an array of one per term.
 
 Targets are constants. Shapes must match, for nothing is broadcast. Arrays that are returned have
-the library, the device and the float type of the first input.
+the library and the device of the first input. If that is float64, so is everything. Otherwise the
+arithmetic and the terms are float32, and a bfloat16 or float16 input has a gradient of its type.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -68,7 +69,7 @@ def cross_entropy(
     if "int" in found[3]:
         labels = call.take("targets", found, call.terms, "int64")
     elif "float" in found[3] and found[2] != call.terms:
-        labels = call.take("targets", found, call.shape, call.dtype)
+        labels = call.take("targets", found, call.shape)
     else:
         raise InvalidArgumentError(
             f"targets is {found[3]} of shape {tuple(found[2])}; it must be an integer class per "
@@ -106,7 +107,7 @@ def binary_cross_entropy(
     elif positive_weight is not None:
         found = find("positive_weight", positive_weight)
         last_axes = call.shape[max(0, len(call.shape) - len(found[2])) :]
-        weights = call.take("positive_weight", found, last_axes, call.dtype)
+        weights = call.take("positive_weight", found, last_axes)
     arguments = call.first, call.read("targets", targets), weights, weight
     function = lib.rt_loss_binary_cross_entropy
     return Loss(*call.evaluate(function, arguments, 1, reduction, gradient, out, upstream))
@@ -220,7 +221,8 @@ def info_nce(
     call.check_pair(out)
 
     inputs = call.first, call.read("keys", keys)
-    (unit_queries, query_row), (unit_keys, key_row) = call.new(call.shape), call.new(call.shape)
+    unit_queries, query_row = call.new(call.shape, call.precision)
+    unit_keys, key_row = call.new(call.shape, call.precision)
     call.run(lib.rt_normalize_rows, (inputs[0], [query_row]))
     call.run(lib.rt_normalize_rows, (inputs[1], [key_row]))
     similarities = unit_queries @ unit_keys.T
@@ -234,11 +236,15 @@ def info_nce(
     if not gradient:
         return Loss(value, None)
 
-    gradients = slopes @ unit_keys, slopes.T @ unit_queries
-    for rows, product in zip(inputs, gradients, strict=True):
-        written = call.borrow(product)
-        call.run(lib.rt_normalize_rows_backward, (rows, [written]), (written, ABSENT))
-    return Loss(value, gradients if out is None else tuple(map(deliver, out, gradients)))
+    # Each `out` may be either input, so both gradients are finished before one is delivered.
+    gradients = []
+    for rows, product in zip(inputs, (slopes @ unit_keys, slopes.T @ unit_queries), strict=True):
+        given = call.read("a product", product)
+        is_final = out is not None or rows[0][2] == given[0][2]
+        result, row = (product, given[0]) if is_final else call.output(None, rows)
+        call.run(lib.rt_normalize_rows_backward, (rows, given), (row, ABSENT))
+        gradients.append(result)
+    return Loss(value, tuple(gradients if out is None else map(deliver, out, gradients)))
 
 
 def gaussian_kl(
@@ -271,7 +277,7 @@ def reparameterize(mean: Any, log_variance: Any, noise: Any, *, out: Any = None)
     """
     call = Call("mean", mean)
     inputs = call.first, call.read("log_variance", log_variance), call.read("noise", noise)
-    sample, row = call.output(out)
+    sample, row = call.output(out, call.first)
     call.run(lib.rt_reparameterize, (*inputs, [row]))
     return sample
 
@@ -286,6 +292,6 @@ def reparameterize_backward(
     """
     call = Call("log_variance", log_variance)
     inputs = call.first, call.read("noise", noise), call.read("upstream", upstream)
-    gradients, rows = call.outputs(out)
+    gradients, rows = call.outputs(out, (inputs[2], call.first))
     call.run(lib.rt_reparameterize_backward, inputs, rows)
     return gradients

@@ -119,7 +119,8 @@ TEST(losses_refuse_bad_arguments) {
     MSE_REFUSES(x.data = NULL, "predictions.data is null");
     MSE_REFUSES(x.data = (char *)memory + 2, "aligned");
     MSE_REFUSES(x.dtype = RT_INT64, "float32");
-    MSE_REFUSES(y.dtype = RT_FLOAT64, "the type of predictions");
+    MSE_REFUSES(y.dtype = RT_FLOAT64, "both be float64");
+    MSE_REFUSES((loss.gradients[0] = (rt_array){memory, 6, RT_BFLOAT16}), "share memory");
     MSE_REFUSES(y.size = 5, "targets has 5 elements");
     LOSS_REFUSES((void)0, rt_loss_gaussian_kl(&loss, &x, &y, &value), "second gradient");
     LOSS_REFUSES((void)0, rt_loss_info_nce(&loss, &x, 1, &value), "square");

@@ -45,15 +45,12 @@ class Fused(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: tuple[Definition, bool], *tensors: Any) -> Tensor:
-        (ours, _, options), wants_gradient = plan
+    def forward(ctx: Any, plan: tuple[Definition, bool, torch.dtype], *tensors: Any) -> Tensor:
+        (ours, _, options), wants_gradient, dtype = plan
         value, ctx.gradient = ours(*tensors, **options, gradient=wants_gradient)
         ctx.definition = plan[0]
         ctx.save_for_backward(*tensors)
         first = tensors[0]
-        # Under autocast a loss of 16-bit inputs is float32, as torch's own are.
-        widens = first.dtype.itemsize < 4 and torch.is_autocast_enabled(first.device.type)
-        dtype = torch.float32 if widens else first.dtype
         result: Tensor = _scalar(value, dtype, first) if type(value) is float else value.to(dtype)
         return result
 
@@ -74,8 +71,27 @@ def _gradient_again(ctx: Any, upstream: Tensor, out: Any) -> Any:
         return ours(*tensors, **options, out=out, upstream=scale).gradient
     if theirs is None:
         raise InvalidArgumentError(_NO_SECOND_DERIVATIVE)
-    value = theirs(*tensors, **options)
-    return torch.autograd.grad(value, tensors[0], upstream.to(value.dtype), create_graph=True)[0]
+    # A view, or the input's hooks would be given this gradient too.
+    first = tensors[0].view_as(tensors[0])
+    value = theirs(*(widen(tensor, first) for tensor in (first, *tensors[1:])), **options)
+    return torch.autograd.grad(value, first, upstream.to(value.dtype), create_graph=True)[0]
+
+
+def widen(tensor: Tensor | None, first: Tensor) -> Tensor | None:
+    """Converts floats to the type that a loss of `first` is computed in."""
+    if tensor is None or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(torch.promote_types(first.dtype, torch.float32))
+
+
+def result_type(first: Tensor, *others: Tensor) -> torch.dtype:
+    """Under autocast a loss of 16-bit inputs is float32, as torch's own are."""
+    dtype = first.dtype
+    for other in others:
+        if other.dtype is not dtype:
+            dtype = torch.promote_types(dtype, other.dtype)
+    widens = dtype.itemsize < 4 and torch.is_autocast_enabled(first.device.type)
+    return torch.float32 if widens else dtype
 
 
 def _scalar(value: float, dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -85,10 +101,10 @@ def _scalar(value: float, dtype: torch.dtype, like: Tensor) -> Tensor:
         return torch.scalar_tensor(value * math.inf, dtype=dtype, device=like.device)
 
 
-def fused(definition: Definition, *tensors: Tensor | None) -> Tensor:
+def fused(definition: Definition, dtype: torch.dtype, *tensors: Tensor | None) -> Tensor:
     is_reduced = definition[2].get("reduction") != "none"
     is_trained = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    plan = definition, is_reduced and is_trained and torch.is_grad_enabled()
+    plan = definition, is_reduced and is_trained and torch.is_grad_enabled(), dtype
     return Fused.apply(plan, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -110,7 +126,7 @@ class Direct(Fused):
         loss = ffi.new(LOSS, (LOSS_SIZE, device, stream, rows, columns, reduction, 1.0, (row,)))
         check(function(loss, *arguments, value))
         ctx.save_for_backward(*tensors)
-        return _scalar(value[0], first.dtype, first)
+        return _scalar(value[0], result_type(first), first)
 
 
 # What Function.apply adds to this is for torch.func, which these functions do not support.
@@ -152,7 +168,7 @@ class Sample(torch.autograd.Function):
     def forward(ctx: Any, mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
         ctx.save_for_backward(log_variance, noise)
         sample: Tensor = losses.reparameterize(mean, log_variance, noise)
-        return sample.to(mean.dtype)
+        return sample
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:

@@ -15,7 +15,15 @@ from pyrift import losses
 from pyrift._loss_call import REDUCTIONS
 from pyrift._native import choose, ffi, lib
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._autograd import Definition, Sample, direct, fused, outside_graphs
+from pyrift.torch._autograd import (
+    Definition,
+    Sample,
+    direct,
+    fused,
+    outside_graphs,
+    result_type,
+    widen,
+)
 
 __all__ = [
     "binary_cross_entropy_with_logits",
@@ -57,7 +65,7 @@ def cross_entropy(
             return value
     if _is_trained(target) or _is_trained(weight):
         return reference.cross_entropy(input, target, weight, **options)
-    return fused(definition, *_move_classes(input, target, 1, -1), weight)
+    return fused(definition, result_type(input), *_move_classes(input, target, 1, -1), weight)
 
 
 @outside_graphs
@@ -73,18 +81,16 @@ def binary_cross_entropy_with_logits(
     """`weight` and `pos_weight` broadcast to the shape of `input`."""
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    if weight is not None:
-        terms = binary_cross_entropy_with_logits(
-            input, target, reduction="none", pos_weight=pos_weight
-        )
-        return _reduce(terms * _expand("weight", weight, input.shape), reduction)
     definition = _our_binary, _their_binary, {"reduction": reduction}
-    if pos_weight is None:
+    if weight is None and pos_weight is None:
         function, extras = lib.rt_loss_binary_cross_entropy, (ffi.NULL, 1.0)
         return _elementwise(definition, function, extras, input, target)
-    if pos_weight.shape != input.shape[-pos_weight.dim() :]:
+    if pos_weight is not None and pos_weight.shape != input.shape[-pos_weight.dim() :]:
         pos_weight = _expand("pos_weight", pos_weight, input.shape)
-    return _convert_elementwise(definition, input, target, pos_weight)
+    others = (target,) if pos_weight is None else (target, pos_weight)
+    if weight is not None:
+        return _weighted(definition, _expand("weight", weight, input.shape), False, input, *others)
+    return _general(definition, result_type(input, target), input, *others)
 
 
 @outside_graphs
@@ -98,9 +104,9 @@ def mse_loss(
 ) -> Tensor:
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    if weight is not None:
-        return _weigh(mse_loss(input, target, reduction="none"), weight, reduction)
     definition = losses.mse, reference.mse_loss, {"reduction": reduction}
+    if weight is not None:
+        return _weighted(definition, weight, True, input, target)
     return _elementwise(definition, lib.rt_loss_mse, (), input, target)
 
 
@@ -115,9 +121,9 @@ def l1_loss(
 ) -> Tensor:
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    if weight is not None:
-        return _weigh(l1_loss(input, target, reduction="none"), weight, reduction)
     definition = losses.mae, reference.l1_loss, {"reduction": reduction}
+    if weight is not None:
+        return _weighted(definition, weight, True, input, target)
     return _elementwise(definition, lib.rt_loss_mae, (), input, target)
 
 
@@ -129,10 +135,9 @@ def huber_loss(
     delta: float = 1.0,
     weight: Tensor | None = None,
 ) -> Tensor:
-    if weight is not None:  # unlike the other two, torch's mean does not divide by these
-        _check_shape("weight", weight, input)
-        return _reduce(huber_loss(input, target, "none", delta) * weight, reduction)
     definition = losses.huber, reference.huber_loss, {"reduction": reduction, "delta": delta}
+    if weight is not None:  # unlike the other two, torch's mean does not divide by these
+        return _weighted(definition, weight, False, input, target)
     return _elementwise(definition, lib.rt_loss_huber, (delta,), input, target)
 
 
@@ -142,7 +147,7 @@ def contrastive(
 ) -> Tensor:
     """See `pyrift.losses.contrastive`."""
     options = {"margin": margin, "reduction": reduction}
-    return fused((losses.contrastive, None, options), a, b, similar)
+    return _of_pair((losses.contrastive, None, options), a, b, similar)
 
 
 @outside_graphs
@@ -150,13 +155,13 @@ def info_nce(queries: Tensor, keys: Tensor, *, temperature: float | Tensor = 0.0
     """See `pyrift.losses.info_nce`. The temperature is a constant."""
     if isinstance(temperature, Tensor) and _is_trained(temperature):
         raise InvalidArgumentError("temperature requires a gradient, which info_nce does not give")
-    return fused((_our_info_nce, None, {"temperature": temperature}), queries, keys)
+    return _of_pair((_our_info_nce, None, {"temperature": temperature}), queries, keys)
 
 
 @outside_graphs
 def gaussian_kl(mean: Tensor, log_variance: Tensor, *, reduction: str = "mean") -> Tensor:
     """See `pyrift.losses.gaussian_kl`."""
-    return fused((losses.gaussian_kl, None, {"reduction": reduction}), mean, log_variance)
+    return _of_pair((losses.gaussian_kl, None, {"reduction": reduction}), mean, log_variance)
 
 
 @outside_graphs
@@ -201,29 +206,51 @@ def _elementwise(
         value = direct(definition, function, extras, input, target, 0)
         if value is not None:
             return value
-    return _convert_elementwise(definition, input, target)
+    return _general(definition, result_type(input, target), input, target)
 
 
-def _convert_elementwise(definition: Any, input: Tensor, target: Tensor, *weight: Tensor) -> Tensor:
+def _general(
+    definition: Any, dtype: torch.dtype, input: Tensor, target: Tensor, *weight: Tensor
+) -> Tensor:
+    """An elementwise loss with a result of type `dtype`."""
     _check_shape("target", target, input)
-    input = input.to(torch.promote_types(input.dtype, target.dtype))
+    input = _promote(input, dtype)
     if any(map(_is_trained, (target, *weight))):
         _, theirs, options = definition
-        return theirs(input, target, *weight, **options)  # type: ignore[no-any-return]
-    return fused(definition, input, target, *weight)
+        value: Tensor = theirs(*(widen(x, input) for x in (input, target, *weight)), **options)
+        return value.to(dtype)
+    return fused(definition, dtype, input, target, *weight)
 
 
-def _weigh(terms: Tensor, weight: Tensor, reduction: str) -> Tensor:
-    _check_shape("weight", weight, terms)
-    terms = terms * weight
-    return terms.sum() / weight.sum() if reduction == "mean" else _reduce(terms, reduction)
-
-
-def _reduce(terms: Tensor, reduction: str) -> Tensor:
+def _weighted(
+    definition: Definition, weight: Tensor, divides: bool, input: Tensor, *others: Tensor
+) -> Tensor:
+    """`divides` says whether the mean is over the sum of the weights."""
+    _check_shape("weight", weight, input)
+    ours, theirs, options = definition
+    reduction = options["reduction"]
     choose("reduction", reduction, REDUCTIONS)
+    dtype = result_type(input, others[0], weight)
+    wide = torch.promote_types(dtype, torch.float32)  # until the end, for the gradient's sake too
+    terms = (
+        _general((ours, theirs, {**options, "reduction": "none"}), wide, input, *others) * weight
+    )
     if reduction == "none":
-        return terms
-    return terms.mean() if reduction == "mean" and terms.numel() else terms.sum()
+        return terms.to(dtype)
+    if reduction == "sum" or not terms.numel():
+        return terms.sum().to(dtype)
+    return (terms.sum() / (weight.sum(dtype=wide) if divides else terms.numel())).to(dtype)
+
+
+def _of_pair(definition: Definition, first: Tensor, second: Tensor, *constants: Tensor) -> Tensor:
+    dtype = result_type(first, second)
+    return fused(definition, dtype, _promote(first, dtype), second, *constants)
+
+
+def _promote(first: Tensor, dtype: torch.dtype) -> Tensor:
+    """The kernels mix all narrower float types as they are."""
+    converts = dtype is torch.float64 or not first.is_floating_point()
+    return first.to(dtype) if converts else first
 
 
 def _is_trained(tensor: Tensor | None) -> bool:
