@@ -10,6 +10,7 @@ from tests.devices import Device
 from tests.emulation.control import emulator, ffi
 
 DLPACK_CUDA, DLPACK_MANAGED = 2, 13
+DLPACK_BFLOAT = 4
 
 
 class Buffer:
@@ -60,9 +61,11 @@ class DeviceArray:
         return self.dlpack_device
 
     def __dlpack__(self, *, stream=None, max_version=None):
-        capsule = self._addresses.__dlpack__()
+        is_bfloat = self.dtype.name == "bfloat16"  # which NumPy does not export
+        capsule = self._addresses.view(np.uint16 if is_bfloat else self.dtype).__dlpack__()
         tensor = _native.ffi.cast("dl_tensor*", _views._capsule_pointer(capsule, b"dltensor"))
         tensor.device_type, tensor.device_id = self.dlpack_device
+        tensor.code = DLPACK_BFLOAT if is_bfloat else tensor.code
         return capsule
 
     def get(self):
@@ -106,7 +109,7 @@ class EmulatedLibrary(_libraries.Library):
         return self.stream
 
     def allocate(self, shape, dtype, device):
-        return empty(shape, dtype, device.ordinal)
+        return empty(shape, _views.numpy_type(dtype), device.ordinal)
 
     def assign(self, target, source):
         target.set(source.get() if isinstance(source, DeviceArray) else source)
