@@ -79,8 +79,9 @@ typedef struct rt_extent {
 
 #define RT_NO_MISFIT UINT64_MAX
 
-/* What one tile found. The host combines them in order, so no result depends on scheduling. */
-typedef union rt_finding {
+/* What one tile found. The host combines them in order, so no result depends on scheduling.
+ * Aligned so that a GPU sends one to the host in a single write. */
+typedef union __attribute__((aligned(16))) rt_finding {
     rt_extent extent;
     struct {
         double largest_value;

@@ -6,7 +6,7 @@
 namespace {
 
 template <unsigned Always, unsigned Optional> struct Helper {
-    static constexpr unsigned always = Always, optional = Optional;
+    static constexpr unsigned always = Always, optional = Optional, squares = 0;
     static constexpr bool may_flush_subnormals = false;
     static constexpr bool is_rehearsed = false, is_applied_on_devices = true;
 };

@@ -39,15 +39,18 @@ template <class T> RT_INLINE void descend(const Constants<T> &k, T &value, T dir
     value -= multiply_add(k.learning_rate, direction, decay_term(k.decoupled_decay, value));
 }
 
-// A formula says what its spans always use and what they may, so that only those loops are built.
-template <unsigned Always, unsigned Optional> struct Rule {
+// A formula says what its spans always use and what they may, so that only those loops are built,
+// and which slots are second moments.
+template <unsigned Always, unsigned Optional, unsigned Squares> struct Rule {
+    static constexpr unsigned squares = Squares;
     static constexpr unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | Always;
     static constexpr unsigned optional = RT_CLEARS_GRADIENT | Optional;
     static constexpr bool may_flush_subnormals = true;
     static constexpr bool is_rehearsed = true, is_applied_on_devices = true;
 };
 
-struct Adam : Rule<RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2> {
+struct Adam
+    : Rule<RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2, RT_USES_SLOT_1 | RT_USES_SLOT_2> {
     template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
         T &exp_avg = x[RT_SLOT], &exp_avg_sq = x[RT_SLOT + 1], &max_exp_avg_sq = x[RT_SLOT + 2];
         const T gradient = effective_gradient(k, x);
@@ -61,7 +64,7 @@ struct Adam : Rule<RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2> {
     }
 };
 
-struct Sgd : Rule<0, RT_USES_SLOT_0> {
+struct Sgd : Rule<0, RT_USES_SLOT_0, 0> {
     template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
         T direction = effective_gradient(k, x);
         if (uses & RT_USES_SLOT_0) {
@@ -73,7 +76,7 @@ struct Sgd : Rule<0, RT_USES_SLOT_0> {
     }
 };
 
-struct RmsProp : Rule<RT_USES_SLOT_0, RT_USES_SLOT_1 | RT_USES_SLOT_2> {
+struct RmsProp : Rule<RT_USES_SLOT_0, RT_USES_SLOT_1 | RT_USES_SLOT_2, RT_USES_SLOT_0> {
     template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
         T &square_avg = x[RT_SLOT], &buffer = x[RT_SLOT + 1], &grad_avg = x[RT_SLOT + 2];
         const T gradient = effective_gradient(k, x);

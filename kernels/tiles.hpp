@@ -71,8 +71,8 @@ template <class T> RT_INLINE bool is_all_in(const rt_span &span) {
 
 template <class T>
 RT_INLINE Constants<T> constants_of(const rt_constants &constants, const rt_span &span) {
-    const int holds_squares = is_read(span.uses, RT_SLOT) ? RT_SLOT : RT_VALUE;
-    return {constants, span.formats[holds_squares]};
+    return {constants, is_read(span.uses, RT_SLOT) ? rt_format(span.formats[RT_SLOT])
+                                                   : rt_format(span.formats[RT_VALUE])};
 }
 
 // A value that was not finite before is not the step's doing.

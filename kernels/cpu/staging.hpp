@@ -25,7 +25,7 @@ template <class T> class Stage {
             else
                 operands[operand] = buffers[operand];
             if (is_read(span.uses, operand) && is_buffered(operand))
-                with_format<with_all>(span.formats[operand], [&](auto format) {
+                with_format<all_formats>(span.formats[operand], [&](auto format) {
                     decode_stretch<decltype(format)>(stretch, operand, buffers[operand]);
                 });
         }
@@ -35,7 +35,7 @@ template <class T> class Stage {
         const rt_span &span = stretch.span;
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
             if (is_buffered(operand) && is_written(span.uses, operand))
-                with_format<with_all>(span.formats[operand], [&](auto format) {
+                with_format<all_formats>(span.formats[operand], [&](auto format) {
                     encode_stretch<decltype(format)>(stretch, operand, buffers[operand],
                                                      random_key);
                 });

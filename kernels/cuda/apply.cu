@@ -2,6 +2,7 @@
 // failure can fall between two parts of a write.
 #include "kernels/cuda/groups.cuh"
 #include "kernels/formulas.hpp"
+#include "kernels/magnitude.hpp"
 
 namespace {
 
@@ -10,19 +11,56 @@ template <class Formula> RT_INLINE unsigned uses_of(const rt_span &span) {
     return Formula::always | (span.uses & Formula::optional);
 }
 
-// The common case: whole 16-byte packs, all of the type that the formula computes in.
-template <class T> RT_INLINE bool is_packed(const Tile &tile, unsigned uses) {
-    bool packed = is_all_in<T>(tile.span) && tile.size % Pack<T>::size == 0;
-#pragma unroll
-    for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-        packed &= !is_used(uses, operand) || is_pack_aligned(tile.elements<Plain<T>>(operand));
-    return packed;
+template <class Formula> constexpr bool is_rule = Formula::optional & RT_CLEARS_GRADIENT;
+
+// A layout says which formats each operand may be in. This one takes any span. State is converted
+// on the host, so only slots are compact.
+template <class Formula> struct AnyLayout {
+    using Place = AnyPlace;
+
+    static RT_INLINE constexpr unsigned formats(int operand) {
+        if (operand == RT_VALUE)
+            return is_rule<Formula> ? wide_formats | remainder_formats : float_formats;
+        return operand == RT_GRADIENT ? float_formats : slot_formats;
+    }
+};
+
+// The usual ones are compiled apart, for whole warps of aligned groups: choosing formats at run
+// time takes as long as moving the bytes.
+template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot> struct FixedLayout {
+    using Place = WholePlace;
+
+    static RT_INLINE constexpr unsigned formats(int operand) {
+        if (operand < RT_SLOT)
+            return 1U << (operand == RT_VALUE ? Value : Gradient);
+        return 1U << (Slot == RT_INT8 && is_read(Formula::squares, operand) ? rt_format(RT_UINT8)
+                                                                            : Slot);
+    }
+};
+
+// Calls visit(operand, format) for each operand that `is_wanted`.
+template <class Layout, int Operand = 0, class Visitor>
+RT_INLINE void for_each_operand(const rt_span &span, unsigned uses,
+                                bool (*is_wanted)(unsigned, int), Visitor visit) {
+    if (is_wanted(uses, Operand))
+        with_format<Layout::formats(Operand)>(span.formats[Operand],
+                                              [&](auto format) { visit(Operand, format); });
+    if constexpr (Operand + 1 < RT_OPERAND_COUNT)
+        for_each_operand<Layout, Operand + 1>(span, uses, is_wanted, visit);
 }
 
-template <class Formula, class T, class Numbers>
-RT_INLINE void apply_to_each(const Constants<T> &k, unsigned uses, Numbers *numbers) {
+template <class Layout, class T>
+RT_INLINE void load_groups(const Tile &tile, unsigned uses, typename Layout::Place place,
+                           Group<T> *numbers) {
+    for_each_operand<Layout>(tile.span, uses, is_read, [&](int operand, auto format) {
+        numbers[operand] = load_group<decltype(format), T>(tile, operand, place);
+    });
+}
+
+template <class Formula, class T>
+RT_INLINE void apply_to_each(const Constants<T> &k, unsigned uses, Group<T> *numbers) {
 #pragma unroll
-    for (int i = 0; i < Numbers::size; i++) {
+    for (int i = 0; i < group_size; i++) {
         T x[RT_OPERAND_COUNT];
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
             x[operand] = numbers[operand].of[i];
@@ -32,92 +70,79 @@ RT_INLINE void apply_to_each(const Constants<T> &k, unsigned uses, Numbers *numb
     }
 }
 
-template <class Formula, class T>
-RT_INLINE void apply_packs(const rt_constants &constants, const Tile &tile) {
-    const Constants<T> k = constants_of<T>(constants, tile.span);
-    const unsigned uses = uses_of<Formula>(tile.span), count = unsigned(tile.size) / Pack<T>::size;
-    Pack<T> *arrays[RT_OPERAND_COUNT] = {};
-#pragma unroll
-    for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-        if (is_used(uses, operand))
-            arrays[operand] = reinterpret_cast<Pack<T> *>(tile.elements<Plain<T>>(operand));
+constexpr unsigned elements_per_warp = warp_size * group_size;
 
-    for (unsigned i = threadIdx.x; i < count; i += rt_cuda_block_threads) {
-        Pack<T> packs[RT_OPERAND_COUNT] = {};
-#pragma unroll
-        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-            if (is_read(uses, operand))
-                packs[operand] = arrays[operand][i];
-        apply_to_each<Formula>(k, uses, packs);
-#pragma unroll
-        for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-            if (is_written(uses, operand))
-                arrays[operand][i] = packs[operand];
-    }
-}
-
-template <class Formula>
-__device__ __noinline__ void apply_double_packs(const rt_constants &constants, const Tile tile) {
-    apply_packs<Formula, double>(constants, tile);
-}
-
-// Calls visit(operand, format) for each operand that `is_wanted`. State is loaded on the host, so
-// here only slots are compact.
-template <int Operand = 0, class Visitor>
-RT_INLINE void for_each_operand(const rt_span &span, unsigned uses,
-                                bool (*is_wanted)(unsigned, int), Visitor visit) {
-    constexpr unsigned families = Operand == RT_VALUE      ? with_halves | with_remainders
-                                  : Operand == RT_GRADIENT ? with_halves
-                                                           : with_compact;
-    if (is_wanted(uses, Operand))
-        with_format<families>(span.formats[Operand], [&](auto format) { visit(Operand, format); });
-    if constexpr (Operand + 1 < RT_OPERAND_COUNT)
-        for_each_operand<Operand + 1>(span, uses, is_wanted, visit);
-}
-
-template <class T>
-RT_INLINE void load_groups(const Tile &tile, unsigned uses, Place place, Group<T> *numbers) {
-    Fetched<T> fetched[RT_OPERAND_COUNT] = {};
-    for_each_operand(tile.span, uses, is_read, [&](int operand, auto format) {
-        fetched[operand].template fetch<decltype(format)>(tile, operand, place);
-    });
-    for_each_operand(tile.span, uses, is_read, [&](int operand, auto format) {
-        numbers[operand] = fetched[operand].template decode<decltype(format)>();
-    });
-}
-
-constexpr unsigned elements_per_round = rt_cuda_block_threads * group_size;
-
-// Not inlined, so that the common case keeps its registers to itself. Every thread goes through
-// every round, since the lanes of a block of int8 state agree on its scale.
-template <class Formula, class T>
-__device__ __noinline__ void apply_groups(const rt_constants &constants, const Tile tile) {
-    const Constants<T> k = constants_of<T>(constants, tile.span);
-    const unsigned uses = uses_of<Formula>(tile.span), size = unsigned(tile.size);
+// A warp stays together, since the lanes of a block of int8 state agree on its scale.
+// Not inlined, so that each layout has all the registers to itself.
+template <class Formula, class Layout, class T>
+__device__ __noinline__ void apply_tile(const rt_constants &constants, const Tile tile) {
+    const rt_span &span = tile.span;
+    const Constants<T> k = constants_of<T>(constants, span);
     const uint32_t random_key = uint32_t(constants.random_key);
-    for (unsigned round = 0; round < size; round += elements_per_round) {
-        const Place place(round + threadIdx.x * group_size, size);
+    const unsigned uses = uses_of<Formula>(span), size = unsigned(tile.size);
+    const unsigned end = (size + elements_per_warp - 1) / elements_per_warp * elements_per_warp;
+    for (unsigned at = threadIdx.x * group_size; at < end; at += elements_per_round) {
+        const typename Layout::Place place = {at, size};
         Group<T> numbers[RT_OPERAND_COUNT] = {};
-        load_groups(tile, uses, place, numbers);
+        load_groups<Layout>(tile, uses, place, numbers);
         apply_to_each<Formula>(k, uses, numbers);
-        for_each_operand(tile.span, uses, is_written, [&](int operand, auto format) {
+        for_each_operand<Layout>(span, uses, is_written, [&](int operand, auto format) {
             store_group<decltype(format)>(tile, operand, place, numbers[operand], random_key);
         });
     }
+}
+
+RT_INLINE bool has_whole_warps(const Tile &tile) {
+    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]);
+    for (const void *operand : tile.span.operands)
+        addresses |= uintptr_t(operand);
+    return addresses % 16 == 0 && tile.size % elements_per_warp == 0;
+}
+
+// A span's slots are all of one precision.
+template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot>
+RT_INLINE bool try_layout(const rt_constants &constants, const Tile &tile) {
+    using Layout = FixedLayout<Formula, Value, Gradient, Slot>;
+    const rt_span &span = tile.span;
+    const bool suits =
+        span.formats[RT_VALUE] == Value &&
+        (span.formats[RT_GRADIENT] == Gradient || !is_read(span.uses, RT_GRADIENT)) &&
+        (!is_rule<Formula> || Layout::formats(RT_SLOT) >> span.formats[RT_SLOT] & 1);
+    if (suits)
+        apply_tile<Formula, Layout, Wide<typename Named<Value>::Format::Element>>(constants, tile);
+    return suits;
+}
+
+template <class Formula, rt_format Value, rt_format WithInt8, rt_format Gradient>
+RT_INLINE bool try_precisions(const rt_constants &constants, const Tile &tile) {
+    return try_layout<Formula, Value, Gradient, RT_FLOAT32>(constants, tile) ||
+           try_layout<Formula, Value, Gradient, RT_FORMAT_STOCHASTIC_BFLOAT16>(constants, tile) ||
+           try_layout<Formula, WithInt8, Gradient, RT_INT8>(constants, tile);
+}
+
+template <class Formula> RT_INLINE bool try_usual_layouts(const rt_constants &k, const Tile &tile) {
+    if constexpr (is_rule<Formula>)
+        return try_precisions<Formula, RT_FLOAT32, RT_FLOAT32, RT_FLOAT32>(k, tile) ||
+               try_precisions<Formula, RT_FORMAT_BFLOAT16_AND_INT16, RT_FORMAT_BFLOAT16_AND_INT8,
+                              RT_BFLOAT16>(k, tile) ||
+               try_layout<Formula, RT_FORMAT_FLOAT16_AND_INT16, RT_FLOAT16, RT_FLOAT32>(k, tile);
+    else
+        return try_layout<Formula, RT_FLOAT32, RT_FLOAT32, RT_FLOAT32>(k, tile) ||
+               try_layout<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_FLOAT32>(k, tile);
 }
 
 template <class Formula>
 __global__ void __launch_bounds__(rt_cuda_block_threads, 4) apply(rt_batch batch) {
     const Tile tile = tile_of_block(batch);
     const rt_constants &constants = batch.constants[tile.span.row];
-    if (is_packed<double>(tile, uses_of<Formula>(tile.span)))
-        apply_double_packs<Formula>(constants, tile);
-    else if (computes_in_double(tile.span))
-        apply_groups<Formula, double>(constants, tile);
-    else if (is_packed<float>(tile, uses_of<Formula>(tile.span)))
-        apply_packs<Formula, float>(constants, tile);
+    if (has_whole_warps(tile) &&
+        ((!tile.span.exact && try_usual_layouts<Formula>(constants, tile)) ||
+         try_layout<Formula, RT_FLOAT64, RT_FLOAT64, RT_FLOAT64>(constants, tile)))
+        return;
+    if (computes_in_double(tile.span))
+        apply_tile<Formula, AnyLayout<Formula>, double>(constants, tile);
     else
-        apply_groups<Formula, float>(constants, tile);
+        apply_tile<Formula, AnyLayout<Formula>, float>(constants, tile);
 }
 
 template <class Formula>
@@ -129,7 +154,7 @@ __global__ void __launch_bounds__(rt_cuda_block_threads) rehearse(rt_batch batch
     double largest = 0;
     for (uint64_t at = threadIdx.x * group_size; at < tile.size; at += elements_per_round) {
         Group<double> numbers[RT_OPERAND_COUNT] = {};
-        load_groups(tile, uses, Place(at, tile.size), numbers);
+        load_groups<AnyLayout<Formula>>(tile, uses, {at, tile.size}, numbers);
         const Group<double> before = numbers[RT_VALUE];
         apply_to_each<Formula>(k, uses, numbers);
 #pragma unroll

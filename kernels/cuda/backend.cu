@@ -285,7 +285,7 @@ rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
 
 extern "C" const rt_backend_table rt_cuda_backend = {
     .probe = probe,
-    .apply_tile_size = 2048,
+    .apply_tile_size = 4096,
     .least_finding_tile_size = 1 << 15,
     .open = open_context,
     .close = close_context,

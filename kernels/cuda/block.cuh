@@ -10,15 +10,6 @@ namespace {
 
 constexpr unsigned warp_size = 32, warps_per_block = rt_cuda_block_threads / warp_size;
 
-// Elements that move in one access, of 16 bytes at most.
-template <class T, int Size = 16 / sizeof(T)>
-struct alignas(Size * sizeof(T) < 16 ? Size * sizeof(T) : 16) Pack {
-    static constexpr int size = Size;
-    T of[Size];
-};
-
-RT_INLINE bool is_pack_aligned(const void *address) { return uintptr_t(address) % 16 == 0; }
-
 RT_INLINE Tile tile_of_block(const rt_batch &batch) {
     return tile_of_span(*span_of_tile(batch, blockIdx.x), blockIdx.x);
 }

@@ -1,5 +1,4 @@
-// Four neighbouring elements of an operand in any format, as one thread holds them. Fetching is
-// apart from decoding, so that all of a thread's loads are in flight before the first is needed.
+// Four neighbouring elements of an operand in any format, as one thread holds them.
 #pragma once
 
 #include "kernels/cuda/block.cuh"
@@ -7,84 +6,76 @@
 namespace {
 
 constexpr int group_size = 4;
-template <class Element> using Group = Pack<Element, group_size>;
+constexpr unsigned elements_per_round = rt_cuda_block_threads * group_size;
 
-// Where a thread's group lies in its tile. Elements past `count` read as zeros.
-struct Place {
+// Moves in one access, or two for float64.
+template <class Element>
+struct alignas(sizeof(Element) < 4 ? group_size * sizeof(Element) : 16) Group {
+    Element of[group_size];
+};
+
+template <class Element> RT_INLINE bool holds_groups(const Element *array) {
+    return uintptr_t(array) % alignof(Group<Element>) == 0;
+}
+
+// A thread's group in a tile, where that is known to be aligned and complete.
+struct WholePlace {
     uint64_t offset;
-    int count;
 
-    RT_INLINE Place(uint64_t offset, uint64_t size)
-        : offset(offset),
-          count(offset < size ? int(at_most(size - offset, uint64_t(group_size))) : 0) {}
-
-    template <class Element> RT_INLINE bool is_whole(const Element *array) const {
-        return count == group_size && uintptr_t(array) % alignof(Group<Element>) == 0;
-    }
+    RT_INLINE WholePlace(uint64_t offset, uint64_t) : offset(offset) {}
+    RT_INLINE bool is_inside() const { return true; }
 
     template <class Element> RT_INLINE Group<Element> read(const Element *array) const {
-        if (is_whole(array))
-            return *reinterpret_cast<const Group<Element> *>(array + offset);
+        return *reinterpret_cast<const Group<Element> *>(array + offset);
+    }
+
+    template <class Element>
+    RT_INLINE void write(Element *array, const Group<Element> &group) const {
+        *reinterpret_cast<Group<Element> *>(array + offset) = group;
+    }
+};
+
+// Any other. Elements past the end read as zeros.
+struct AnyPlace {
+    uint64_t offset, size;
+
+    RT_INLINE bool is_inside() const { return offset < size; }
+
+    template <class Element> RT_INLINE Group<Element> read(const Element *array) const {
         Group<Element> group = {};
         for (int i = 0; i < group_size; i++)
-            if (i < count)
+            if (offset + i < size)
                 group.of[i] = array[offset + i];
         return group;
     }
 
     template <class Element>
     RT_INLINE void write(Element *array, const Group<Element> &group) const {
-        if (is_whole(array))
-            *reinterpret_cast<Group<Element> *>(array + offset) = group;
+        for (int i = 0; i < group_size; i++)
+            if (offset + i < size)
+                array[offset + i] = group.of[i];
+    }
+};
+
+template <class Format, class T, class Place>
+RT_INLINE Group<T> load_group(const Tile &tile, int operand, Place place) {
+    const auto group = place.read(tile.elements<Format>(operand));
+    Group<typename Format::Extra> remainders = {};
+    int32_t scale = 0;
+    if constexpr (Format::extras == Extras::per_element)
+        remainders = place.read(tile.extras<Format>(operand));
+    if (Format::extras == Extras::per_block && place.is_inside())
+        scale = tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE];
+    Group<T> numbers;
+    for (int i = 0; i < group_size; i++)
+        if constexpr (Format::is_coded)
+            numbers.of[i] = same_bits<float>(
+                Format::decode(int32_t(group.of[i]),
+                               Format::extras == Extras::per_block ? scale : remainders.of[i]));
         else
-            for (int i = 0; i < group_size; i++)
-                if (i < count)
-                    array[offset + i] = group.of[i];
-    }
-};
-
-template <class T> struct Fetched {
-    uint32_t elements[group_size * sizeof(T) / 4], extras[2];
-
-    template <class Format> RT_INLINE void fetch(const Tile &tile, int operand, Place place) {
-        const auto group = place.read(tile.elements<Format>(operand));
-        if constexpr (sizeof group <= sizeof elements) {
-            memcpy(elements, &group, sizeof group);
-        } else {
-            const Group<T> narrowed = {
-                {T(group.of[0]), T(group.of[1]), T(group.of[2]), T(group.of[3])}};
-            memcpy(elements, &narrowed, sizeof narrowed);
-        }
-        if constexpr (Format::extras == Extras::per_element) {
-            const auto remainders = place.read(tile.extras<Format>(operand));
-            memcpy(extras, &remainders, sizeof remainders);
-        } else if constexpr (Format::extras == Extras::per_block) {
-            extras[0] =
-                place.count ? tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE] : 0;
-        }
-    }
-
-    template <class Format> RT_INLINE Group<T> decode() const {
-        Group<T> numbers;
-        if constexpr (sizeof(typename Format::Element) > sizeof(T)) {
-            memcpy(&numbers, elements, sizeof numbers);
-        } else {
-            Group<typename Format::Element> group;
-            Group<typename Format::Extra> own = {};
-            memcpy(&group, elements, sizeof group);
-            if (Format::extras == Extras::per_element)
-                memcpy(&own, extras, sizeof own);
-            for (int i = 0; i < group_size; i++) {
-                const int32_t extra = Format::extras == Extras::per_block ? extras[0] : own.of[i];
-                if constexpr (Format::is_coded)
-                    numbers.of[i] = same_bits<float>(Format::decode(int32_t(group.of[i]), extra));
-                else
-                    numbers.of[i] = group.of[i];
-            }
-        }
-        return numbers;
-    }
-};
+            numbers.of[i] = T(group.of[i]);
+    return numbers;
+}
 
 // All lanes of a warp must call this together.
 template <class Format> RT_INLINE int32_t scale_of_block(const Group<int32_t> &numbers) {
@@ -99,7 +90,7 @@ template <class Format> RT_INLINE int32_t scale_of_block(const Group<int32_t> &n
     return Format::scale_for(range);
 }
 
-template <class Format, class T>
+template <class Format, class T, class Place>
 RT_INLINE void store_group(const Tile &tile, int operand, Place place, const Group<T> &numbers,
                            uint32_t random_key) {
     Group<typename Format::Element> group;
@@ -110,7 +101,7 @@ RT_INLINE void store_group(const Tile &tile, int operand, Place place, const Gro
         int32_t extra = 0;
         if constexpr (Format::extras == Extras::per_block) {
             extra = scale_of_block<Format>(bits);
-            if (place.count > 0 && place.offset % RT_BLOCK_SIZE == 0)
+            if (place.is_inside() && place.offset % RT_BLOCK_SIZE == 0)
                 tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE] = int16_t(extra);
         }
         Group<typename Format::Extra> remainders;

@@ -8,23 +8,40 @@ namespace {
 template <class Element, rt_measurement Measurement> struct MeasureLoop {
     using T = Wide<Element>;
     static constexpr unsigned loads_in_flight = sizeof(Element) < 4 ? 8 : 4;
-    static constexpr unsigned stride = rt_cuda_block_threads * group_size;
+
+    double sum = 0;
+    Magnitude<T> largest = 0;
+
+    RT_INLINE void take(const Group<Element> &group, double scale) {
+        for (const T x : group.of) {
+            largest = at_least(largest, magnitude_of<Measurement>(x));
+            if (Measurement == RT_MEASURE_SQUARES)
+                sum = add_square(sum, x, scale);
+        }
+    }
+
+    template <class Place>
+    RT_INLINE uint64_t take_rounds(const Element *data, uint64_t at, uint64_t end, double scale) {
+        for (; at < end; at += loads_in_flight * elements_per_round) {
+            Group<Element> groups[loads_in_flight];
+#pragma unroll
+            for (unsigned i = 0; i < loads_in_flight; i++)
+                groups[i] = Place{at + i * elements_per_round, end}.read(data);
+#pragma unroll
+            for (unsigned i = 0; i < loads_in_flight; i++)
+                take(groups[i], scale);
+        }
+        return at;
+    }
 
     static RT_INLINE rt_extent run(const Element *data, uint64_t size, double scale) {
-        double sum = 0;
-        Magnitude<T> largest = 0;
-        for (uint64_t i = threadIdx.x * group_size; i < size; i += loads_in_flight * stride) {
-            Group<Element> groups[loads_in_flight];
-            for (unsigned j = 0; j < loads_in_flight; j++)
-                groups[j] = Place(i + j * stride, size).read(data);
-            for (const Group<Element> &group : groups)
-                for (const T x : group.of) {
-                    largest = at_least(largest, magnitude_of<Measurement>(x));
-                    if (Measurement == RT_MEASURE_SQUARES)
-                        sum = add_square(sum, x, scale);
-                }
-        }
-        return {number_of<T>(largest), sum};
+        MeasureLoop loop;
+        const uint64_t whole =
+            holds_groups(data) ? size - size % (loads_in_flight * elements_per_round) : 0;
+        const uint64_t at =
+            loop.take_rounds<WholePlace>(data, threadIdx.x * group_size, whole, scale);
+        loop.take_rounds<AnyPlace>(data, at, size, scale);
+        return {number_of<T>(loop.largest), loop.sum};
     }
 };
 
@@ -34,8 +51,7 @@ __global__ void __launch_bounds__(rt_cuda_block_threads) measure(rt_batch batch)
                                          [](int64_t a, int64_t b) { return at_least(a, b); });
     const double sum = reduce_block(own.sum_of_squares, [](double a, double b) { return a + b; });
     if (threadIdx.x == 0)
-        *reinterpret_cast<Pack<double> *>(&batch.findings[blockIdx.x]) = {
-            {number_of<double>(largest), sum}};
+        batch.findings[blockIdx.x].extent = {number_of<double>(largest), sum};
 }
 
 } // namespace
