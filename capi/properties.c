@@ -77,13 +77,6 @@ rt_status rt_adam_set_stream(rt_adam *optimizer, void *stream) {
     RT_RETURN_IN_TURN(optimizer, set_stream(&optimizer->queue, stream));
 }
 
-static rt_status synchronize(rt_queue *queue) {
-    RT_TRY(rt_queue_report(queue, queue->backend->finish(queue->context)));
-    queue->write_in_flight = false;
-    return queue->write_lost ? RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began")
-                             : RT_OK;
-}
-
 rt_status rt_adam_synchronize(rt_adam *optimizer) {
-    RT_RETURN_IN_TURN(optimizer, synchronize(&optimizer->queue));
+    RT_RETURN_IN_TURN(optimizer, rt_queue_synchronize(&optimizer->queue));
 }

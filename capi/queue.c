@@ -80,6 +80,13 @@ rt_status rt_stream_wait(rt_device device, void *stream, void *other) {
     return status;
 }
 
+rt_status rt_queue_synchronize(rt_queue *queue) {
+    RT_TRY(rt_queue_report(queue, queue->backend->finish(queue->context)));
+    queue->write_in_flight = false;
+    return queue->write_lost ? RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began")
+                             : RT_OK;
+}
+
 rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t bytes) {
     RT_TRY(rt_queue_report(queue, queue->backend->copy(queue->context, to, from, bytes)));
     queue->write_in_flight = false;

@@ -32,6 +32,9 @@ void rt_queue_return(rt_queue *queue);
 /* Turns the outcome of a call to the queue's backend into a status and a message. */
 rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome);
 
+/* Waits for the queued work, and fails if a write was lost. */
+rt_status rt_queue_synchronize(rt_queue *queue);
+
 rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t bytes);
 
 /* Adds a span to the next batch, which any of the three calls below runs and empties. */

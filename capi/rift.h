@@ -328,8 +328,9 @@ rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
 typedef struct rt_state_entry {
     uint64_t struct_size;
     const char *key; /* valid until the next step, load or release */
-    /* The size and type. If the entry is one run of host memory, `data` points at it, to be read
-     * only and for as long as `key`; otherwise `data` is NULL. */
+    /* The size and type. If the entry is one run of host memory, as what the optimizer has
+     * spilled always is, `data` points at it, to be read only and for as long as `key`; otherwise
+     * `data` is NULL. */
     rt_array array;
 } rt_state_entry;
 

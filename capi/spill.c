@@ -41,8 +41,11 @@ static int map_new_file(const char *directory, uint64_t bytes, void **memory) {
     unlink(path);
     int error = reserve(file, bytes);
     if (!error) {
-        *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-        error = *memory == MAP_FAILED ? errno : 0;
+        void *mapped = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+        if (mapped == MAP_FAILED)
+            error = errno;
+        else
+            *memory = mapped;
     }
     close(file);
     return error;

@@ -69,8 +69,10 @@ static void *host_run(rt_adam *optimizer, rt_state_key key) {
     if (key.field == RT_STEP_FIELD)
         return rt_count_of(optimizer, key.tensor);
     const uint64_t *first = &optimizer->storage.first_piece[key.tensor];
-    const bool whole = optimizer->queue.device.backend == RT_BACKEND_CPU && first[1] == *first + 1;
-    return whole ? optimizer->storage.pieces[*first].fields[key.field] : NULL;
+    const bool on_host =
+        optimizer->queue.device.backend == RT_BACKEND_CPU || optimizer->storage.spilled_bytes > 0;
+    return on_host && first[1] == *first + 1 ? optimizer->storage.pieces[*first].fields[key.field]
+                                             : NULL;
 }
 
 static rt_status describe_entry(rt_adam *optimizer, uint64_t index, rt_state_entry *entry) {
@@ -80,6 +82,8 @@ static rt_status describe_entry(rt_adam *optimizer, uint64_t index, rt_state_ent
     RT_TRY(make_listing(optimizer));
     if (index >= optimizer->listing->count)
         return RT_REFUSE("there is no state entry %" PRIu64, index);
+    if (optimizer->storage.spilled_bytes > 0) /* a GPU may still be writing it */
+        RT_TRY(rt_queue_synchronize(&optimizer->queue));
     const listed_key *listed = &optimizer->listing->keys[index];
     rt_state_entry found = {.key = listed->text, .array = rt_state_shape(optimizer, listed->key)};
     found.array.data = host_run(optimizer, listed->key);

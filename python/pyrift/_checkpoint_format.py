@@ -23,11 +23,21 @@ import xxhash
 from pyrift._checkpoint_disk import opened, replacing
 from pyrift._gradients import global_gradient_norm
 from pyrift._runtime import thread_count
+from pyrift._views import NATIVE_TYPES, name_of_type, numpy_type
 from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError
 
 FORMAT, VERSION = "pyrift", 1
-_TYPES = {name: np.dtype(code) for name, code in {"F32": "<f4", "F64": "<f8", "I64": "<i8"}.items()}
-_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_TYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "I64": "int64",
+    "I16": "int16",
+    "I8": "int8",
+    "U8": "uint8",
+}
+_CODES = {name: code for code, name in _TYPES.items()}
 _BYTES_PER_THREAD = 8 << 20
 # What safetensors says of a file that does not end where its header says.
 _SIGNS_OF_TRUNCATION = ("header too small", "invalid header length", "file not fully covered")
@@ -66,7 +76,7 @@ def read(path: Path) -> Contents:
 
 
 def check_finite(tensors: Tensors) -> None:
-    floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype.kind == "f"}
+    floats = {name: t for name, t in tensors.items() if name_of_type(t.dtype) in NATIVE_TYPES}
     with suppress(NonFiniteError):  # finite elements can have too large a norm
         if math.isfinite(global_gradient_norm(floats)):  # the quickest look at every element
             return
@@ -99,8 +109,9 @@ def _map(path: Path) -> tuple[dict[str, str], Tensors]:
     for name, type_name, shape in reversed(layout):
         if type_name not in _TYPES:
             raise CheckpointError(f"it is corrupt: {name!r} has the type {type_name}")
-        offset -= math.prod(shape) * _TYPES[type_name].itemsize
-        tensors[name] = np.ndarray(shape, _TYPES[type_name], mapped, offset)
+        dtype = numpy_type(_TYPES[type_name])
+        offset -= math.prod(shape) * dtype.itemsize
+        tensors[name] = np.ndarray(shape, dtype, mapped, offset)
     return header, dict(reversed(tensors.items()))
 
 
@@ -115,7 +126,7 @@ def _check_version(header: Mapping[str, str]) -> None:
 
 
 def _checksum_of_header(header: Mapping[str, str], tensors: Tensors) -> str:
-    layout = {name: [_TYPE_NAMES[tensor.dtype], tensor.shape] for name, tensor in tensors.items()}
+    layout = {name: [_CODES[name_of_type(t.dtype)], t.shape] for name, t in tensors.items()}
     text = json.dumps([header, layout], sort_keys=True, separators=(",", ":"))
     return xxhash.xxh3_64_hexdigest(text.encode())
 
@@ -129,7 +140,8 @@ def _checksums_of(tensors: Tensors) -> dict[str, str]:
         with suppress(IndexError):
             while True:
                 name = pending.pop()
-                checksums[name] = xxhash.xxh3_64_hexdigest(tensors[name].reshape(-1).data)
+                contents = tensors[name].reshape(-1).view(np.uint8)  # no buffer format is bfloat16
+                checksums[name] = xxhash.xxh3_64_hexdigest(contents.data)
 
     total = sum(tensor.nbytes for tensor in tensors.values())
     threads = []

@@ -146,7 +146,7 @@ class Optimizer:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Copies in a whole `state()`, matched by name, or refuses it and changes nothing."""
         with self._on_stream() as binding:
-            import_state(self._handle, binding.layouts, state)
+            import_state(self._handle, binding.layouts, state, spill=self.state_spill)
 
     def close(self) -> None:
         """Frees the state and lets go of the parameters. Closing twice is harmless."""
@@ -229,6 +229,18 @@ class Optimizer:
         return name_of(storage, CHOICES["state_storage"])
 
     @property
+    def state_precision(self) -> str:
+        self._open()
+        return str(self._fixed_options["state_precision"])
+
+    @property
+    def state_spill(self) -> str | None:
+        """None, "host", or the absolute path of a directory."""
+        self._open()
+        place: str | None = self._fixed_options["state_spill"]
+        return place
+
+    @property
     def state_page_size(self) -> int:
         return int(self._query("uint64_t", lib.rt_adam_state_page_size))
 
@@ -280,7 +292,7 @@ class Optimizer:
         """`state()` without copies where it can be. Other threads' calls wait for the block."""
         with self._on_stream() as binding:
             handle = self._handle  # keeps the state alive
-            state = export_state(handle, binding.layouts, borrow=True)
+            state = export_state(handle, binding.layouts, borrow=True, spill=self.state_spill)
             try:
                 yield state
             except BaseException as error:

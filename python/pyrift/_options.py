@@ -205,7 +205,10 @@ class NativeOptions:
 
 def spill_place(value: Any) -> str | None:
     """A path object is always a directory, even one that is named "host"."""
-    place = str(Path(value).absolute()) if isinstance(value, os.PathLike) else value
+    is_path = isinstance(value, os.PathLike) or (
+        isinstance(value, str) and value not in ("host", "")
+    )
+    place = str(Path(os.fsdecode(value)).absolute()) if is_path else value
     if place is not None and (not isinstance(place, str) or "\0" in place):
         raise InvalidArgumentError(f'state_spill must be None, "host" or a path, not {value!r}')
     return place

@@ -1,5 +1,7 @@
 """State as NumPy arrays in the parameters' shapes; librift keeps it flat, in memory order."""
 
+import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +9,7 @@ import numpy as np
 
 from pyrift._native import check, decode, encode, ffi, lib, name_of, new_struct, query
 from pyrift._tables import Layouts
-from pyrift._views import NATIVE_TYPES, Row, View, inverse, name_of_type, numpy_type
+from pyrift._views import HOST, NATIVE_TYPES, Row, View, inverse, name_of_type, numpy_type
 from pyrift.errors import InvalidArgumentError
 
 _INTEGERS = {
@@ -17,10 +19,16 @@ _INTEGERS = {
     "uint8": lib.RT_UINT8,
 }
 _TYPES = NATIVE_TYPES | _INTEGERS
+_LEAST_SPILLED_BYTES = 1 << 16  # a smaller copy is not worth a file
 
 
-def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np.ndarray]:
-    """With `borrow`, entries may be read-only views that last until the optimizer next changes."""
+def export_state(
+    handle: Any, layouts: Layouts, *, borrow: bool, spill: str | None = None
+) -> dict[str, np.ndarray]:
+    """With `borrow`, entries may be read-only views that last until the optimizer next changes.
+
+    With `spill`, the optimizer's state_spill, entries that have to be reordered are spilled too.
+    """
     flats = {}
     entry = new_struct("rt_state_entry")
     for index in range(query("uint64_t", lib.rt_adam_state_entry_count, handle)):
@@ -34,33 +42,54 @@ def export_state(handle: Any, layouts: Layouts, *, borrow: bool) -> dict[str, np
             flat = np.empty(size, dtype)
             check(lib.rt_adam_read_state(handle, entry.key, ffi.new("rt_array*", _row(flat))))
         flats[key] = flat
-    _decode_unless_in_c_order(flats, layouts)
-    return {key: _shaped(key, flat, layouts) for key, flat in flats.items()}
+    _decode_unless_in_c_order(flats, layouts, spill)
+    return {key: _shaped(key, flat, layouts, spill) for key, flat in flats.items()}
 
 
-def import_state(handle: Any, layouts: Layouts, state: Mapping[str, Any]) -> None:
+def import_state(
+    handle: Any, layouts: Layouts, state: Mapping[str, Any], *, spill: str | None
+) -> None:
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"the state must be a mapping, not a {type(state).__name__}")
     for key in state:
         encode(key, "a state key")
     arrays = {key: _checked(key, entry, layouts) for key, entry in state.items()}
-    _decode_unless_in_c_order(arrays, layouts)
-    flats = [_flat(key, array, layouts) for key, array in arrays.items()]
+    _decode_unless_in_c_order(arrays, layouts, spill)
+    flats = [_flat(key, array, layouts, spill) for key, array in arrays.items()]
     keys = [encode(key, "a state key") for key in arrays]
     table = ffi.new("rt_array[]", list(map(_row, flats)))
     check(lib.rt_adam_load_state(handle, ffi.new("char*[]", keys), table, len(keys)))
 
 
-def decode_blocks(slot: np.ndarray, scales: np.ndarray) -> np.ndarray:
+def decode_blocks(slot: np.ndarray, scales: np.ndarray, spill: str | None = None) -> np.ndarray:
     """The float32 numbers of an int8 slot whose blocks run in C order."""
-    numbers = np.empty(slot.shape, np.float32)
-    arrays = [np.require(array, requirements=["C", "A"]) for array in (slot, scales, numbers)]
+    numbers = _empty(slot.shape, np.dtype(np.float32), spill)
+    arrays = [_in_c_order(array, spill) for array in (slot, scales, numbers)]
     table = ffi.new("rt_array[]", list(map(_row, arrays)))
     check(lib.rt_decode_state(table, table + 1, table + 2))
     return numbers
 
 
-def _decode_unless_in_c_order(arrays: dict[str, np.ndarray], layouts: Layouts) -> None:
+def _empty(shape: tuple[int, ...], dtype: np.dtype, spill: str | None) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    if spill is None or spill == "host" or size < _LEAST_SPILLED_BYTES:
+        return np.empty(shape, dtype)
+    memory = query("void*", lib.rt_spill_allocate, HOST, os.fsencode(spill), size)
+    owner = ffi.gc(memory, lambda memory: lib.rt_spill_release(HOST, memory, size))
+    return np.ndarray(shape, dtype, ffi.buffer(owner, size))
+
+
+def _in_c_order(array: np.ndarray, spill: str | None) -> np.ndarray:
+    if array.flags.c_contiguous and array.flags.aligned:
+        return array
+    copy = _empty(array.shape, array.dtype, spill)
+    copy[...] = array
+    return copy
+
+
+def _decode_unless_in_c_order(
+    arrays: dict[str, np.ndarray], layouts: Layouts, spill: str | None
+) -> None:
     """Blocks follow memory, and state must not depend on layout; float32 holds them exactly."""
     for key in list(arrays):
         field, _, name = key.partition(".")
@@ -68,7 +97,7 @@ def _decode_unless_in_c_order(arrays: dict[str, np.ndarray], layouts: Layouts) -
         if not field.endswith("_scale") or slot not in arrays:
             continue
         if layouts.plain_shapes[layouts.index_of[name]] is None:
-            arrays[slot] = decode_blocks(arrays[slot], arrays.pop(key))
+            arrays[slot] = decode_blocks(arrays[slot], arrays.pop(key), spill)
 
 
 def _value_shaped(key: str, layouts: Layouts) -> View | None:
@@ -78,17 +107,17 @@ def _value_shaped(key: str, layouts: Layouts) -> View | None:
     return None if has_own else layouts.views[layouts.index_of[name]]
 
 
-def _shaped(key: str, flat: np.ndarray, layouts: Layouts) -> np.ndarray:
+def _shaped(key: str, flat: np.ndarray, layouts: Layouts, spill: str | None) -> np.ndarray:
     view = _value_shaped(key, layouts)
     if view is None:
         return flat.reshape(()) if flat.dtype == np.int64 else flat
     in_memory = flat.reshape([view.shape[axis] for axis in view.order])
-    return np.asarray(in_memory.transpose(inverse(view.order)), order="C")
+    return _in_c_order(in_memory.transpose(inverse(view.order)), spill)
 
 
-def _flat(key: str, array: np.ndarray, layouts: Layouts) -> np.ndarray:
+def _flat(key: str, array: np.ndarray, layouts: Layouts, spill: str | None) -> np.ndarray:
     view = _value_shaped(key, layouts)
-    return np.require(array.transpose(view.order) if view else array, None, ["C", "A"]).reshape(-1)
+    return _in_c_order(array.transpose(view.order) if view else array, spill).reshape(-1)
 
 
 def _row(flat: np.ndarray) -> Row:
