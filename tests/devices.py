@@ -88,7 +88,9 @@ class Torch(Device):
         return array.cpu().numpy().copy()
 
     def write(self, array, data):
-        array.copy_(self.torch.from_numpy(np.array(data)))
+        data = np.array(data)
+        widened = data.astype(np.float32) if data.dtype == ml_dtypes.bfloat16 else data
+        array.copy_(self.torch.from_numpy(widened))
 
 
 class CuPy(Device):

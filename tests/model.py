@@ -6,18 +6,33 @@ import numpy as np
 import pytest
 
 import pyrift
-from tests import oracle
+from tests import decoder, oracle
 
 SHAPES = {"matrix": (7, 19), "bias": (5,), "scalar": (), "empty": (0, 3)}
 
 
+def normal(rng, shape, dtype):
+    drawn = np.float64 if dtype == np.float64 else np.float32
+    return rng.standard_normal(shape, drawn).astype(dtype)
+
+
 def random_arrays(seed, dtype=np.float32, shapes=SHAPES):
     rng = np.random.default_rng(seed)
-    return {name: rng.standard_normal(shape, dtype) for name, shape in shapes.items()}
+    return {name: normal(rng, shape, dtype) for name, shape in shapes.items()}
 
 
 def bits(arrays):
     return {key: (array.dtype, array.shape, array.tobytes()) for key, array in arrays.items()}
+
+
+def assert_stored(results, values, state):
+    """Each of the oracle's results is what was stored, to within its format's rounding."""
+    actual = decoder.decode(values, state)
+    for key, (exact, tolerance) in results.items():
+        with np.errstate(all="ignore"):
+            rounding = decoder.rounding(key, np.abs(exact) + tolerance, values, state)
+            expected = oracle.Expected(exact, tolerance + np.where(tolerance < np.inf, rounding, 0))
+        assert expected.admits(actual[key]).all(), f"{key} is {actual[key]}, not {expected}"
 
 
 class Model:
@@ -52,7 +67,7 @@ class Model:
 
     def randomize_gradients(self, seed):
         rng, old = np.random.default_rng([1, seed]), self.gradients()
-        self.write_gradients({n: rng.standard_normal(g.shape, g.dtype) for n, g in old.items()})
+        self.write_gradients({n: normal(rng, g.shape, g.dtype) for n, g in old.items()})
 
     def train(self, steps, *, checked=False):
         """Steps on random gradients that depend only on the step count."""
@@ -60,6 +75,10 @@ class Model:
             self.randomize_gradients(self.optimizer.step_count)
             self.checked_step() if checked else self.optimizer.step()
         return self
+
+    def numbers(self):
+        """What the stored bits stand for, by "value.<name>" and slot key."""
+        return decoder.decode(self.values(), self.optimizer.state())
 
     def outcome(self):
         """Values and state, bit for bit."""
@@ -80,17 +99,18 @@ class Model:
     def predict(self, gradients, gradient_scale=1.0):
         """The oracle's norm, its clip scale, and its results by "value.<name>" and state key."""
         rule, options = self.variant
-        state, values = self.optimizer.state(), self.values()
+        state, numbers = self.optimizer.state(), self.numbers()
         norm = oracle.norm(gradients.values(), gradient_scale)
         maximum = (oracle.DEFAULTS[rule] | options)["maximum_gradient_norm"]
         clip_scale, results = oracle.clip_scale(norm, maximum), {}
         for name, gradient in gradients.items():
             own = oracle.DEFAULTS[rule] | options | (self.groups[name] if self.groups else {})
             own["learning_rate"] *= own.pop("learning_rate_scale", 1)
-            slots = {slot: state[f"{slot}.{name}"] for slot in oracle.slots(rule, own)}
+            slots = {slot: numbers[f"{slot}.{name}"] for slot in oracle.slots(rule, own)}
             count = int(state.get(f"step.{name}", state["step"])) + 1
             scale = gradient_scale * clip_scale
-            expected = oracle.update(rule, own, values[name], gradient, scale, slots, count)
+            value = numbers[f"value.{name}"]
+            expected = oracle.update(rule, own, value, gradient, scale, slots, count)
             results |= {f"{field}.{name}": result for field, result in expected.items()}
         return norm, clip_scale, results
 
@@ -108,9 +128,7 @@ class Model:
         if self.variant.options.get("validation") != "none":
             assert stats.gradient_norm == pytest.approx(norm, rel=1e-6, abs=1e-320)
         assert stats.clip_scale == pytest.approx(clip_scale, rel=1e-6, abs=1e-320)
-        actual = self.optimizer.state() | {f"value.{n}": v for n, v in self.values().items()}
-        for key, expected in results.items():
-            assert expected.admits(actual[key]).all(), f"{key} is {actual[key]}, not {expected}"
+        assert_stored(results, self.values(), self.optimizer.state())
         if passed:
             assert bits({name: get(array) for name, array in passed.items()}) == bits(gradients)
             assert bits(self.gradients()) == bound

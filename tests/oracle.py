@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+from ml_dtypes import finfo
 
 _COMMON = {"weight_decay": 0.0, "maximize": False, "maximum_gradient_norm": None}
 _ADAM = _COMMON | {"learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
@@ -36,7 +37,7 @@ def slots(rule, options):
 
 
 def norm(gradients, scale=1.0):
-    flat = np.concatenate([[0.0], *(np.ravel(gradient) for gradient in gradients)])
+    flat = np.concatenate([[0.0], *(np.ravel(gradient).astype(float) for gradient in gradients)])
     largest = float(np.abs(flat).max())
     if not 0 < largest < math.inf:
         return largest
@@ -61,7 +62,7 @@ class Expected(NamedTuple):
 
     def surely_fits(self, dtype):
         with np.errstate(all="ignore"):
-            return bool(np.all(np.abs(self.exact) + self.tolerance <= float(np.finfo(dtype).max)))
+            return bool(np.all(np.abs(self.exact) + self.tolerance <= float(finfo(dtype).max)))
 
 
 class Sum(NamedTuple):

@@ -18,7 +18,7 @@ import pytest
 import pyrift
 from tests.devices import Cpu
 from tests.model import Model, bits, random_arrays
-from tests.variants import ADAM, RULES
+from tests.variants import ADAM, CODED_FORMATS, RULES
 
 INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 NARROWER_SETS = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(pyrift.instruction_set())]
@@ -48,7 +48,8 @@ def set_thread_count():
 def test_each_instruction_set_that_this_cpu_has(name):
     assert f"instruction set: {name}\n" in python("-m", "pyrift", "info", RIFT_ISA=name)
     if name in NARROWER_SETS:  # this process runs the contract on the widest
-        kernels = "test_losses or test_storage or test_helpers or oracle"
+        kernels = "test_losses or test_storage or test_helpers or every_length or every_half"
+        kernels += " or fixture or oracle and (AdamW and nothing or not (float16 or int8))"
         python("-m", "pytest", "tests/contract", "-k", kernels, "--cases=100", RIFT_ISA=name)
 
 
@@ -111,6 +112,17 @@ def test_results_do_not_depend_on_threads(set_thread_count, rule, dtype):
 
     values = random_arrays(0, dtype, THREADED)
     assert run(1) == run(2) == run(5) == run(3, state_storage="paged", page_size=1001)
+
+
+@pytest.mark.parametrize("format", CODED_FORMATS[::3], ids=str)
+def test_random_rounding_does_not_depend_on_threads(set_thread_count, format):
+    def run(threads):
+        set_thread_count(threads)
+        model = Model(Cpu(), ADAM, values, state_precision=format.precision)
+        return [model.optimizer.step(values) for _ in range(2)], model.outcome()
+
+    values = random_arrays(0, format.dtype, THREADED)
+    assert run(1) == run(2) == run(5)
 
 
 def test_every_thread_count_names_the_first_bad_element(set_thread_count):

@@ -1,6 +1,9 @@
-"""The one table of rules and options that the contract tests cover."""
+"""The one table of rules, options and storage formats that the contract tests cover."""
 
 from typing import NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
 
 import pyrift
 from tests import oracle
@@ -23,6 +26,20 @@ class Variant(NamedTuple):
     def slots(self):
         return oracle.slots(*self)
 
+
+class Format(NamedTuple):
+    dtype: type  # of values and gradients
+    precision: str
+
+    def __str__(self):
+        return f"{np.dtype(self.dtype).name}-{self.precision}"
+
+
+HALVES = [bfloat16, np.float16]
+PRECISIONS = ["float32", "bfloat16", "int8"]
+FORMATS = [Format(t, p) for t in (np.float32, np.float64, *HALVES) for p in PRECISIONS]
+# Those with a remainder or with compact state.
+CODED_FORMATS = [f for f in FORMATS if f.dtype in HALVES or f.precision != "float32"]
 
 ADAM, ADAMW, SGD, RMSPROP = (Variant(rule, {}) for rule in ("Adam", "AdamW", "SGD", "RMSProp"))
 

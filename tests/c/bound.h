@@ -19,12 +19,16 @@ static inline void bound_open(bound_model *made) {
     OK(model_create(&made->model));
 }
 
-static inline rt_status bind_all(model *m) {
-    bound_model *bound = (bound_model *)m;
-    const arrays first = arrays_of(&bound->exp_avg), second = arrays_of(&bound->exp_avg_sq);
+static inline rt_status bind_moments(model *m, numbers *exp_avg, numbers *exp_avg_sq) {
+    const arrays first = arrays_of(exp_avg), second = arrays_of(exp_avg_sq);
     const char *keys[] = {"exp_avg.w", "exp_avg.b", "exp_avg_sq.w", "exp_avg_sq.b"};
     return rt_adam_bind_state(
         m->optimizer, keys, (rt_array[]){first.of[0], first.of[1], second.of[0], second.of[1]}, 4);
+}
+
+static inline rt_status bind_all(model *m) {
+    bound_model *bound = (bound_model *)m;
+    return bind_moments(m, &bound->exp_avg, &bound->exp_avg_sq);
 }
 
 /* A phased step with one participant. */

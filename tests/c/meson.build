@@ -6,6 +6,7 @@ executable(
   'test_allocation.c',
   'test_arguments.c',
   'test_bound_state.c',
+  'test_formats.c',
   'test_losses.c',
   'test_phases.c',
   'test_state.c',

@@ -1,5 +1,6 @@
 /* Fails each of the library's allocations in turn. The linker sends them here with --wrap. */
 #include <stddef.h>
+#include <stdio.h>
 
 #include "bound.h"
 
@@ -40,13 +41,14 @@ static bool fails_at(int64_t allocation, operation *operate, model *m) {
 static void count_release(void *count) { ++*(int *)count; }
 
 TEST(creation_survives_each_failed_allocation) {
-    for (rt_state_storage storage = RT_STATE_CONTIGUOUS; storage <= RT_STATE_BOUND; storage++) {
+    for (int kind = 0; kind < 6; kind++) {
         int64_t allocation = 0;
         for (bool failed = true; failed; allocation++) {
             model m;
             model_init(&m, rt_adam_options_init);
             int releases = 0;
-            m.options.state_storage = storage;
+            m.options.state_storage = kind % 3;
+            m.options.state_spill = kind < 3 ? NULL : P_tmpdir;
             m.parameters[1].release = count_release;
             m.parameters[1].owner = &releases;
             failed = fails_at(allocation, model_create, &m);
@@ -64,8 +66,11 @@ static void drop_cached_scratch(void) {
     REFUSED(rt_stream_wait((rt_device){RT_BACKEND_CPU, 1024}, NULL, NULL), "index");
 }
 
+static rt_state_precision precision;
+
 static void open_with_epsilon(model *m, double epsilon) {
     model_init(m, rt_adam_options_init);
+    m->options.state_precision = precision;
     m->options.epsilon = epsilon;
     OK(model_create(m));
 }
@@ -128,8 +133,29 @@ TEST(state_calls_survive_each_failed_allocation) {
     OK(model_step(&source));
     OK(save_state(source.optimizer, &state_after_a_step));
     model_close(&source);
-    check_each_failure(export_state, 1e-8);
-    check_each_failure(import_state, 1e-8);
+    for (int each = RT_PRECISION_INT8; each >= RT_PRECISION_FLOAT32; each--) {
+        precision = each;
+        check_each_failure(export_state, 1e-8);
+        check_each_failure(import_state, 1e-8);
+    }
+}
+
+static rt_status decode_into_values(model *m) {
+    return rt_decode_state(&(rt_array){(uint8_t[]){0, 9}, 2, RT_UINT8},
+                           &(rt_array){&(int16_t){16000}, 1, RT_INT16},
+                           &(rt_array){m->values.w, 2, RT_FLOAT32});
+}
+
+static rt_status spill_and_release(model *m) {
+    void *memory = NULL;
+    const rt_status status = rt_spill_allocate(m->parameters[0].device, P_tmpdir, 100, &memory);
+    CHECK((status == RT_OK) == (memory != NULL));
+    return memory ? rt_spill_release(m->parameters[0].device, memory, 100) : status;
+}
+
+TEST(decoding_and_spilling_survive_each_failed_allocation) {
+    check_each_failure(decode_into_values, 1e-8);
+    check_each_failure(spill_and_release, 1e-8);
 }
 
 TEST(binding_survives_each_failed_allocation) {

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.variants import RULES, VARIANTS
+from tests.variants import CODED_FORMATS, RULES, VARIANTS
 
 
 @pytest.fixture(params=VARIANTS, ids=str)
@@ -16,6 +16,11 @@ def rule(request):
 
 @pytest.fixture(params=[np.float32, np.float64])
 def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=CODED_FORMATS, ids=str)
+def coded(request):
     return request.param
 
 

@@ -5,11 +5,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from ml_dtypes import finfo
 
 import pyrift
 from tests import oracle
-from tests.model import Model
-from tests.variants import ADAM, RMSPROP, SGD, VARIANTS
+from tests.model import Model, normal
+from tests.variants import ADAM, CODED_FORMATS, FORMATS, RMSPROP, SGD, VARIANTS
 
 SHAPES = {"a": (3,), "b": ()}
 
@@ -37,9 +38,9 @@ class Extremes:
 
     def array(self, shape, dtype):
         if not self.is_wild():
-            return self.rng.standard_normal(shape, dtype)
-        limits = np.finfo(self.pick(np.float32, dtype))
-        least, most = math.log2(limits.smallest_subnormal), math.log2(limits.max)
+            return normal(self.rng, shape, dtype)
+        limits = finfo(dtype if dtype != np.float64 else self.pick(np.float32, dtype))
+        least, most = math.log2(float(limits.smallest_subnormal)), math.log2(float(limits.max))
         anywhere = self.rng.uniform(least, most)
         centre = self.pick(anywhere, anywhere, least + 20, least / 2, most / 2, most)
         exponents = centre + self.pick(1, 8, 60) * self.rng.standard_normal(shape)
@@ -61,55 +62,68 @@ class Extremes:
                 drawn[name] = self.positive(value)
         return drawn
 
-    def state(self, like):
+    def state(self, model):
         state = {"step": self.pick(0, 1, 10, 10**4, 2**40)}
-        for key, array in like.items():
-            if key != "step":
+        for key, array in model.optimizer.state().items():
+            if key.startswith("remainder"):
+                limits = np.iinfo(array.dtype)
+                state[key] = self.rng.integers(
+                    limits.min, limits.max, array.shape, array.dtype, True
+                )
+        for key, array in model.numbers().items():
+            if not key.startswith("value"):
                 drawn = self.array(array.shape, array.dtype)
                 is_square = key.partition(".")[0] in oracle.SECOND_MOMENTS
                 state[key] = np.abs(drawn) if is_square else drawn
         return state
 
 
-def step_or_refuse(model, dtype, gradient_scale):
+def step_or_refuse(model, gradient_scale):
     before, slow_steps = model.snapshot(), model.optimizer.slow_step_count
     try:
         model.checked_step(gradient_scale=gradient_scale)
     except pyrift.NonFiniteError:
         assert model.snapshot() == before
         norm, _, results = model.predict(model.gradients(), gradient_scale)
-        fits = all(expected.surely_fits(dtype) for expected in results.values())
+        stored = model.numbers() | {f"value.{name}": v for name, v in model.values().items()}
+        fits = all(expected.surely_fits(stored[key].dtype) for key, expected in results.items())
         assert not (fits and math.isfinite(norm * 1.000001)), "a step that fits was refused"
         return "refused"
     return "slow" if model.optimizer.slow_step_count > slow_steps else "fast"
 
 
-def run_case(device, variant, dtype, seed):
+def run_case(device, variant, format, seed):
     draw = Extremes(seed)
-    values = {name: draw.array(shape, dtype) for name, shape in SHAPES.items()}
-    storage = {"state_storage": draw.pick("contiguous", "paged"), "page_size": 2}
+    values = {name: draw.array(shape, format.dtype) for name, shape in SHAPES.items()}
+    storage = {
+        "state_storage": draw.pick("contiguous", "paged"),
+        "state_precision": format.precision,
+    }
+    storage["page_size"] = 64 if format.precision == "int8" else 2
     model = Model(device, variant, values, **draw.options(variant), **storage)
     if draw.pick(False, True):
-        model.optimizer.load_state(draw.state(model.optimizer.state()))
+        model.optimizer.load_state(draw.state(model))
     if draw.is_wild():
         model["a"].gradient = device.put(np.zeros(SHAPES["a"], draw.pick("f4", "f8")))
     for _ in range(3):
         like = model.gradients()
         model.write_gradients({name: draw.array(g.shape, g.dtype) for name, g in like.items()})
         try:
-            yield step_or_refuse(model, dtype, draw.positive(1.0))
+            yield step_or_refuse(model, draw.positive(1.0))
         except AssertionError as error:
             error.add_note(f"seed {seed}: {model.variant.options}")
             raise
 
 
+@pytest.mark.parametrize("format", FORMATS, ids=str)
 @pytest.mark.parametrize("rule", oracle.DEFAULTS)
-def test_a_step_matches_the_oracle_or_changes_nothing(device, rule, dtype, request):
+def test_a_step_matches_the_oracle_or_changes_nothing(device, rule, format, request):
     variants = [variant for variant in VARIANTS if variant.rule == rule]
-    cases = max(40, int(request.config.getoption("--cases") * device.effort))
+    share = device.effort * (0.25 if format in CODED_FORMATS else 1)
+    cases = max(40, int(request.config.getoption("--cases") * share))
     paths = Counter()
     for seed in range(cases):
-        paths.update(run_case(device, variants[seed % len(variants)], dtype, seed))
+        paths.update(run_case(device, variants[seed % len(variants)], format, seed))
     assert set(paths) == {"fast", "slow", "refused"}, paths
 
 
@@ -134,7 +148,7 @@ def test_state_that_creeps_up_is_refused_at_the_limit(device, variant, gradient)
     model, path = one_element(device, variant.using(learning_rate=1e-20)), None
     for _ in range(60):
         model.write_gradients({"p": gradient})
-        path = step_or_refuse(model, np.float32, 1.0)
+        path = step_or_refuse(model, 1.0)
     assert path == "refused"
 
 
@@ -150,7 +164,7 @@ def test_state_that_creeps_up_is_refused_at_the_limit(device, variant, gradient)
 def test_results_that_fit_though_float32_intermediates_would_not(device, variant, slots):
     model = one_element(device, variant, **slots)
     model.write_gradients({"p": 1e10})
-    assert step_or_refuse(model, np.float32, 1.0) == "slow"
+    assert step_or_refuse(model, 1.0) == "slow"
 
 
 def test_a_float64_gradient_that_only_its_scale_brings_into_float32(device):

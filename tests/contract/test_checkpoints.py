@@ -1,10 +1,18 @@
 """A run that is saved and resumed is the run that never stopped, on every device."""
 
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import pyrift
+from tests import decoder
+from tests.model import normal
+from tests.variants import HALVES, PRECISIONS
 
+COMPACT = Path(__file__).parent.parent / "fixtures" / "compact.riftckpt"
 SHAPES = {"matrix": (5, 7), "cube": (2, 3, 4), "scalar": (), "empty": (0, 3), "long": (1031,)}
 RULES = {
     "adam": lambda p, **o: pyrift.Adam(p, amsgrad=True, **o),
@@ -36,7 +44,7 @@ class Run:
         self.optimizer = RULES[rule](self.weights, **options)
 
     def draw(self):
-        arrays = {name: self.rng.standard_normal(s, self.dtype) for name, s in SHAPES.items()}
+        arrays = {name: normal(self.rng, s, self.dtype) for name, s in SHAPES.items()}
         return {name: self.device.put(self.layout(array)) for name, array in arrays.items()}
 
     def train(self, steps):
@@ -73,6 +81,68 @@ def test_a_resumed_run_is_bit_identical(device, path, rule, dtype, before, after
     resumed = Run(device, 1, rule, dtype, **after).train(5)
     assert resumed.load(path).step == 3
     assert resumed.train(3).snapshot() == unbroken.train(3).snapshot()
+
+
+@pytest.mark.parametrize(("rule", "layout"), [("adam", as_is), ("rmsprop", permuted)])
+def test_a_resumed_run_is_bit_identical_in_every_format(device, path, coded, rule, layout):
+    options = {"dtype": coded.dtype, "layout": layout, "state_precision": coded.precision}
+    unbroken = Run(device, 0, rule, **options).train(5)
+    unbroken.save(path)
+    resumed = Run(device, 1, rule, **options, state_storage="paged", page_size=64).train(1)
+    assert resumed.load(path).options["state_precision"] == coded.precision
+    assert resumed.train(2).snapshot() == unbroken.train(2).snapshot()
+
+
+@pytest.mark.parametrize("saved", PRECISIONS)
+@pytest.mark.parametrize("loaded", PRECISIONS)
+def test_the_file_loads_into_every_precision(device, path, saved, loaded):
+    first = Run(device, 0, dtype=bfloat16, state_precision=saved).train(5)
+    first.save(path)
+    second, twin = (Run(device, 1, dtype=bfloat16, state_precision=loaded) for _ in range(2))
+    second.load(path)
+    twin.optimizer.load_state(first.optimizer.state())
+    np.testing.assert_equal(second.optimizer.state(), twin.optimizer.state())
+    assert all(second.snapshot()[0][name] == first.snapshot()[0][name] for name in SHAPES)
+
+
+def wave(step, dtype):
+    """Numbers of at most seven bits, over a range that grows from block to block."""
+    index = np.arange(200)
+    return np.ldexp((index + step) * 7919 % 255 - 127.0, -7 - index % 5 * (index // 64)).astype(
+        dtype
+    )
+
+
+def exact_run(device, precision):
+    """Its products are exact, so fused and unfused arithmetic agree."""
+    types = {"brain": bfloat16, "half": np.float16, "single": np.float32}
+    weights = {name: device.put(wave(0, dtype)) for name, dtype in types.items()}
+    options = {"learning_rate": 2**-9, "alpha": 0.5, "momentum": 0.5, "seed": 11}
+    optimizer = pyrift.RMSProp(weights, state_precision=precision, **options)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.step([device.put(wave(optimizer.step_count + 1, t)) for t in types.values()])
+        values = {name: device.get(value) for name, value in weights.items()}
+        numbers = decoder.decode(values, optimizer.state())
+        return zlib.crc32(b"".join(numbers[key].tobytes() for key in sorted(numbers)))
+
+    return weights, optimizer, train
+
+
+@pytest.mark.parametrize(
+    ("precision", "continued"),
+    [("float32", 0x794298FB), ("bfloat16", 0x50F4C281), ("int8", 0x40825BA8)],
+)
+def test_the_compact_fixture_decodes_and_continues_as_it_always_has(device, precision, continued):
+    """It is `exact_run` after three steps in int8. Never write it again.
+
+    One set of checksums serves every backend and instruction set: all draw the same random bits.
+    """
+    weights, optimizer, train = exact_run(device, precision)
+    assert pyrift.load_checkpoint(COMPACT, weights, optimizer).step == 3
+    assert train(0) == 0x5A880AE1
+    assert train(3) == continued
 
 
 @pytest.mark.parametrize("saved", [as_is, fortran, permuted])
@@ -117,8 +187,9 @@ def test_a_refused_load_changes_nothing(device, path):
     assert run.snapshot() == before
 
 
-def test_a_non_finite_value_does_not_replace_a_good_file(device, path):
-    run = Run(device, 0).train(1)
+@pytest.mark.parametrize("dtype", [np.float32, *HALVES])
+def test_a_non_finite_value_does_not_replace_a_good_file(device, path, dtype):
+    run = Run(device, 0, dtype=dtype).train(1)
     run.save(path)
     good = path.read_bytes()
     device.write(run.weights["long"], np.float32(np.inf))

@@ -7,9 +7,8 @@ import pyrift
 from pyrift import NonFiniteError, Parameter
 from tests import oracle
 from tests.model import Model, random_arrays
+from tests.runs import Runs
 from tests.variants import ADAM, ADAMW
-
-GUARD = 1234.5
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 132, 133, 4096, 2**40, 2**64 - 1])
@@ -49,26 +48,6 @@ def test_many_tensors_of_both_types(device, rule, storage):
     values = random_arrays(0, np.float32, {f"single{i}": (i % 5,) for i in range(150)})
     values |= random_arrays(0, np.float64, {f"double{i}": (i % 7,) for i in range(150)})
     Model(device, rule, values, **storage).train(1, checked=True)
-
-
-class Runs:
-    """Runs of every length from 0 to 130 in one array, `offset` elements past alignment."""
-
-    def __init__(self, device, dtype, offset, seed):
-        self.device, self.before = device, np.full((131, 160), GUARD, dtype)
-        self.inside = np.zeros(self.before.shape, bool)
-        runs = [(length, slice(offset, offset + length)) for length in range(131)]
-        for run in runs:
-            self.inside[run] = True
-        self.old = np.random.default_rng(seed).standard_normal(self.inside.sum(), dtype)
-        self.before[self.inside] = self.old
-        views = [self.before[run] for run in runs]
-        self.whole, *self.arrays = device.put_together(self.before, *views)
-
-    def new(self):
-        after = self.device.get(self.whole)
-        assert (after[~self.inside] == GUARD).all()
-        return after[self.inside]
 
 
 @pytest.fixture(params=[(0, 0), (1, 1), (2, 7), (15, 0)], ids=str)

@@ -221,3 +221,13 @@ def test_state_moves_between_backends(rule, options, places):
             target.step(there(random_arrays(3)))
     for name, value in values.items():
         np.testing.assert_allclose(fetch(copies[name]), fetch(value), rtol=1e-6, atol=1e-6)
+
+
+def test_a_save_reads_pinned_state_where_it_is_once_the_device_has_finished():
+    parameters = make_parameters()
+    optimizer = pyrift.Adam(parameters, state_spill="host")
+    optimizer.step()
+    with tracing() as trace, optimizer._borrowed_state() as state:
+        borrowed = {key: entry.copy() for key, entry in state.items()}
+    assert trace.waits and not trace.named("cudaMemcpyAsync")
+    np.testing.assert_equal(borrowed, optimizer.state())
