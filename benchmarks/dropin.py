@@ -68,6 +68,37 @@ def dropin_rmsprop(bench: Bench, workload: str) -> Iterator[Result]:
     yield _clipped(bench, workload, "RMSprop")
 
 
+def dropin_compact(bench: Bench, workload: str) -> Iterator[Result]:
+    field, peer = Field(bench, workload), "torch clip + fused"
+    field.add_torch(peer, _torchs("AdamW")["fused"], zeroes=False)
+    on_cpu = bench.device == "cpu"
+    targets = {"bfloat16": 2, "int8": 1.7} if on_cpu else {"bfloat16": 1.25, "int8": 2}
+    names = {each: _add_with_precision(field, each, f"{each} state") for each in targets}
+    field.race(tolerance=0.02)  # the state is rounded at random
+    for precision, name in names.items():
+        yield field.result(name, peer, targets[precision])
+
+
+def dropin_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:
+    """torch keeps bfloat16 state and no remainder, so it moves fewer bytes and loses updates."""
+    field, peer = Field(bench, workload, torch.bfloat16), "torch clip + fused, bfloat16"
+    field.add_torch(peer, _torchs("AdamW")["fused"], zeroes=False, agrees=False)
+    names = [
+        _add_with_precision(field, precision, f"bfloat16 values, {precision} state")
+        for precision in ("float32", "bfloat16", "int8")
+    ]
+    field.race(tolerance=0.02)
+    for name in names:
+        yield field.result(name, peer, 1)
+
+
+def _add_with_precision(field: Field, precision: str, label: str) -> str:
+    name = f"torch.AdamW(max_grad_norm=1), {label}"
+    make = _ours("AdamW", max_grad_norm=1, state_precision=precision)
+    field.add_torch(name, make, clips=False, zeroes=False)
+    return name
+
+
 def dropin_unclipped(bench: Bench, workload: str) -> Iterator[Result]:
     """DeepSpeed's CPUAdam takes part where it is installed."""
     field, on_cpu = Field(bench, workload), bench.device == "cpu"

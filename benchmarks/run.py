@@ -28,6 +28,7 @@ class Suite(NamedTuple):
 
 
 MODELS = ("mlp", "lora", "resnet50", "gpt2")
+LARGE = MODELS[2:]
 UNTUNED = ("odd", "tiny", "huge")
 SUITES = {
     suite.run.__name__: suite
@@ -39,6 +40,8 @@ SUITES = {
         Suite(steps.rmsprop, MODELS, MODELS),
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
         Suite(dropin.dropin_adamw, MODELS + UNTUNED, MODELS + UNTUNED),
+        Suite(dropin.dropin_compact, LARGE, LARGE),
+        Suite(dropin.dropin_bfloat16, LARGE, LARGE),
         Suite(dropin.dropin_unclipped, MODELS, MODELS),
         Suite(dropin.dropin_sgd, MODELS, MODELS),
         Suite(dropin.dropin_rmsprop, MODELS, MODELS),

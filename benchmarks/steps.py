@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,15 +18,18 @@ CHECKED = Traffic(surveyed=2, slots=2, clears=True)
 class Field:
     """Contenders that all start from the same values and take the same gradients."""
 
-    def __init__(self, bench: Bench, workload: str) -> None:
+    def __init__(self, bench: Bench, workload: str, dtype: torch.dtype = torch.float32) -> None:
         self.bench, self.workload = bench, workload
         self.shapes = WORKLOADS[workload]()
-        self.start = bench.random(self.shapes, seed=1)
-        self.gradients = bench.random(self.shapes, seed=2)
+        self.start = [each.to(dtype) for each in bench.random(self.shapes, seed=1)]
+        self.gradients = [each.to(dtype) for each in bench.random(self.shapes, seed=2)]
         self.contenders: dict[str, Contender] = {}
         self._values: list[list[Any]] = []
-        self._own_gradients = bench.own_copies(self.gradients)
         self._torch_gradients = [gradient.clone() for gradient in self.gradients]
+
+    @cached_property
+    def _own_gradients(self) -> list[Any]:
+        return self.bench.own_copies(self.gradients)
 
     def add_pyrift(
         self, name: str, rule: type[pyrift.Optimizer], passed: bool = False, **options: Any
@@ -37,7 +41,12 @@ class Field:
         self._values.append(values)
 
     def add_torch(
-        self, name: str, make: Callable[[list[Any]], Any], clips: bool = True, zeroes: bool = True
+        self,
+        name: str,
+        make: Callable[[list[Any]], Any],
+        clips: bool = True,
+        zeroes: bool = True,
+        agrees: bool = True,
     ) -> None:
         parameters = [torch.nn.Parameter(value.clone()) for value in self.start]
         for parameter, gradient in zip(parameters, self._torch_gradients, strict=True):
@@ -52,7 +61,8 @@ class Field:
                 optimizer.zero_grad(set_to_none=False)
 
         self.contenders[name] = Contender(run, refill(self._torch_gradients, self.gradients))
-        self._values.append(parameters)
+        if agrees:
+            self._values.append(parameters)
 
     def race(self, *traffics: Traffic, tolerance: float = 1e-3) -> None:
         self._floor = Floor(self.bench, element_count(self.shapes), set(traffics))

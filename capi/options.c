@@ -161,6 +161,9 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
         return RT_REFUSE("%" PRId32 " is not a choice of on_nonfinite", options->on_nonfinite);
     if ((uint32_t)options->validation > RT_VALIDATION_NONE)
         return RT_REFUSE("%" PRId32 " is not a choice of validation", options->validation);
+    if (options->validation == RT_VALIDATION_NONE && options->on_nonfinite == RT_ON_NONFINITE_SKIP)
+        return RT_REFUSE("validation \"none\" finds nothing to skip for; "
+                         "on_nonfinite cannot be \"skip\" with it");
     if ((uint32_t)options->state_storage > RT_STATE_BOUND)
         return RT_REFUSE("%" PRId32 " is not a choice of state_storage", options->state_storage);
     if (options->page_size == 0)

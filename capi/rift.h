@@ -155,7 +155,7 @@ enum {
     /* Values that are already non-finite are not looked for, unless coupled weight decay would
      * carry them into the state. Saves reading the values twice. */
     RT_VALIDATION_GRADIENTS = 1,
-    RT_VALIDATION_NONE = 2 /* one pass, with no guarantee, no norm and so no clipping */
+    RT_VALIDATION_NONE = 2 /* one pass: no guarantee and no norm, so no skipping or clipping */
 };
 
 typedef int32_t rt_state_storage;

@@ -18,7 +18,7 @@ _INTEGERS = {
     "int8": lib.RT_INT8,
     "uint8": lib.RT_UINT8,
 }
-_TYPES = NATIVE_TYPES | _INTEGERS
+STATE_TYPES = NATIVE_TYPES | _INTEGERS
 _LEAST_SPILLED_BYTES = 1 << 16  # a smaller copy is not worth a file
 
 
@@ -34,7 +34,7 @@ def export_state(
     for index in range(query("uint64_t", lib.rt_adam_state_entry_count, handle)):
         check(lib.rt_adam_state_entry(handle, index, entry))
         key, data, size = decode(entry.key), entry.array.data, entry.array.size
-        dtype = numpy_type(name_of(entry.array.dtype, _TYPES))
+        dtype = numpy_type(name_of(entry.array.dtype, STATE_TYPES))
         if borrow and data:
             flat = np.frombuffer(ffi.buffer(ffi.cast("void*", data), size * dtype.itemsize), dtype)
             flat.flags.writeable = False
@@ -121,7 +121,7 @@ def _flat(key: str, array: np.ndarray, layouts: Layouts, spill: str | None) -> n
 
 
 def _row(flat: np.ndarray) -> Row:
-    return flat.ctypes.data, flat.size, _TYPES[name_of_type(flat.dtype)]
+    return flat.ctypes.data, flat.size, STATE_TYPES[name_of_type(flat.dtype)]
 
 
 def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
@@ -142,7 +142,7 @@ def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
     view = _value_shaped(key, layouts)
     if view and array.shape != view.shape:
         raise InvalidArgumentError(f"the state's {key!r} has shape {array.shape}, not {view.shape}")
-    if name_of_type(array.dtype) in _TYPES and array.dtype != np.int64:
+    if name_of_type(array.dtype) in STATE_TYPES and array.dtype != np.int64:
         return array
     if "float" not in array.dtype.name:
         raise InvalidArgumentError(f"the state's {key!r} is {array.dtype}, not of a float type")

@@ -69,7 +69,7 @@ TEST(phases_equal_the_single_call) {
         for (model *m = pair; m < pair + 2; m++) {
             model_init(m, inits[i / 4]);
             m->options.maximum_gradient_norm = limits[i % 4];
-            m->options.on_nonfinite = RT_ON_NONFINITE_SKIP;
+            m->options.on_nonfinite = i % 4 == 3 ? RT_ON_NONFINITE_RAISE : RT_ON_NONFINITE_SKIP;
             m->options.validation = i % 4 == 3 ? RT_VALIDATION_NONE : RT_VALIDATION_FULL;
             OK(model_create(m));
         }

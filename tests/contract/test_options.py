@@ -63,6 +63,7 @@ def test_an_option_out_of_range_is_named_wherever_it_is_given(device, rule):
         (ADAM, {"on_nonfinite": "ignore"}, "on_nonfinite"),
         (ADAM, {"validation": None}, "validation"),
         (ADAM, {"validation": "none"}, "maximum_gradient_norm"),
+        (SGD, {"validation": "none", "on_nonfinite": "skip"}, "on_nonfinite"),
         *((ADAM, {"page_size": size}, "page_size") for size in (0, -1, 1.5, 2**64)),
         (ADAM, {"page_size": 0, "state_storage": "paged"}, "page_size"),
         (ADAM, {"lr": 0.1}, "no option 'lr'"),

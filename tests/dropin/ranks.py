@@ -219,12 +219,69 @@ def checkpoint(folder):
     train(model, optimizer, range(3, 5))
 
 
+def bfloat16_run(steps, is_sharded, load_from=None, **extras):
+    """Both ranks take the whole batch, so that their mean is exactly one process's gradient."""
+    model = network().bfloat16()
+    if is_sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = pyrift.torch.AdamW(model.parameters(), 1e-3, **extras)
+    if load_from:
+        load_checkpoint(model, optimizer, load_from)
+    for step in steps:
+        backward(model, step)
+        optimizer.step()
+    return model, optimizer
+
+
+def bfloat16_shards(folder):
+    alone = whole(bfloat16_run(range(12), is_sharded=False)[0])
+    compact = {"state_precision": "bfloat16", "state_spill": folder}
+    for name, extras in {"bfloat16": {}, "compact": compact}.items():
+        unbroken = whole(bfloat16_run(range(12), True, **extras)[0])
+        weights, state = get_state_dict(*bfloat16_run(range(5), True, **extras))
+        dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder / name / "checkpoint")
+        assert_same(whole(bfloat16_run(range(5, 12), True, folder / name, **extras)[0]), unbroken)
+        if not extras:
+            assert_same(unbroken, alone)
+    with pytest.raises(pyrift.InvalidArgumentError, match='"int8" cannot be resharded'):
+        bfloat16_run(range(1), True, state_precision="int8")
+
+
+def zero_with_int8_state(_):
+    def run(steps, saved=(None, None)):
+        model = network().bfloat16()
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(), pyrift.torch.AdamW, state_precision="int8", **OPTIONS
+        )
+        for each, state in zip((model, optimizer), saved, strict=True):
+            if state:
+                each.load_state_dict(state)
+        for step in steps:
+            backward(model, step)
+            optimizer.step()
+        optimizer.consolidate_state_dict()
+        saved = [model.state_dict(), optimizer.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
+        return copy.deepcopy(saved)
+
+    assert_same(run(range(3, 6), run(range(3)))[0], run(range(6))[0])
+
+
 SCENARIOS = {
     make.__name__: lambda _, make=make: check_scheme(make)
     for make in (ddp, fsdp, fsdp_with_replicas, zero)
 } | {
     each.__name__: each
-    for each in (faults_on_one_rank, placements, shard_group, flat_shards, zero_resumes, checkpoint)
+    for each in (
+        faults_on_one_rank,
+        placements,
+        shard_group,
+        flat_shards,
+        zero_resumes,
+        checkpoint,
+        bfloat16_shards,
+        zero_with_int8_state,
+    )
 }
 
 

@@ -43,3 +43,10 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, package):
         torch.nn.utils.clip_grad_norm_(model.parameters(), ranks.LIMIT)
         optimizer.step()
     ranks.assert_matches_single_process(model, 6)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_bfloat16_shards_resume_on_one_rank_bit_for_bit(two_ranks):
+    resumed, _ = ranks.bfloat16_run(range(5, 12), False, two_ranks[0] / "bfloat16")
+    unbroken, _ = ranks.bfloat16_run(range(12), False)
+    ranks.assert_same(ranks.whole(resumed), ranks.whole(unbroken))

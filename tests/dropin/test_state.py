@@ -85,7 +85,9 @@ def test_loading_does_not_round_state_to_a_parameters_type():
     source = Twins("cpu").train()
     optimizer = pyrift.torch.AdamW([parameter.detach().bfloat16() for parameter in source.own])
     optimizer.load_state_dict(source.ours.state_dict())
-    assert_same(optimizer.state_dict()["state"], source.ours.state_dict()["state"])
+    loaded = optimizer.state_dict()["state"]
+    assert not any(entry.pop("remainder").any() for entry in loaded.values())
+    assert_same(loaded, source.ours.state_dict()["state"])
 
 
 def test_load_hooks_see_the_whole_state():
@@ -103,6 +105,7 @@ def test_load_hooks_see_the_whole_state():
     [
         (lambda saved: saved["state"][4].update(exp_avg=torch.ones(3)), r"shape \(3,\)"),
         (lambda saved: saved["state"][4].update(exp_avg=[1.0]), "not a tensor"),
+        (lambda saved: saved["state"][4].update(exp_avg=torch.ones(70).char()), "of a float type"),
         (lambda saved: saved["state"][4].pop("exp_avg_sq"), "lacks 'exp_avg_sq'"),
         (lambda saved: saved["state"][4].update(step=-1), "must be a count"),
         (lambda saved: saved["param_groups"][0].update(eps=0), "eps is 0"),

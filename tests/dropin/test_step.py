@@ -49,7 +49,13 @@ def test_rules_match_torch_as_gradients_come_and_go(place, name, options, limit)
 
 @pytest.mark.parametrize("validation", ["full", "none"])
 def test_other_validations_give_the_same_step(place, validation):
-    Twins(place, validation=validation).train()
+    twins = Twins(place, validation=validation).train()
+    twins.ours.validation = "gradients"
+    twins.own[1].grad.fill_(math.nan)
+    with pytest.warns(RuntimeWarning, match="skipped a step"):
+        twins.ours.step()
+    twins.ours.validation = validation
+    twins.train()
 
 
 @pytest.mark.parametrize(("name", "options"), RULES)
@@ -248,6 +254,11 @@ def test_a_skipped_first_step_leaves_sgd_undampened(place):
         ({"max_grad_norm": -1}, "max_grad_norm is -1"),
         ({"max_grad_norm": 1, "validation": "none"}, "max_grad_norm"),
         ({"on_nonfinite": "ignore"}, "on_nonfinite"),
+        ({"on_nonfinite": "skip", "validation": "none"}, "on_nonfinite"),
+        ({"state_precision": "int4"}, "state_precision"),
+        ({"state_spill": 3}, "state_spill"),
+        ({"state_spill": "host"}, "state_spill"),
+        ({"state_spill": "no/such/directory"}, "state_spill .* No such file"),
     ],
 )
 def test_options_are_refused_by_name_at_any_time(options, words):

@@ -22,7 +22,8 @@ from pyrift.torch._member import Member, check_stand_ins_apart
 from pyrift.torch._phases import step_together
 from pyrift.torch._ranks import Ranks
 from pyrift.torch._settings import ParamGroup, Rule, Setting
-from pyrift.torch._state import BoundState, SlotMaker, has_slots
+from pyrift.torch._slots import SlotMaker
+from pyrift.torch._state import BoundState, has_slots
 from pyrift.torch._tensors import local, look_sound, remember_forms
 from pyrift.torch._watch import State
 
@@ -79,8 +80,9 @@ class Binding:
         self._parameters = [parameter for listed in self._listed for parameter in listed]
         settings = self._settings = list(map(rule.read, groups))
 
-        def handle_key(member: Member) -> tuple[bool, str, str]:
-            return member.is_empty, str(member.device), settings[member.group].native.__name__
+        def handle_key(member: Member) -> tuple[bool, str, str, str]:
+            native, precision = settings[member.group].native, maker.precision_of(member.parameter)
+            return member.is_empty, str(member.device), native.__name__, precision
 
         members = sorted(_enlist(groups, settings, state, former), key=handle_key)
         self.member_ids = {id(member.parameter) for member in members}
@@ -92,10 +94,10 @@ class Binding:
         self._members = [member for member in members if not member.is_empty]
         self._handles: list[Handle] = []
         begin = 0
-        for _, run in groupby(self._members, handle_key):
-            own = list(run)
+        for (*_, precision), run in groupby(self._members, handle_key):
+            own, options = list(run), {**extras, "state_precision": precision}
             replicas = [ranks.is_replica(member.parameter, member.name) for member in own]
-            handle = Handle(own, {m.group: settings[m.group] for m in own}, extras, replicas)
+            handle = Handle(own, {m.group: settings[m.group] for m in own}, options, replicas)
             handle.bind_state(self._state.rows(begin, begin + len(own)))
             handle.gradients = self._gradients.table + begin
             self._handles.append(handle)
@@ -174,6 +176,8 @@ class Binding:
             if not stats.skipped:
                 self._state.record_step(state, gradients.stepped)
                 self._announce_values()
+                for handle in self._handles:
+                    handle.finish()
         finally:
             gradients.copies.clear()
         return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)

@@ -8,11 +8,11 @@ import torch
 import pyrift
 from pyrift._native import check, encode, ffi, lib, new_struct, query
 from pyrift._options import NativeOptions
-from pyrift._views import HOST, Device
+from pyrift._views import Row
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._member import Member
-from pyrift.torch._settings import Setting, in_torch_terms
-from pyrift.torch._tensors import row_of
+from pyrift.torch._settings import Setting, Unasked, in_torch_terms
+from pyrift.torch._tensors import native_device, row_of
 
 _NO_GRADIENTS = ffi.new("rt_array[]", 1)
 
@@ -36,12 +36,13 @@ class Handle:
         self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
         device = members[0].device
         self._gpu = device.index if device.type == "cuda" else None
-        place = HOST if self._gpu is None else Device(lib.RT_BACKEND_CUDA, self._gpu)
+        spill = None if members[0].is_empty else extras["state_spill"]
+        self._has_state_on_host = self._gpu is not None and spill is not None
         listed = query("rt_parameter_list*", lib.rt_parameter_list_create)
         try:
-            options = _native_options(list(settings.values()), extras)
+            options = _native_options(list(settings.values()), {**extras, "state_spill": spill})
             options.struct.stream = self._current_stream()
-            parameter = new_struct("rt_parameter", device=place)
+            parameter = new_struct("rt_parameter", device=native_device(device))
             for member, is_replica in zip(members, replicas, strict=True):
                 parameter.name = _name = encode(member.name or "-", "a parameter's name")
                 parameter.value = row_of(member.value)
@@ -55,10 +56,21 @@ class Handle:
             lib.rt_parameter_list_release(listed)
         self.pointer = ffi.gc(made, lib.rt_adam_release)
 
-    def bind_state(self, rows: Mapping[str, tuple[int, int, int]]) -> None:
+    def bind_state(self, rows: Mapping[str, Row]) -> None:
+        self._hand_over(lib.rt_adam_bind_state, rows)
+
+    def load_state(self, rows: Mapping[str, Row]) -> None:
+        """Converts host arrays into the bound ones."""
+        self._hand_over(lib.rt_adam_load_state, rows)
+
+    def _hand_over(self, function: Any, rows: Mapping[str, Row]) -> None:
         keys = [encode(key, "a parameter's name") for key in rows]
-        arrays = ffi.new("rt_array[]", list(rows.values()))
-        check(lib.rt_adam_bind_state(self.pointer, keys, arrays, len(keys)))
+        check(function(self.pointer, keys, ffi.new("rt_array[]", list(rows.values())), len(keys)))
+
+    def finish(self) -> None:
+        """torch reads a host tensor at once, whatever the GPU has yet to write to it."""
+        if self._has_state_on_host:
+            check(lib.rt_adam_synchronize(self.pointer))
 
     def rebind(self, values: Sequence[torch.Tensor]) -> bool:
         """False if librift refuses."""
@@ -83,12 +95,11 @@ class Handle:
 
 
 def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:
-    given = {
-        "learning_rate": 1.0,
-        "maximum_gradient_norm": extras["max_grad_norm"],
-        "on_nonfinite": extras["on_nonfinite"],
-        "validation": extras["validation"],
-    }
+    names = "on_nonfinite", "validation", "state_precision", "state_spill"
+    given = {name: extras[name] for name in names}
+    given |= {"learning_rate": 1.0, "maximum_gradient_norm": extras["max_grad_norm"]}
+    if given["validation"] == "none" and isinstance(given["on_nonfinite"], Unasked):
+        del given["on_nonfinite"]
     groups = [pyrift.Group([], **setting.numbers, **setting.flags) for setting in settings]
     options = NativeOptions(settings[0].native, given, groups)
     options.struct.state_storage = lib.RT_STATE_BOUND

@@ -1,14 +1,12 @@
 """One parameter that is being stepped."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrift._views import share_memory
+from pyrift._overlap import find_overlap
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import (
     TYPE_CODES,
@@ -29,7 +27,8 @@ class Member:
         value, label = local(parameter), f"the value of {name!r}"
         if value.dtype not in TYPE_CODES:
             raise InvalidArgumentError(
-                f"{label} is {value.dtype}; it must be float32, float64 or their complex types"
+                f"{label} is {value.dtype}; it must be bfloat16, float16, float32, float64, "
+                "complex64 or complex128"
             )
         if value.layout != torch.strided or value.is_nested:
             raise InvalidArgumentError(f"{label} is sparse or nested; it must be dense")
@@ -51,15 +50,11 @@ class Member:
         """The tensor that librift writes."""
         return local(self.parameter) if self.stand_in is None else self.stand_in
 
-    def check_matches(self, tensor: Any, role: str) -> None:
-        """Refuses a gradient or a slot that does not cover the same elements as the value."""
-        check_matches(self.parameter, tensor, f"the {role} of {self.name!r}")
-
     def flat_gradient(self, gradient: Tensor, takes_sparse: bool) -> Tensor:
         """The gradient's local part, or a copy that lists its elements as the value does."""
-        self.check_matches(gradient, "gradient")
-        value, gradient = self.value, local(gradient)
         label = f"the gradient of {self.name!r}"
+        check_matches(self.parameter, gradient, label)
+        value, gradient = self.value, local(gradient)
         if gradient.device != value.device:
             raise InvalidArgumentError(f"{label} is on {gradient.device}, not {value.device}")
         if gradient.layout != torch.strided:
@@ -76,16 +71,15 @@ class Member:
 
 def check_stand_ins_apart(members: Sequence[Member]) -> None:
     """Refuses overlap with a value of which librift sees only a copy."""
-    by_storage = defaultdict(list)
-    for member in members:
-        by_storage[local(member.parameter).untyped_storage().data_ptr()].append(member)
-    for neighbours in by_storage.values():
-        for a, b in product((m for m in neighbours if m.stand_in is not None), neighbours):
-            if a is not b and share_memory(*(footprint(local(m.parameter)) for m in (a, b))):
-                raise InvalidArgumentError(f"the values of {a.name!r} and {b.name!r} share memory")
+    for device in {member.device for member in members if member.stand_in is not None}:
+        own = [member for member in members if member.device == device]
+        if pair := find_overlap([footprint(local(member.parameter)) for member in own]):
+            a, b = (own[index].name for index in pair)
+            raise InvalidArgumentError(f"the values of {a!r} and {b!r} share memory")
 
 
 def check_matches(parameter: Tensor, tensor: Any, label: str) -> None:
+    """Refuses a gradient or a slot that does not cover the same elements as the value."""
     if not isinstance(tensor, Tensor):
         raise InvalidArgumentError(f"{label} is a {type(tensor).__name__}, not a tensor")
     if placement_of(tensor) != placement_of(parameter):

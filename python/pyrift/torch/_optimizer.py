@@ -1,6 +1,7 @@
 """The one torch.optim.Optimizer under every rule."""
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Collection
@@ -18,8 +19,9 @@ from pyrift.torch._binding import Binding, named_parameters
 from pyrift.torch._handle import check_options
 from pyrift.torch._phases import abstain
 from pyrift.torch._ranks import Ranks, group_of_enclosing_zero
-from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Rule
-from pyrift.torch._state import SlotMaker, copy_for_loading
+from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Precision, Rule
+from pyrift.torch._slots import SlotMaker
+from pyrift.torch._state import copy_for_loading
 from pyrift.torch._watch import State
 
 _extras_of = attrgetter(*DEFAULT_EXTRAS)
@@ -34,33 +36,48 @@ class Optimizer(torch.optim.Optimizer):
         or "none", one pass with no guarantee and no clipping.
     shard_group=None: the ranks that each hold other parameters of one model, where neither DTensors
         nor ZeroRedundancyOptimizer say so.
+    state_precision="float32": or "bfloat16" or "int8", for smaller state that is rounded at random.
+    state_spill=None: a directory to hold the state of CPU parameters, or "host" for CUDA ones.
     """
 
     max_grad_norm: float | None
     on_nonfinite: Literal["raise", "skip"]
     validation: Literal["full", "gradients", "none"]
     shard_group: ProcessGroup | None
+    state_precision: Precision
+    state_spill: str | os.PathLike[str] | None
     last_step: StepStats | None = None
     skipped_step_count = 0
 
     _rule: ClassVar[Rule]
+    _maker: SlotMaker | None
     _successful_step_count = 0
 
     def __init__(self, params: Any, extras: Extras, **hyperparameters: Any) -> None:
         for name in extras.keys() - DEFAULT_EXTRAS.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
-        vars(self).update(DEFAULT_EXTRAS | extras)
+        vars(self).update(DEFAULT_EXTRAS, **extras)
         if self.shard_group is None:
             self.shard_group = group_of_enclosing_zero()
         self._start_unbound()
         super().__init__(params, **hyperparameters)
         # With fused=True, torch's class asks GradScaler to leave the unscaling to it.
         vars(self).pop("_step_supports_amp_scaling", None)
-        list(named_parameters(self.param_groups))
-        check_options(list(map(self._rule.read, self.param_groups)), vars(self))
+        settings = list(map(self._rule.read, self.param_groups))
+        check_options(settings, vars(self))
+        listed = named_parameters(self.param_groups)
+        self._slot_maker().reserve((parameter, settings[group]) for parameter, _, group in listed)
+
+    def _slot_maker(self) -> SlotMaker:
+        options = self.state_precision, self.state_spill
+        if self._maker is None or self._maker.options != options:
+            check_options([self._rule.read(self.defaults)], vars(self))
+            self._maker = SlotMaker(self._rule, *options)
+        return self._maker
 
     def _start_unbound(self) -> None:
-        self._lock, self._slot_maker = threading.Lock(), SlotMaker()
+        self._lock = threading.Lock()
+        self._maker = None
         self._binding: Binding | None = None
         self._bound_extras: object = None
         self._member_ids: Collection[int] = ()
@@ -130,7 +147,7 @@ class Optimizer(torch.optim.Optimizer):
                 ranks = Ranks(parameters, self.shard_group)
                 binding = Binding(
                     self._rule,
-                    self._slot_maker,
+                    self._slot_maker(),
                     self.param_groups,
                     self.state,
                     vars(self),
@@ -165,13 +182,16 @@ class Optimizer(torch.optim.Optimizer):
             if sizes[0] != sizes[1]:
                 return None  # for torch to refuse
             groups = [self._loadable(group) for group in saved["param_groups"]]
-            check_options(list(map(self._rule.read, groups)), vars(self))
+            settings = list(map(self._rule.read, groups))
+            check_options(settings, vars(self))
             others = dict(saved["state"])
             keys = (key for group in groups for key in group["params"])
-            for key, (parameter, name, _) in zip(keys, named_parameters(own), strict=True):
+            for key, (parameter, name, group) in zip(keys, named_parameters(own), strict=True):
                 if key in others:
                     entry = others.pop(key)
-                    loaded[parameter] = copy_for_loading(self._rule, maker, parameter, entry, name)
+                    loaded[parameter] = copy_for_loading(
+                        self._rule, maker, parameter, entry, settings[group], name
+                    )
             return {**saved, "state": others, "param_groups": groups}
 
         def put_in(_: object) -> None:
@@ -179,7 +199,7 @@ class Optimizer(torch.optim.Optimizer):
             counts = (int(entry.get("step") or 0) for entry in loaded.values())
             self._successful_step_count = max(counts, default=0)
 
-        own, maker = self.param_groups, self._slot_maker
+        own, maker = self.param_groups, self._slot_maker()
         with (
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_in, prepend=True),

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from pyrift._native import ffi
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._tensors import is_distributed
 
 
 class Ranks:
@@ -22,7 +22,7 @@ class Ranks:
     """
 
     def __init__(self, parameters: Sequence[Tensor], shard_group: dist.ProcessGroup | None) -> None:
-        meshes = dict.fromkeys(p.device_mesh for p in parameters if isinstance(p, DTensor))
+        meshes = dict.fromkeys(p.device_mesh for p in parameters if is_distributed(p))
         self._ranks_of = {mesh: mesh.mesh.flatten().tolist() for mesh in meshes}
         self._first: int | None = None
         self.groups: list[dist.ProcessGroup] = []
@@ -43,7 +43,7 @@ class Ranks:
 
     def is_replica(self, parameter: Tensor, name: str) -> bool:
         """Whether another rank counts this part of the gradient."""
-        if not isinstance(parameter, DTensor):
+        if not is_distributed(parameter):
             return self._first is not None and self._first != dist.get_rank()
         mesh, placements = parameter.device_mesh, parameter.placements
         if any(placement.is_partial() for placement in placements):

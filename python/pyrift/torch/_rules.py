@@ -28,6 +28,7 @@ class Adam(Optimizer, torch.optim.Adam):
         numbers=("lr", "betas", "eps", "weight_decay"),
         flags=("amsgrad", "maximize"),
         slots={"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"},
+        squares=("exp_avg_sq", "max_exp_avg_sq"),
     )
 
     def __init__(
@@ -151,6 +152,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         numbers=("lr", "alpha", "eps", "weight_decay", "momentum"),
         flags=("centered", "maximize"),
         slots={"square_avg": None, "momentum_buffer": "momentum", "grad_avg": "centered"},
+        squares=("square_avg",),
     )
 
     def __init__(

@@ -1,5 +1,6 @@
 """Translates torch's hyperparameters, and pyrift's keywords, into librift's options."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -10,6 +11,7 @@ import pyrift
 from pyrift.errors import InvalidArgumentError
 
 ParamGroup = Mapping[str, Any]
+Precision = Literal["float32", "bfloat16", "int8"]
 Numbers = dict[str, float]  # by librift's names
 
 _NATIVE_NAMES = {"lr": "learning_rate_scale", "eps": "epsilon"}  # the optimizer's own rate is 1
@@ -25,11 +27,22 @@ class Extras(TypedDict, total=False):
     on_nonfinite: Literal["raise", "skip"]
     validation: Literal["full", "gradients", "none"]
     shard_group: ProcessGroup | None
+    state_precision: Precision
+    state_spill: str | os.PathLike[str] | None
 
 
-DEFAULT_EXTRAS = Extras(
-    max_grad_norm=None, on_nonfinite="skip", validation="gradients", shard_group=None
-)
+class Unasked(str):
+    """A default, which gives way where the same word from the caller would be refused."""
+
+
+DEFAULT_EXTRAS: dict[str, Any] = {
+    "max_grad_norm": None,
+    "on_nonfinite": Unasked("skip"),
+    "validation": "gradients",
+    "shard_group": None,
+    "state_precision": "float32",
+    "state_spill": None,
+}
 
 
 class Setting(NamedTuple):
@@ -47,6 +60,7 @@ class Rule:
     numbers: tuple[str, ...]  # group keys
     flags: tuple[str, ...]
     slots: Mapping[str, str | None]  # each with the group key that turns it on, if it needs one
+    squares: tuple[str, ...] = ()  # the slots that are second moments
     keeps_count: bool = True  # as "step" in each parameter's state
     takes_sparse: bool = False
 

@@ -9,52 +9,16 @@ from torch import Tensor
 
 from pyrift._native import ffi, lib
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._member import Member, check_matches
+from pyrift.torch._member import Member
 from pyrift.torch._settings import Rule, Setting
-from pyrift.torch._tensors import check_memory, is_laid_out, local, row_of
+from pyrift.torch._slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._watch import Entry, State, Watch
-
-
-class SlotMaker:
-    """Makes an optimizer's slots. Nothing else decides their types, sizes and layouts.
-
-    Each has its own memory, but all share the version counter of `witness`: one look at that tells
-    whether anyone wrote to any of them.
-    """
-
-    def __init__(self) -> None:
-        with torch.inference_mode(False):
-            self.witness = torch.empty(0, device="cpu")
-
-    def new(self, parameter: Tensor, source: Tensor | None = None) -> Tensor:
-        """Zeros, or a copy of `source`."""
-        dtype = torch.promote_types(parameter.dtype, torch.float32)
-        with torch.inference_mode(False), torch.no_grad():
-            made = torch.zeros_like(parameter, dtype=dtype)
-            if source is not None:
-                local(made).copy_(local(source))
-            if type(made) is not Tensor or made.is_meta:
-                return made
-            slot = self.witness.detach()
-            slot.data = made
-        return slot
-
-    def fit(self, member: Member, name: str, present: Tensor | None) -> Tensor:
-        """The slot that is present, if librift can take it as it is."""
-        if present is not None:
-            member.check_matches(present, name)
-            own, value = local(present), member.value
-            check_memory(own, f"the {name} of {member.name!r}")
-            is_alike = (own.dtype, own.device) == (value.dtype, value.device)
-            if is_alike and is_laid_out(own, member.strides) and not own.is_inference():
-                return present
-        return self.new(member.parameter, present)
 
 
 def _check_complete(rule: Rule, entry: Entry, name: str) -> None:
     required = [slot for slot, key in rule.slots.items() if key is None]
     for key in ["step"] * rule.keeps_count + required:
-        if entry.get(key) is None:
+        if not has_slot(entry, key):
             raise InvalidArgumentError(f"the state of {name!r} lacks {key!r}")
 
 
@@ -66,25 +30,27 @@ def _count_in(entry: Entry, name: str) -> int:
 
 
 def has_slots(entry: Entry | None, setting: Setting) -> bool:
-    return all(entry and entry.get(slot) is not None for slot in setting.slots)
+    return all(has_slot(entry or {}, slot) for slot in setting.slots)
+
+
+def _first_count(rule: Rule, entry: Entry, setting: Setting, name: str) -> int:
+    if rule.keeps_count:
+        return _count_in(entry, name)
+    # SGD takes a count of 0 to mean that its buffer is new.
+    return max(_count_in(entry, name), 1) if has_slots(entry, setting) else 0
 
 
 def copy_for_loading(
-    rule: Rule, maker: SlotMaker, parameter: Tensor, entry: Entry, name: str
+    rule: Rule, maker: SlotMaker, parameter: Tensor, entry: Entry, setting: Setting, name: str
 ) -> Entry:
     """Checks a saved entry, and copies it so that it shares nothing with its source."""
-    if entry:
-        _check_complete(rule, entry, name)
-    copied = {}
-    for key, item in entry.items():
-        if key == "step" and rule.keeps_count:
-            copied[key] = torch.tensor(_count_in(entry, name), dtype=torch.float32, device="cpu")
-        elif key in rule.slots and item is not None:
-            check_matches(parameter, item, f"the saved {key} of {name!r}")
-            copied[key] = maker.new(parameter, item)
-        else:
-            copied[key] = copy.deepcopy(item)
-    return copied
+    if not entry:
+        return {}
+    _check_complete(rule, entry, name)
+    copied = {key: copy.deepcopy(item) for key, item in entry.items() if key not in maker.keys}
+    if "step" in entry:
+        copied["step"] = torch.tensor(_count_in(entry, name), dtype=torch.float32, device="cpu")
+    return copied | maker.fit(parameter, name, entry, setting, is_saved=True)
 
 
 class BoundState:
@@ -106,17 +72,15 @@ class BoundState:
         self._unpublished: list[Entry] | None = []
         counts = []
         for member in members:
-            entry, slots = state.get(member.parameter) or {}, settings[member.group].slots
-            if any(entry.get(key) is not None for key in ("step", *rule.slots)):
-                _check_complete(rule, entry, member.name)
-            self._unpublished.append({s: maker.fit(member, s, entry.get(s)) for s in slots})
-            # SGD only has to know whether its buffer is new.
-            is_under_way = has_slots(entry, settings[member.group])
-            counts.append(_count_in(entry, member.name) if rule.keeps_count else is_under_way)
+            parameter, name, setting = member.parameter, member.name, settings[member.group]
+            entry = state.get(parameter) or {}
+            if any(has_slot(entry, key) for key in ("step", *rule.slots)):
+                _check_complete(rule, entry, name)
+            self._unpublished.append(maker.fit(parameter, name, entry, setting, is_saved=False))
+            counts.append(_first_count(rule, entry, setting, name))
         self._first_counts = np.array(counts, np.int64)
         # Each "step" is a window on this array, so that one addition advances them all.
         self._counts = self._first_counts.astype(np.float32)
-        self._keeps_count = rule.keeps_count
 
     def rows(self, begin: int, end: int) -> dict[str, tuple[int, int, int]]:
         """The arguments of rt_adam_bind_state for some of the members."""
@@ -126,8 +90,7 @@ class BoundState:
         for index in range(begin, end):
             name = self._members[index].name
             rows[f"step.{name}"] = int(ffi.cast("uintptr_t", counts + index)), 1, lib.RT_INT64
-            for slot, tensor in self._unpublished[index].items():
-                rows[f"{slot}.{name}"] = row_of(local(tensor))
+            rows |= rows_of(self._unpublished[index], name)
         return rows
 
     def is_current(self, state: State) -> bool:
@@ -146,13 +109,16 @@ class BoundState:
         self._watch.announce_write()
 
     def _publish(self, state: State, entries: list[Entry]) -> None:
-        counters = []
-        for index, (member, entry) in enumerate(zip(self._members, entries, strict=True)):
-            if self._keeps_count:
+        counters, maker = [], self._maker
+        for index, (member, fields) in enumerate(zip(self._members, entries, strict=True)):
+            if maker.keeps_count:
                 counters.append(torch.from_numpy(self._counts[index, ...]))
-                entry = {"step": counters[-1], **entry}
-            if entry:
-                state.setdefault(member.parameter, {}).update(entry)
-        slots = [slot for entry in entries for slot in entry.values()]
-        self._watch = Watch(state, slots, counters, self._maker.witness)
+                fields = {"step": counters[-1], **fields}
+            if fields or member.parameter in state:
+                entry = state.setdefault(member.parameter, {})
+                for key in entry.keys() & maker.keys - fields.keys():  # of an earlier format
+                    del entry[key]
+                entry.update(fields)
+        slots = [slot for fields in entries for slot in fields.values()]
+        self._watch = Watch(state, {"step", *maker.keys}, slots, counters, maker.witness)
         self._unpublished = None

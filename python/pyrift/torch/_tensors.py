@@ -1,40 +1,55 @@
 """What librift has to know of a tensor: where its elements are, and in what order."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
-from torch.distributed.tensor import DTensor
 
-from pyrift._views import HOST, NATIVE_TYPES, View
+from pyrift._native import lib
+from pyrift._state import STATE_TYPES
+from pyrift._views import HOST, NATIVE_TYPES, Device, Row, View
 from pyrift.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _REAL_TYPES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
 # A complex number is a pair of reals.
 TYPE_CODES = _REAL_TYPES | {
     pair: _REAL_TYPES[pair.to_real()] for pair in (torch.complex64, torch.complex128)
 }
+_ROW_TYPES = TYPE_CODES | {getattr(torch, name): code for name, code in STATE_TYPES.items()}
+
+
+def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
+    """The module is slow to import, and whoever has a DTensor has imported it."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this process holds."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return tensor._local_tensor if is_distributed(tensor) else tensor
 
 
 def placement_of(tensor: Tensor) -> object:
-    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+    return (tensor.device_mesh, tensor.placements) if is_distributed(tensor) else None
+
+
+def native_device(device: torch.device) -> Device:
+    return Device(lib.RT_BACKEND_CUDA, device.index) if device.type == "cuda" else HOST
 
 
 def real_count(tensor: Tensor) -> int:
     return tensor.numel() * (1 + tensor.is_complex())
 
 
-def row_of(tensor: Tensor) -> tuple[int, int, int]:
-    """The fields of an rt_array."""
-    return tensor.data_ptr(), real_count(tensor), TYPE_CODES[tensor.dtype]
+def row_of(tensor: Tensor) -> Row:
+    return tensor.data_ptr(), real_count(tensor), _ROW_TYPES[tensor.dtype]
 
 
 def check_memory(tensor: Tensor, label: str) -> None:
@@ -69,6 +84,11 @@ def is_laid_out(tensor: Tensor, strides: tuple[int, ...]) -> bool:
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The strides of `torch.empty_like(tensor)`."""
     return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The axes of `torch.empty_like(tensor)`, from the outermost in memory inwards."""
+    return footprint(torch.empty_like(tensor, device="meta")).order
 
 
 def remember_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:

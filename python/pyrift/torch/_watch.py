@@ -1,7 +1,7 @@
 """Notices when the caller replaces, moves or writes to state that librift has checked."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from operator import attrgetter, call
 from struct import Struct
@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import dict_version
 
 from pyrift.torch._tensors import local
 
@@ -19,17 +18,18 @@ State = dict[Tensor, Entry]
 _version_of = attrgetter("_version")
 
 
-def _dict_versions_of(state: State) -> list[int]:
-    """Numbers that change whenever a key of one of the dicts is set or deleted."""
-    return [dict_version(state), *map(dict_version, state.values())]
+def _contents_of(state: State) -> tuple[list[int], list[str]]:
+    """What is in the dicts, by identity, and under which keys."""
+    items = chain.from_iterable(map(dict.values, state.values()))
+    return list(map(id, chain(state, items))), list(chain.from_iterable(state.values()))
 
 
-def _places_of(state: State, watched: set[int]) -> list[tuple[int, str, int]]:
+def _places_of(state: State, keys: Collection[str]) -> list[tuple[int, str, int]]:
     return [
         (id(parameter), key, id(item))
         for parameter, entry in state.items()
         for key, item in entry.items()
-        if id(item) in watched
+        if key in keys
     ]
 
 
@@ -40,11 +40,16 @@ class Watch:
     """
 
     def __init__(
-        self, state: State, slots: Sequence[Tensor], counters: Sequence[Tensor], witness: Tensor
+        self,
+        state: State,
+        keys: Collection[str],
+        slots: Sequence[Tensor],
+        counters: Sequence[Tensor],
+        witness: Tensor,
     ) -> None:
-        watched = set(map(id, chain(slots, counters)))
-        self._places = _places_of(state, watched)
-        self._watched, self._dict_versions = watched, _dict_versions_of(state)
+        """`keys` are those of an entry that a step may read."""
+        self._keys, self._places = keys, _places_of(state, keys)
+        self._contents = _contents_of(state)
         self._is_sharded = any(local(slot) is not slot for slot in slots)
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
@@ -66,11 +71,11 @@ class Watch:
         return self._pack(*map(Tensor.data_ptr, parts))
 
     def _are_in_place(self, state: State) -> bool:
-        versions = _dict_versions_of(state)
-        if versions == self._dict_versions:
+        contents = _contents_of(state)
+        if contents == self._contents:
             return True
-        self._dict_versions = versions  # the caller may only have updated keys of its own
-        return _places_of(state, self._watched) == self._places
+        self._contents = contents  # the caller may only have updated keys of its own
+        return _places_of(state, self._keys) == self._places
 
     def is_undisturbed(self, state: State) -> bool:
         """Since the last `announce_write`."""
