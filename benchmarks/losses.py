@@ -93,6 +93,28 @@ def cross_entropy(bench: Bench, workload: str) -> Iterator[Result]:
     )
 
 
+def cross_entropy_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:
+    """The peers are torch's own bfloat16 loss, and the float32 one that trainers convert for."""
+    rows, classes = LOGITS[workload]
+    logits = bench.random([(rows, classes)], seed=0)[0].bfloat16()
+    labels = torch.randint(classes, (rows,), generator=torch.Generator().manual_seed(0))
+    losses = pyrift.losses.cross_entropy, fused.cross_entropy, functional.cross_entropy
+    case = Case("cross_entropy, bfloat16", *losses, [logits], [labels.to(bench.device)])
+    widened = {"torch, via float32": lambda x, y: functional.cross_entropy(x.float(), y)}
+    graphs = {
+        name: through_autograd(loss, case)
+        for name, loss in {"autograd": case.autograd, "torch": case.peer, **widened}.items()
+    }
+    out = torch.empty_like(logits)
+    direct = Contender(partial(case.direct, logits, *case.constants, out=out))
+    times = race(bench, {"out": direct, **{name: graph[0] for name, graph in graphs.items()}})
+    expected = graphs["torch, via float32"][1][0].grad
+    for ours in (out, graphs["autograd"][1][0].grad):
+        torch.testing.assert_close(ours, expected, rtol=2**-7, atol=0)
+    for peer in ("torch", *widened):
+        yield from results(case, workload, times, peer, (1, 1))
+
+
 def torch_contrastive(a: Tensor, b: Tensor, similar: Tensor) -> Tensor:
     square = (a - b).square().sum(-1) + 1e-12
     return 0.5 * torch.where(similar > 0, square, (1 - square.sqrt()).relu().square()).mean()

@@ -50,6 +50,7 @@ SUITES = {
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
+        Suite(losses.cross_entropy_bfloat16, ["2048x50257"], ["2048x50257"]),
         Suite(losses.other_losses, list(losses.SIZES), list(losses.SIZES)),
         Suite(training.numpy_training, list(training.WIDTHS)),
         Suite(checkpoints.checkpoints, ["gpt2"]),

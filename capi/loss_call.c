@@ -10,7 +10,7 @@ typedef struct run {
     rt_loss loss;
     rt_loss_job job;
     rt_queue *queue;
-    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 4];
+    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 5];
     uint64_t region_count;
 } run;
 
@@ -96,6 +96,18 @@ static rt_status admit_unreduced(run *run) {
     return RT_OK;
 }
 
+static rt_status admit_total(run *run) {
+    const rt_array *total = &run->loss.total;
+    if (!total->data)
+        return RT_OK;
+    if (!run->call->has_value || (total->dtype != RT_FLOAT32 && total->dtype != RT_FLOAT64))
+        return RT_REFUSE("total must be float32 or float64, and is only for a loss");
+    RT_TRY(rt_check_array(run->queue, total, 1, label_of("total")));
+    run->regions[run->region_count++] = rt_region_of(total, true, label_of("total"));
+    run->job.total = *total;
+    return RT_OK;
+}
+
 static rt_status describe_job(run *run) {
     const uint64_t most_elements = UINT64_C(1) << 48;
     const rt_loss *loss = &run->loss;
@@ -120,12 +132,16 @@ static rt_status describe_job(run *run) {
     RT_TRY(admit_inputs(run));
     RT_TRY(admit_outputs(run));
     RT_TRY(admit_unreduced(run));
+    RT_TRY(admit_total(run));
     return rt_check_overlap(run->regions, run->region_count);
 }
 
 static rt_status run_stage(run *run, rt_loss_stage stage, rt_loss_tally *total) {
     rt_queue *queue = run->queue;
     run->job.stage = stage;
+    const rt_array *sum = &run->job.total;
+    if (run->job.rows == 0 && stage == RT_STAGE_EVALUATE && sum->data)
+        return rt_queue_copy(queue, sum->data, &(double){0}, rt_dtype_size(sum->dtype));
     if (run->job.rows == 0)
         return RT_OK;
     return rt_queue_report(queue, queue->backend->run_loss(queue->context, run->job, total));
@@ -154,12 +170,12 @@ static rt_status evaluate(run *run, double *value) {
         return fail_at_label(run, survey.bad_row);
 
     const bool averages = run->call->has_value && run->loss.reduction == RT_REDUCTION_MEAN;
-    const double divisor = averages ? survey.sum : 1;
+    run->job.divisor = averages ? survey.sum : 1;
     const double upstream = run->call->result.array ? 1 : run->loss.upstream;
-    run->job.scale = divisor == 0 ? 0 : upstream / divisor;
+    run->job.scale = rt_share_of(&run->job, upstream);
     RT_TRY(run_stage(run, RT_STAGE_EVALUATE, value ? &total : NULL));
     if (value)
-        *value = divisor == 0 ? 0 : total.sum / divisor;
+        *value = rt_share_of(&run->job, total.sum);
     return RT_OK;
 }
 
@@ -168,7 +184,7 @@ rt_status rt_run_loss(const rt_loss *loss, const rt_loss_call *call, double *val
     RT_REQUIRE(loss);
     RT_TRY(rt_read_struct("rt_loss", loss, RT_SIZE_THROUGH(rt_loss, upstreams), &run.loss,
                           sizeof run.loss));
-    if (call->has_value && run.loss.reduction != RT_REDUCTION_NONE)
+    if (call->has_value && run.loss.reduction != RT_REDUCTION_NONE && !run.loss.total.data)
         RT_REQUIRE(value);
     RT_TRY(rt_queue_borrow(run.loss.device, run.loss.stream, &run.queue));
     const rt_float_mode callers = rt_float_mode_enter();

@@ -468,14 +468,17 @@ typedef struct rt_loss {
     /* One element per term, for RT_REDUCTION_NONE only. Either may be absent. */
     rt_array values;    /* receives the terms */
     rt_array upstreams; /* multiplies each term's gradients */
+    /* Absent, or one float32 or float64 on the device, which receives what `value` does. */
+    rt_array total;
 } rt_loss;
 
 /* Sets the CPU, one column, the mean, an upstream of 1 and no arrays. Pass `sizeof *loss`. */
 rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size);
 
 /* `value` receives the mean or the sum, for which a call on CUDA waits. With RT_REDUCTION_NONE it
- * receives the sum, or may be NULL. Class indices and `similar` are checked before anything is
- * written, which is one more wait. A device that fails may leave the outputs partly written. */
+ * receives the sum. It may be NULL then, or if there is a `total`. Class indices and `similar` are
+ * checked before anything is written, which is one more wait. A device that fails may leave the
+ * outputs partly written. */
 
 /* Per row, -sum(weight * target * log(softmax(logits))), with `label_smoothing` (in [0, 1]) of the
  * target spread evenly over the classes. `targets` is either a probability per element or an

@@ -61,8 +61,10 @@ typedef struct rt_loss_job {
     rt_array weights;                  /* repeat along the elements; absent for ones */
     rt_array upstreams;                /* per row; absent for ones */
     rt_array values;                   /* per row; may be absent */
+    rt_array total;                    /* one float32 or float64; may be absent */
 
-    double scale; /* of the outputs */
+    double scale;   /* of the outputs */
+    double divisor; /* of the sum of the values */
     double threshold, sharpness, positive_weight, hard_share, soft_share;
     int64_t ignore_index;
 
@@ -70,8 +72,28 @@ typedef struct rt_loss_job {
     uint64_t tile_count, rows_per_tile, parts, part_size;
     uint32_t team_size; /* the GPU threads that share a row */
     rt_partial *partials;
-    rt_loss_tally *tallies; /* one per tile; NULL if nobody waits for them */
+    rt_loss_tally *tallies; /* one per tile; NULL if nobody wants their sum */
 } rt_loss_job;
+
+#ifdef __CUDACC__
+#define RT_ANYWHERE __host__ __device__
+#else
+#define RT_ANYWHERE
+#endif
+
+/* The mean of nothing is 0. */
+static inline RT_ANYWHERE double rt_share_of(const rt_loss_job *job, double sum) {
+    return job->divisor == 0 ? 0 : sum / job->divisor;
+}
+
+static inline RT_ANYWHERE void rt_store_total(const rt_loss_job *job, double sum) {
+    if (!job->total.data || job->stage != RT_STAGE_EVALUATE)
+        return;
+    if (job->total.dtype == RT_FLOAT64)
+        *(double *)job->total.data = rt_share_of(job, sum);
+    else
+        *(float *)job->total.data = (float)rt_share_of(job, sum);
+}
 
 static inline uint64_t rt_divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 

@@ -112,6 +112,58 @@ def test_sixteen_bits_and_loss_scaling(place, name, dtype):
     assert_close(first.grad, wide.grad.to(dtype))
 
 
+@pytest.mark.parametrize("name", SHARED[1:])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_targets_are_not_rounded(place, name, dtype, transposed):
+    first, _ = inputs_for(name, place, (30, 40), dtype)
+    first = first.T if transposed else first
+    wide = first.detach().float().requires_grad_()
+    target = wide.detach() + 1e-4  # which both 16-bit types round away
+    value, expected = (
+        getattr(functional, name)(first, target),
+        getattr(reference, name)(wide, target),
+    )
+    assert_close(value, expected, rtol=1e-5, atol=0)
+    gradients = torch.autograd.grad(2**10 * (value + expected), (first, wide))
+    assert_close(gradients[0], gradients[1].to(dtype))
+
+
+@pytest.mark.parametrize("name", SHARED[1:])
+def test_float16_weights_neither_overflow_nor_underflow(place, name):
+    first, target = inputs_for(name, place, (500, 400), torch.float16)
+    weight, wide = torch.rand_like(target), first.detach().float().requires_grad_()
+    value = getattr(functional, name)(first, target, weight=weight)
+    expected = getattr(reference, name)(wide, target.float(), weight=weight.float())
+    assert_close(value, expected.half())
+    gradients = torch.autograd.grad(2**10 * (value + expected), (first, wide))
+    assert_close(gradients[0], gradients[1].half(), rtol=1e-3, atol=2e-7)
+
+
+@pytest.mark.parametrize("name", ["gaussian_kl", "info_nce"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_pair_of_two_types_keeps_the_precision_of_each(place, name, dtype):
+    a, b = (
+        torch.randn(9, 5, dtype=t, device=place, requires_grad=True) for t in (dtype, torch.float32)
+    )
+    loss, wider = getattr(functional, name), torch.promote_types(dtype, torch.float32)
+    for pair in ((a, b), (b, a)):
+        value, expected = loss(*pair), loss(*(tensor.to(wider) for tensor in pair))
+        assert_close(value, expected)
+        assert_close(torch.autograd.grad(value, pair), torch.autograd.grad(expected, pair))
+
+
+@each_shared
+def test_a_hook_sees_a_differentiable_gradient_once(place, name):
+    first, target = inputs_for(name, place)
+    first.register_hook(lambda gradient: 2 * gradient)
+    ours, theirs = (
+        torch.autograd.grad(getattr(module, name)(first, target), first, create_graph=True)
+        for module in (functional, reference)
+    )
+    assert_close(ours, theirs)
+
+
 def test_losses_that_torch_lacks(place):
     a, b, c = (
         torch.randn(4, 3, dtype=torch.float64, device=place, requires_grad=True) for _ in range(3)
@@ -152,6 +204,8 @@ def test_refusals_and_edges(place):
         functional.mse_loss(first[:, :1], first[:, 0].detach())
     with pytest.raises(pyrift.InvalidArgumentError, match="reduction"):
         functional.mse_loss(first, first.detach(), reduction="batchmean")
+    with pytest.raises(pyrift.InvalidArgumentError, match="ignore_index"):
+        functional.cross_entropy(first, first.detach().softmax(1), ignore_index=0)
     value = functional.cross_entropy(first, target * 0 - 100)
     assert value == 0
     assert not torch.autograd.grad(value, first)[0].any()

@@ -38,7 +38,9 @@ rt_outcome rt_cpu_run_loss(void *context, rt_loss_job job, rt_loss_tally *total)
         job.stage = RT_STAGE_EVALUATE;
     }
     rt_parallel_for(run, &job, job.tile_count, useful_threads);
+    const rt_loss_tally combined = rt_combine_tallies(&job);
     if (total)
-        *total = rt_combine_tallies(&job);
+        *total = combined;
+    rt_store_total(&job, combined.sum);
     return (rt_outcome){RT_OK, NULL};
 }

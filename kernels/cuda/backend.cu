@@ -64,7 +64,7 @@ struct Context {
     Mirror spans[RT_TASK_COUNT], constants[RT_TASK_COUNT];
     rt_finding *findings; // pinned: kernels write them straight to the host
     uint64_t findings_capacity;
-    void *partials; // of a loss
+    void *loss_scratch;
 
     cudaError_t follow_latest_work() const {
         return is_busy ? cudaStreamWaitEvent(stream, latest_work, 0) : cudaSuccess;
@@ -148,8 +148,8 @@ void close_context(void *opaque) {
         }
         if (context.findings)
             (void)cudaFreeHost(context.findings);
-        if (context.partials)
-            (void)cudaFree(context.partials);
+        if (context.loss_scratch)
+            (void)cudaFree(context.loss_scratch);
         if (context.latest_work)
             (void)cudaEventDestroy(context.latest_work);
         if (context.other_stream)
@@ -265,10 +265,14 @@ rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
     static_assert(sizeof(rt_loss_tally) <= sizeof(rt_finding));
     return on_device(opaque, [&](Context &context) {
         CUDA_TRY(context.reserve_findings(rt_cuda_most_loss_tiles));
-        if (!context.partials)
-            CUDA_TRY(cudaMalloc(&context.partials, rt_cuda_most_loss_tiles * sizeof(rt_partial)));
-        job.partials = static_cast<rt_partial *>(context.partials);
-        job.tallies = total ? reinterpret_cast<rt_loss_tally *>(context.findings) : nullptr;
+        if (!context.loss_scratch)
+            CUDA_TRY(cudaMalloc(&context.loss_scratch, sizeof(rt_cuda_loss_scratch)));
+        auto *scratch = static_cast<rt_cuda_loss_scratch *>(context.loss_scratch);
+        job.partials = scratch->partials;
+        if (total)
+            job.tallies = reinterpret_cast<rt_loss_tally *>(context.findings);
+        else if (job.total.data)
+            job.tallies = scratch->tallies;
         CUDA_TRY(context.follow_latest_work());
         const cudaError_t error = rt_cuda_launch_loss(job, context.stream);
         if (error != cudaSuccess || !total) {

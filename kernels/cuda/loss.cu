@@ -15,8 +15,21 @@ RT_INLINE void report(const rt_loss_job &job, rt_loss_tally own) {
         Team(blockDim.x).reduce<uint64_t>(own, [](rt_loss_tally a, rt_loss_tally b) {
             return rt_loss_tally{a.sum + b.sum, at_most(a.bad_row, b.bad_row)};
         });
+    if (threadIdx.x != 0)
+        return;
+    job.tallies[blockIdx.x] = total;
+    if (job.tile_count == 1)
+        rt_store_total(&job, total.sum);
+}
+
+// One block, for the total of several tiles.
+__global__ void __launch_bounds__(rt_cuda_block_threads) add_tallies(const rt_loss_job job) {
+    double sum = 0;
+    for (uint64_t tile = threadIdx.x; tile < job.tile_count; tile += blockDim.x)
+        sum += job.tallies[tile].sum;
+    sum = Team(blockDim.x).reduce<double>(sum, [](double a, double b) { return a + b; });
     if (threadIdx.x == 0)
-        job.tallies[blockIdx.x] = total;
+        rt_store_total(&job, sum);
 }
 
 template <int Inputs, class T, class Loaded>
@@ -196,8 +209,9 @@ unsigned plan_rows(rt_loss_job &job, unsigned largest_block) {
 
 cudaError_t launch(void (*kernel)(rt_loss_job), rt_loss_job job, unsigned threads,
                    cudaStream_t stream) {
+    const unsigned blocks = kernel == add_tallies ? 1 : unsigned(job.tile_count);
     void *arguments[] = {&job};
-    return cudaLaunchKernel(kernel, unsigned(job.tile_count), threads, arguments, 0, stream);
+    return cudaLaunchKernel(kernel, blocks, threads, arguments, 0, stream);
 }
 
 template <class Formula, class T>
@@ -229,6 +243,8 @@ cudaError_t rt_cuda_launch_loss(rt_loss_job &job, cudaStream_t stream) {
             with_loss(job.formula, [&]<class Formula>(Formula) {
                 error = launch_formula<Formula, T>(job, stream);
             });
+            if (error == cudaSuccess && job.total.data && job.tile_count > 1)
+                error = launch(add_tallies, job, rt_cuda_block_threads, stream);
         }
     });
     return error;

@@ -27,11 +27,11 @@ _CODES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
 _NAMES = {code: name for name, code in _CODES.items()}
 # By the type that librift computes in, those that it reads and writes as they are.
 _TAKEN = {"float32": NATIVE_TYPES.keys() - {"float64"}, "float64": {"float64"}}
-LOSS, DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
+_LOSS, _DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
 LOSS_SIZE = ffi.sizeof("rt_loss")
 _ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _NO_GRADIENTS = (ABSENT, ABSENT)
-_WORTH_HUGE_PAGES = 1 << 20  # elements
+WORTH_HUGE_PAGES = 1 << 20  # elements
 
 
 def find(name: str, item: Any) -> Found:
@@ -163,7 +163,7 @@ class Call:
         else:
             result, gradients = self.outputs(out, arguments)
         if code != lib.RT_REDUCTION_NONE:
-            value = ffi.new(DOUBLE)
+            value = ffi.new(_DOUBLE)
             scale = number("upstream", upstream)
             self.run(function, (*arguments, value), gradients, code, scale)
             return value[0], result
@@ -187,7 +187,7 @@ class Call:
     ) -> None:
         device = self._device
         place = (LOSS_SIZE, device, ffi.NULL, self.rows, self.columns)
-        loss = ffi.new(LOSS, (*place, reduction, upstream, gradients, values, upstreams))
+        loss = ffi.new(_LOSS, (*place, reduction, upstream, gradients, values, upstreams))
         if device == HOST:
             check(function(loss, *arguments))
         else:
@@ -224,8 +224,8 @@ class Call:
     def _allocate(self, library: Library, shape: Shape, size: int, dtype: str) -> tuple[Any, int]:
         array = library.allocate(list(shape), dtype, self._device)
         address = find("a result", array)[1]
-        if self._device == HOST:
-            advise_huge_pages(array, address, size)
+        if self._device == HOST and size >= WORTH_HUGE_PAGES:
+            advise_huge_pages(array, address)
         return array, address
 
     def _mismatch(self, name: str, found: Found, shape: Shape) -> InvalidArgumentError:
@@ -240,10 +240,9 @@ class Call:
         )
 
 
-def advise_huge_pages(array: Any, address: int, size: int) -> None:
+def advise_huge_pages(array: Any, address: int) -> None:
     """NumPy does this for what it allocates, but torch does not."""
-    if size >= _WORTH_HUGE_PAGES:
-        check(lib.rt_advise_huge_pages(ffi.cast("void*", address), array.nbytes))
+    check(lib.rt_advise_huge_pages(ffi.cast("void*", address), array.nbytes))
 
 
 def _overlap(one: Found, other: Found) -> bool:

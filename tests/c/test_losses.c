@@ -121,6 +121,9 @@ TEST(losses_refuse_bad_arguments) {
     MSE_REFUSES(x.dtype = RT_INT64, "float32");
     MSE_REFUSES(y.dtype = RT_FLOAT64, "both be float64");
     MSE_REFUSES((loss.gradients[0] = (rt_array){memory, 6, RT_BFLOAT16}), "share memory");
+    MSE_REFUSES(loss.total = FLOATS(terms), "total has 6 elements");
+    MSE_REFUSES((loss.total = (rt_array){terms, 1, RT_FLOAT16}), "total must be");
+    MSE_REFUSES((loss.total = (rt_array){memory, 1, RT_FLOAT32}), "share memory");
     MSE_REFUSES(y.size = 5, "targets has 5 elements");
     LOSS_REFUSES((void)0, rt_loss_gaussian_kl(&loss, &x, &y, &value), "second gradient");
     LOSS_REFUSES((void)0, rt_loss_info_nce(&loss, &x, 1, &value), "square");

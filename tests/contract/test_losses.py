@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pyrift import losses
+from pyrift._libraries import view_of
+from pyrift._native import ffi, lib
 from tests import loss_oracle
 from tests.loss_oracle import CASES, INFO_NCE
 from tests.loss_runs import TOLERANCE, as_bytes, assert_close, check, listed, put, run
@@ -100,6 +102,19 @@ def test_no_rows_give_zero_and_runs_repeat(device, case):
     inputs, options = case.sample((40, 150), np.float32)
     first, second = (run(device, case.name, *inputs, **options) for _ in range(2))
     assert as_bytes(first) == as_bytes(second)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (9001, 7), (2, 70_001)], ids=str)
+def test_the_total_can_stay_on_the_device(device, dtype, shape):
+    inputs, _ = CASES[0].sample(shape, np.float32)
+    logits, labels, total = map(device.put, (*inputs, np.full(1, 7, dtype)))
+    views = [view_of(array, "an array") for array in (logits, labels, total)]
+    loss = ffi.new("rt_loss*")
+    assert lib.rt_loss_init(loss, ffi.sizeof("rt_loss")) == 0
+    loss.device, loss.total, (loss.rows, loss.columns) = views[0].device, views[2].row, shape
+    arrays = [views[0].row], [(views[1].address or 8, shape[0], lib.RT_INT64)]
+    assert lib.rt_loss_cross_entropy(loss, *arrays, ffi.NULL, -100, 0, ffi.NULL) == 0
+    assert_close(device.get(total)[0], run(device, "cross_entropy", *inputs)[0], dtype)
 
 
 def test_reparameterize(device, dtype):

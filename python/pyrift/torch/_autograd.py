@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pyrift import losses
 from pyrift._libraries import library_of
-from pyrift._loss_call import DOUBLE, LOSS, LOSS_SIZE, REDUCTIONS, advise_huge_pages
+from pyrift._loss_call import LOSS_SIZE, REDUCTIONS, WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._native import check, ffi, lib
 from pyrift._views import HOST, NATIVE_TYPES
 from pyrift.errors import InvalidArgumentError
@@ -21,6 +21,17 @@ Definition = tuple[Callable[..., losses.Loss], Callable[..., Tensor] | None, dic
 
 _P = ParamSpec("_P")
 _CODES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
+_REDUCED = {name: REDUCTIONS[name] for name in ("mean", "sum")}
+_SCALARS = {
+    dtype: torch.empty((), dtype=torch.promote_types(dtype, torch.float32), device="cpu")
+    for dtype in _CODES
+}
+# The types of an input and its target that the kernels take together.
+_PAIRS = {(dtype, dtype) for dtype in _CODES} | {
+    (dtype, torch.float32) for dtype in (torch.bfloat16, torch.float16)
+}
+# A GPU scales so many elements in less time than the host takes to fetch the factor.
+_QUICKER_THAN_WAITING = 1 << 22
 _LIBRARY = library_of(torch.empty(0))
 _NO_SECOND_DERIVATIVE = "this function has no second derivative, so create_graph must be False"
 
@@ -108,29 +119,30 @@ def fused(definition: Definition, dtype: torch.dtype, *tensors: Tensor | None) -
     return Fused.apply(plan, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
-class Direct(Fused):
-    """`Fused` for the arguments that `direct` has found to need no conversion."""
+class Direct(torch.autograd.Function):
+    """`Fused` for what `direct` has already computed."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Any, *tensors: Any) -> Tensor:
-        ctx.definition, function, arguments, reduction, rows, columns = plan
-        first = tensors[0]
-        gradient = ctx.gradient = torch.empty_like(first)
-        row = gradient.data_ptr(), *arguments[0][0][1:]
-        device, stream, value = HOST, ffi.NULL, ffi.new(DOUBLE)
-        if first.is_cuda:
-            device = _LIBRARY.device(first)
-            stream = ffi.cast("void*", _LIBRARY.current_stream(device))
-        else:
-            advise_huge_pages(gradient, row[0], row[1])
-        loss = ffi.new(LOSS, (LOSS_SIZE, device, stream, rows, columns, reduction, 1.0, (row,)))
-        check(function(loss, *arguments, value))
-        ctx.save_for_backward(*tensors)
-        return _scalar(value[0], result_type(first), first)
+    def forward(ctx: Any, outcome: Any, first: Tensor, target: Tensor) -> Tensor:
+        value: Tensor = outcome[0]
+        _, ctx.gradient, ctx.definition, ctx.multiplies = outcome
+        ctx.save_for_backward(first, target)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, ctx.gradient = ctx.gradient, None
+        is_ready = gradient is not None and not torch.is_grad_enabled()
+        if is_ready and ctx.multiplies:
+            gradient.mul_(upstreams[0])
+        elif not is_ready or upstreams[0].item() != 1:
+            gradient = _gradient_again(ctx, upstreams[0], gradient)
+        return None, gradient, None
 
 
-# What Function.apply adds to this is for torch.func, which these functions do not support.
+# What torch wraps round these two is for features that `Direct` lacks, such as torch.func.
 _apply_direct: Callable[..., Tensor] = super(torch.autograd.Function, Direct).apply
+Direct._backward_cls.apply = Direct.backward  # type: ignore[attr-defined]
 
 
 def direct(
@@ -141,14 +153,16 @@ def direct(
     A small loss takes less time than `fused` takes to examine its arguments. The caller has checked
     the shapes. `classes` is 0 unless the targets are indices, and `extras` follow them in the call.
     """
-    code, reduction = _CODES.get(first.dtype), definition[2]["reduction"]
+    dtype, target_dtype, on_cpu = first.dtype, target.dtype, first.is_cpu
+    code, target_code = _CODES.get(dtype), lib.RT_INT64 if classes else _CODES.get(target_dtype)
+    reduction = _REDUCED.get(definition[2]["reduction"])
     if not (
         code is not None
-        and target.dtype is (torch.int64 if classes else first.dtype)
-        and reduction in ("mean", "sum")
+        and reduction is not None
+        and (target_dtype is torch.int64 if classes else (dtype, target_dtype) in _PAIRS)
         and first.requires_grad
         and torch.is_grad_enabled()
-        and (target.is_cpu if first.is_cpu else first.is_cuda and first.device == target.device)
+        and (target.is_cpu if on_cpu else first.is_cuda and first.device == target.device)
         and first.is_contiguous()
         and target.is_contiguous()
         and not (target.requires_grad or first.is_neg() or target.is_neg())
@@ -157,10 +171,27 @@ def direct(
     address, target_address, rows = first.data_ptr(), target.data_ptr(), target.numel()
     if not (address and target_address) or (address | target_address) % 8:
         return None
-    columns, target_code = (classes, lib.RT_INT64) if classes else (1, code)
-    arguments = [(address, rows * columns, code)], [(target_address, rows, target_code)], *extras
-    plan = definition, function, arguments, REDUCTIONS[reduction], rows, columns
-    return _apply_direct(plan, first, target)
+    columns = classes or 1
+    size, is_narrow = rows * columns, dtype.itemsize < 4
+    gradient = torch.empty_like(first)
+    gradients = ((gradient.data_ptr(), size, code),)
+    if on_cpu:
+        device, stream = HOST, ffi.NULL
+        value = torch.empty_like(_SCALARS[dtype])  # the quickest way to a new tensor
+        if size >= WORTH_HUGE_PAGES:
+            advise_huge_pages(gradient, gradients[0][0])
+    else:
+        device = _LIBRARY.device(first)
+        stream = ffi.cast("void*", _LIBRARY.current_stream(device))
+        value = first.new_empty((), dtype=_SCALARS[dtype].dtype)
+    total = value.data_ptr(), 1, lib.RT_FLOAT32 if is_narrow else code
+    fields = LOSS_SIZE, device, stream, rows, columns, reduction, 1.0, gradients, (), (), total
+    inputs = [(address, size, code)], [(target_address, rows, target_code)]
+    check(function([fields], *inputs, *extras, ffi.NULL))
+    if is_narrow:
+        value = value.to(result_type(first) if classes else result_type(first, target))
+    multiplies = not on_cpu and not is_narrow and size <= _QUICKER_THAN_WAITING
+    return _apply_direct((value, gradient, definition, multiplies), first, target)
 
 
 class Sample(torch.autograd.Function):

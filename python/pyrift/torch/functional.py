@@ -63,8 +63,11 @@ def cross_entropy(
         value = direct(definition, lib.rt_loss_cross_entropy, extras, input, target, shape[1])
         if value is not None:
             return value
+    if ignore_index >= 0 and target.is_floating_point():
+        raise InvalidArgumentError("ignore_index is only for targets that are classes")
     if _is_trained(target) or _is_trained(weight):
-        return reference.cross_entropy(input, target, weight, **options)
+        wide: Any = (widen(tensor, input) for tensor in (input, target, weight))
+        return reference.cross_entropy(*wide, **options).to(result_type(input))
     return fused(definition, result_type(input), *_move_classes(input, target, 1, -1), weight)
 
 
@@ -232,9 +235,8 @@ def _weighted(
     choose("reduction", reduction, REDUCTIONS)
     dtype = result_type(input, others[0], weight)
     wide = torch.promote_types(dtype, torch.float32)  # until the end, for the gradient's sake too
-    terms = (
-        _general((ours, theirs, {**options, "reduction": "none"}), wide, input, *others) * weight
-    )
+    unreduced = ours, theirs, {**options, "reduction": "none"}
+    terms = _general(unreduced, wide, input, *others) * weight
     if reduction == "none":
         return terms.to(dtype)
     if reduction == "sum" or not terms.numel():
