@@ -59,9 +59,11 @@ template <class S> struct Lanes {
     // Lanes past `count` repeat the last element.
     static RT_INLINE Lanes read(const rt_array &array, uint64_t at, uint64_t count,
                                 uint64_t stride = 1) {
-        if (count != width || stride != 1)
-            return gather(array.data, array.dtype, at, count, stride);
-        return read(array, at);
+        if (count == width && stride == 1)
+            return read(array, at);
+        return is_narrow<S>(array)
+                   ? gather_halves(typed<int16_t>(array) + at, array.dtype, count, stride)
+                   : gather(typed<S>(array) + at, count, stride);
     }
 
     static RT_INLINE Lanes read(const rt_array &array, uint64_t at) {
@@ -77,9 +79,12 @@ template <class S> struct Lanes {
 
     RT_INLINE void write(const rt_array &array, uint64_t at, uint64_t count,
                          uint64_t stride = 1) const {
-        if (count != width || stride != 1)
-            return scatter(*this, array.data, array.dtype, at, count, stride);
-        write(array, at);
+        if (count == width && stride == 1)
+            write(array, at);
+        else if (is_narrow<S>(array))
+            scatter_halves(*this, typed<int16_t>(array) + at, array.dtype, count, stride);
+        else
+            scatter(*this, typed<S>(array) + at, count, stride);
     }
 
     RT_INLINE void write(const rt_array &array, uint64_t at) const {
@@ -109,35 +114,32 @@ template <class S> struct Lanes {
         store_words(to, Half::round(Words(low)), Half::round(Words(high)));
     }
 
-    // These two take an array's fields, so that a loop can keep the array in registers.
-    static RT_OUTLINE Lanes gather(void *data, rt_dtype dtype, uint64_t at, uint64_t count,
-                                   uint64_t stride) {
-        const rt_array array = {data, 0, dtype};
-        const auto place = [&](uint64_t lane) { return at + at_most(lane, count - 1) * stride; };
-        if (is_narrow<S>(array)) {
-            int16_t halves[width];
-            for (uint64_t lane = 0; lane < width; lane++)
-                halves[lane] = typed<int16_t>(array)[place(lane)];
-            return read({halves, width, dtype}, 0);
-        }
+    static RT_OUTLINE Lanes gather(const S *from, uint64_t count, uint64_t stride) {
         if (count == width)
-            return generate([&](uint64_t lane) { return typed<S>(array)[at + lane * stride]; });
-        return generate([&](uint64_t lane) { return typed<S>(array)[place(lane)]; });
+            return generate([&](uint64_t lane) { return from[lane * stride]; });
+        return generate([&](uint64_t lane) { return from[at_most(lane, count - 1) * stride]; });
     }
 
-    static RT_OUTLINE void scatter(Lanes x, void *data, rt_dtype dtype, uint64_t at, uint64_t count,
-                                   uint64_t stride) {
-        const rt_array array = {data, 0, dtype};
-        if (is_narrow<S>(array)) {
-            int16_t halves[width];
-            x.write({halves, width, dtype}, 0);
-            for (uint64_t lane = 0; lane < count; lane++)
-                typed<int16_t>(array)[at + lane * stride] = halves[lane];
-            return;
-        }
+    static RT_OUTLINE void scatter(Lanes x, S *to, uint64_t count, uint64_t stride) {
 #pragma GCC unroll 4
         for (uint64_t lane = 0; lane < count; lane++)
-            typed<S>(array)[at + lane * stride] = x[lane];
+            to[lane * stride] = x[lane];
+    }
+
+    static RT_OUTLINE Lanes gather_halves(const int16_t *from, rt_dtype dtype, uint64_t count,
+                                          uint64_t stride) {
+        int16_t halves[width];
+        for (uint64_t lane = 0; lane < width; lane++)
+            halves[lane] = from[at_most(lane, count - 1) * stride];
+        return read({halves, width, dtype}, 0);
+    }
+
+    static RT_OUTLINE void scatter_halves(Lanes x, int16_t *to, rt_dtype dtype, uint64_t count,
+                                          uint64_t stride) {
+        int16_t halves[width];
+        x.write({halves, width, dtype}, 0);
+        for (uint64_t lane = 0; lane < count; lane++)
+            to[lane * stride] = halves[lane];
     }
 };
 
