@@ -9,7 +9,7 @@ import numpy as np
 
 from pyrift._native import check, decode, encode, ffi, lib, name_of, new_struct, query
 from pyrift._tables import Layouts
-from pyrift._views import HOST, NATIVE_TYPES, Row, View, inverse, name_of_type, numpy_type
+from pyrift._views import HOST, NATIVE_TYPES, Device, Row, View, inverse, name_of_type, numpy_type
 from pyrift.errors import InvalidArgumentError
 
 _INTEGERS = {
@@ -74,9 +74,14 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype, spill: str | None) -> np.nda
     size = math.prod(shape) * dtype.itemsize
     if spill is None or spill == "host" or size < _LEAST_SPILLED_BYTES:
         return np.empty(shape, dtype)
-    memory = query("void*", lib.rt_spill_allocate, HOST, os.fsencode(spill), size)
-    owner = ffi.gc(memory, lambda memory: lib.rt_spill_release(HOST, memory, size))
-    return np.ndarray(shape, dtype, ffi.buffer(owner, size))
+    return np.ndarray(shape, dtype, spilled_bytes(HOST, spill, size))
+
+
+def spilled_bytes(device: Device, place: str, size: int) -> Any:
+    """A zeroed buffer from rt_spill_allocate, which is released with its last user."""
+    memory = query("void*", lib.rt_spill_allocate, device, os.fsencode(place), size)
+    owner = ffi.gc(memory, lambda memory: lib.rt_spill_release(device, memory, size))
+    return ffi.buffer(owner, size)
 
 
 def _in_c_order(array: np.ndarray, spill: str | None) -> np.ndarray:

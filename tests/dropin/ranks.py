@@ -85,6 +85,17 @@ def zero():
     return model, ZeroRedundancyOptimizer(model.parameters(), pyrift.torch.AdamW, **OPTIONS)
 
 
+def zero_through_a_subclass_and_a_factory():
+    class Mine(ZeroRedundancyOptimizer):
+        pass
+
+    def make(groups):
+        return pyrift.torch.AdamW(groups, **OPTIONS)
+
+    model = DistributedDataParallel(network())
+    return model, Mine(model.parameters(), make)
+
+
 def inner(optimizer):
     return getattr(optimizer, "optim", optimizer)
 
@@ -269,7 +280,7 @@ def zero_with_int8_state(_):
 
 SCENARIOS = {
     make.__name__: lambda _, make=make: check_scheme(make)
-    for make in (ddp, fsdp, fsdp_with_replicas, zero)
+    for make in (ddp, fsdp, fsdp_with_replicas, zero, zero_through_a_subclass_and_a_factory)
 } | {
     each.__name__: each
     for each in (

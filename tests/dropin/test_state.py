@@ -145,6 +145,7 @@ EDITS = {
     "rename": lambda o, p: o.state[p].update(
         exp_avg=o.state[p]["exp_avg_sq"], exp_avg_sq=o.state[p]["exp_avg"].abs_()
     ),
+    "reorder": lambda o, p: o.state[p].update(exp_avg=o.state[p].pop("exp_avg")),
     "delete": lambda o, p: o.state.pop(p),
     "clear": lambda o, p: o.state.clear(),
     "move": move_data,

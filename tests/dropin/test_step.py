@@ -26,6 +26,12 @@ def test_pyrift_alone_does_not_import_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_the_drop_in_imports_none_of_torchs_slow_parts():
+    slow = {"torch._dynamo", "torch.distributed.tensor", "torch.distributed.optim"}
+    code = f"import sys, pyrift.torch; sys.exit(' '.join({slow} & set(sys.modules)) or 0)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures_and_group_keys_are_torchs(name):
     ours, theirs = getattr(pyrift.torch, name), getattr(torch.optim, name)

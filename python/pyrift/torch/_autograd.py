@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from pyrift.errors import InvalidArgumentError
 Definition = tuple[Callable[..., losses.Loss], Callable[..., Tensor] | None, dict[str, Any]]
 
 _P = ParamSpec("_P")
+_R = TypeVar("_R")
 _CODES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
 _REDUCED = {name: REDUCTIONS[name] for name in ("mean", "sum")}
 _SCALARS = {
@@ -36,12 +37,12 @@ _LIBRARY = library_of(torch.empty(0))
 _NO_SECOND_DERIVATIVE = "this function has no second derivative, so create_graph must be False"
 
 
-def outside_graphs(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+def outside_graphs(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """torch.compile cannot trace cffi, so it has to call the function as it is."""
 
     @functools.wraps(function)
-    def call(*arguments: _P.args, **keywords: _P.kwargs) -> Tensor:
-        chosen: Callable[_P, Tensor] = function
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        chosen: Callable[_P, _R] = function
         if is_dynamo_compiling():
             chosen = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
         return chosen(*arguments, **keywords)

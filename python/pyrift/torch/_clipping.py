@@ -9,11 +9,12 @@ from torch import Tensor
 
 import pyrift
 from pyrift.errors import InvalidArgumentError, NonFiniteError
+from pyrift.torch._autograd import outside_graphs
 
 _gradient_of, _dtype_of = attrgetter("grad"), attrgetter("dtype")
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@outside_graphs
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import pyrift
+from pyrift._libraries import library_of
 from pyrift._native import check, encode, ffi, lib, new_struct, query
 from pyrift._options import NativeOptions
 from pyrift._views import Row
@@ -14,6 +15,7 @@ from pyrift.torch._member import Member
 from pyrift.torch._settings import Setting, Unasked, in_torch_terms
 from pyrift.torch._tensors import native_device, row_of
 
+_TORCH = library_of(torch.empty(0, device="cpu"))
 _NO_GRADIENTS = ffi.new("rt_array[]", 1)
 
 
@@ -35,7 +37,7 @@ class Handle:
         self.gradients = _NO_GRADIENTS
         self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
         device = members[0].device
-        self._gpu = device.index if device.type == "cuda" else None
+        self._gpu = native_device(device) if device.type == "cuda" else None
         spill = None if members[0].is_empty else extras["state_spill"]
         self._has_state_on_host = self._gpu is not None and spill is not None
         listed = query("rt_parameter_list*", lib.rt_parameter_list_create)
@@ -91,7 +93,7 @@ class Handle:
             return ffi.NULL
         if torch.cuda.is_current_stream_capturing():
             raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
-        return ffi.cast("void*", torch._C._cuda_getCurrentRawStream(self._gpu))
+        return ffi.cast("void*", _TORCH.current_stream(self._gpu))
 
 
 def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from pyrift._optimizer import StepStats
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._autograd import outside_graphs
 from pyrift.torch._binding import Binding, named_parameters
 from pyrift.torch._handle import check_options
 from pyrift.torch._phases import abstain
@@ -119,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def _step(self) -> None:
         with self._lock:
             stats = self.last_step = self._ready_binding().step(self.state)

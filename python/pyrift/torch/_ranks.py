@@ -68,7 +68,15 @@ def group_of_enclosing_zero() -> dist.ProcessGroup | None:
     It passes its optimizer a share of the parameters and no word of the rest. Only the call stack
     tells, and without it each rank would clip and skip by its own share.
     """
+    # The package is slow to import, and whoever uses the class has imported it.
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    if zero is None:
+        return None
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_globals.get("__name__") == "torch.distributed.optim.zero_redundancy_optimizer":
-            return getattr(frame.f_locals.get("self"), "process_group", None)
+        # Reading f_locals keeps a copy of them alive, so other frames are left alone.
+        if frame.f_globals.get("__name__") == zero.__module__:
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, zero):
+                group: dist.ProcessGroup = caller.process_group
+                return group
     return None

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrift._native import ffi, lib, query
-from pyrift._views import Device
+from pyrift._state import spilled_bytes
 from pyrift.torch._tensors import native_device
 
 _ALIGNMENT = 64
@@ -39,12 +38,6 @@ def is_spilled_to(place: str | None, tensor: Tensor) -> bool:
     return place is None if piece is None else place is not None and piece.home == _home(place)
 
 
-def _allocate(device: Device, place: str, size: int) -> np.ndarray:
-    memory = query("void*", lib.rt_spill_allocate, device, os.fsencode(place), size)
-    owner = ffi.gc(memory, lambda memory: lib.rt_spill_release(device, memory, size))
-    return np.frombuffer(ffi.buffer(owner, size), np.uint8)
-
-
 class Spill:
     def __init__(self, place: str) -> None:
         self._place = place
@@ -55,7 +48,8 @@ class Spill:
         key = device, os.getpid()
         self._unused.pop(key, None)
         size = max(sum(map(_padded, sizes)), _ALIGNMENT)
-        self._unused[key] = _allocate(native_device(device), self._place, size)
+        slab = spilled_bytes(native_device(device), self._place, size)
+        self._unused[key] = np.frombuffer(slab, np.uint8)
 
     def zeros(self, device: torch.device, count: int, dtype: torch.dtype) -> Tensor:
         """A flat host tensor, with a storage of its own, that `device` can step in."""
