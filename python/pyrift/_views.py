@@ -155,23 +155,3 @@ def view_of_capsule(capsule: object) -> View:
     return View(
         capsule, address, shape, strides, f"{kind}{tensor.bits}", item_size, device, writable
     )
-
-
-def share_memory(a: View, b: View) -> bool:
-    """Exact for any strides, so that interleaved slices of one array pass."""
-    return bool(np.shares_memory(_footprint(a), _footprint(b)))
-
-
-def _footprint(view: View) -> np.ndarray:
-    """An array over the view's addresses, never to be read: they may be a device's."""
-
-    class Addresses:
-        __array_interface__ = {  # noqa: RUF012
-            "version": 3,
-            "data": (view.address, True),
-            "shape": view.shape,
-            "strides": view.strides,
-            "typestr": f"V{view.item_size}",
-        }
-
-    return np.asarray(Addresses())
