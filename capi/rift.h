@@ -65,8 +65,9 @@ rt_status rt_backend_is_available(rt_backend backend, int32_t *available);
  * once, forces one; naming one that this CPU lacks makes the CPU backend unavailable. */
 rt_status rt_instruction_set(const char **name);
 
-/* The most threads that a CPU call uses. 0, the default, follows OpenMP (OMP_NUM_THREADS). Results
- * never depend on it. A forked child uses one thread. */
+/* The most threads that a CPU call uses. 0, the default, follows OpenMP (OMP_NUM_THREADS), but
+ * uses one thread for a while whenever busy cores have made more of them slower. Results never
+ * depend on it. A forked child uses one thread. */
 rt_status rt_set_thread_count(int32_t count);
 rt_status rt_thread_count(int32_t *count);
 

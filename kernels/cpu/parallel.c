@@ -6,22 +6,32 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 typedef struct job {
     rt_range_function *run;
     const void *work;
     uint64_t count, grain;
     _Atomic uint64_t next;
+    _Atomic int64_t busy_time; /* what one thread would have taken */
 } job;
+
+static int64_t nanoseconds(clockid_t clock) {
+    struct timespec time = {0};
+    clock_gettime(clock, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
 
 /* Threads claim ranges as they go, so one that starts late or is descheduled holds up little. */
 static void work_on(void *shared, size_t thread) {
     (void)thread;
     job *job = shared;
+    const int64_t start = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
     for (uint64_t begin; (begin = atomic_fetch_add(&job->next, job->grain)) < job->count;) {
         const uint64_t end = begin + job->grain;
         job->run(job->work, begin, end < job->count ? end : job->count);
     }
+    job->busy_time += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - start;
 }
 
 #if defined(_OPENMP)
@@ -90,16 +100,34 @@ int32_t rt_parallel_threads(void) {
     return is_forked_child ? 1 : usable_threads(requested_threads);
 }
 
+/* Threads can lose time: when another pool is spinning on the cores, as that of NumPy's BLAS does
+ * after a product, ours wait milliseconds for each other. So they keep an account of what they
+ * save, and an overdraft sends calls to the calling thread for long enough to make the loss
+ * negligible. Races here only blur the account. */
+enum { MOST_CREDIT = 10000000, MOST_DEBT = 30000000, REST_PER_LOSS = 100 };
+static _Atomic int64_t credit = MOST_CREDIT, resting_until;
+
+static void account_for(int64_t saved, int64_t now) {
+    const int64_t balance = credit + saved;
+    if (balance < 0)
+        resting_until = now + REST_PER_LOSS * (balance > -MOST_DEBT ? -balance : MOST_DEBT);
+    credit = balance < 0 ? 0 : balance < MOST_CREDIT ? balance : MOST_CREDIT;
+}
+
 void rt_parallel_for(rt_range_function *run, const void *work, uint64_t count,
                      uint64_t useful_threads) {
     enum { RANGES_PER_THREAD = 32 };
     uint64_t threads = useful_threads > 1 ? (uint64_t)rt_parallel_threads() : 1;
-    if (threads == 1) {
+    const int64_t start = threads > 1 ? nanoseconds(CLOCK_MONOTONIC) : 0;
+    /* A count that was asked for is taken at its word. */
+    if (threads == 1 || (start < resting_until && !requested_threads)) {
         run(work, 0, count);
         return;
     }
     if (threads > useful_threads)
         threads = useful_threads;
-    job job = {run, work, count, count / (threads * RANGES_PER_THREAD) + 1, 0};
+    job job = {run, work, count, count / (threads * RANGES_PER_THREAD) + 1, 0, 0};
     run_on_threads(&job, (int32_t)threads);
+    const int64_t end = nanoseconds(CLOCK_MONOTONIC);
+    account_for(job.busy_time - (end - start), end);
 }
