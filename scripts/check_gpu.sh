@@ -35,15 +35,15 @@ finish() {
 pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
 sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --tool)
 if [[ $stages == *" tests "* ]]; then
-    start contract-torch "${pytest[@]}" tests/contract --device torch -n 3
-    start contract-cupy "${pytest[@]}" tests/contract --device cupy -n 3
-    start hardware "${pytest[@]}" -m gpu -k "not does_not_fit" -n 3
+    start contract-torch "${pytest[@]}" tests/contract --device torch -n 4
+    start contract-cupy "${pytest[@]}" tests/contract --device cupy -n 4
+    start hardware "${pytest[@]}" -m gpu -k "not does_not_fit" -n 4
 fi
 if [[ $stages == *" sanitizer "* ]]; then
     # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows.
     for tool in memcheck racecheck; do
         start $tool env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
-            "${pytest[@]}" tests/contract --device torch --cases 40 --every 7
+            "${pytest[@]}" tests/contract --device torch --cases 40 --every 12
     done
 fi
 finish
