@@ -74,7 +74,7 @@ def dropin_compact(bench: Bench, workload: str) -> Iterator[Result]:
     on_cpu = bench.device == "cpu"
     targets = {"bfloat16": 2, "int8": 1.7} if on_cpu else {"bfloat16": 1.25, "int8": 2}
     names = {each: _add_with_precision(field, each, f"{each} state") for each in targets}
-    field.race(tolerance=0.02)  # the state is rounded at random
+    field.race(tolerance=None)
     for precision, name in names.items():
         yield field.result(name, peer, targets[precision])
 
@@ -87,7 +87,7 @@ def dropin_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:
         _add_with_precision(field, precision, f"bfloat16 values, {precision} state")
         for precision in ("float32", "bfloat16", "int8")
     ]
-    field.race(tolerance=0.02)
+    field.race(tolerance=None)
     for name in names:
         yield field.result(name, peer, 1)
 

@@ -72,6 +72,15 @@ def check_agreement(ours: Sequence[Any], theirs: Sequence[Any], tolerance: float
         )
 
 
+def check_same_course(ours: Sequence[Any], theirs: Sequence[Any], start: Sequence[Any]) -> None:
+    """Single elements stray further the longer they run, so this compares whole tensors: to a tenth
+    of the way that they have come, and the rounding of their type."""
+    for own, other, first in zip(ours, theirs, start, strict=True):
+        rounding = torch.finfo(first.dtype).eps / 4 * first.float().norm()
+        own, other = own.detach().float(), other.detach().float()
+        assert (own - other).norm() <= 0.1 * (other - first).norm() + rounding
+
+
 @dataclass
 class Result:
     feature: str

@@ -9,7 +9,16 @@ import torch
 
 import pyrift
 from floors import Floor, Traffic
-from harness import Bench, Contender, Result, check_agreement, race, refill, target_for
+from harness import (
+    Bench,
+    Contender,
+    Result,
+    check_agreement,
+    check_same_course,
+    race,
+    refill,
+    target_for,
+)
 from workloads import WORKLOADS, element_count
 
 CHECKED = Traffic(surveyed=2, slots=2, clears=True)
@@ -64,11 +73,15 @@ class Field:
         if agrees:
             self._values.append(parameters)
 
-    def race(self, *traffics: Traffic, tolerance: float = 1e-3) -> None:
+    def race(self, *traffics: Traffic, tolerance: float | None = 1e-3) -> None:
+        """`tolerance` is None for state that is rounded at random."""
         self._floor = Floor(self.bench, element_count(self.shapes), set(traffics))
         self.times = race(self.bench, self.contenders | self._floor.contenders)
         for values in self._values[1:]:
-            check_agreement(values, self._values[0], tolerance)
+            if tolerance is None:
+                check_same_course(values, self._values[0], self.start)
+            else:
+                check_agreement(values, self._values[0], tolerance)
 
     def result(self, name: str, peer: str, target: float, traffic: Traffic | None = None) -> Result:
         floor = self._floor.seconds(traffic, self.times) if traffic else None

@@ -33,7 +33,8 @@ finish() {
 }
 
 pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
-sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --tool)
+# Host backtraces would keep Python frames alive, which the tests of collection notice.
+sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace device --tool)
 if [[ $stages == *" tests "* ]]; then
     start contract-torch "${pytest[@]}" tests/contract --device torch -n 4
     start contract-cupy "${pytest[@]}" tests/contract --device cupy -n 4

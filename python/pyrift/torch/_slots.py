@@ -108,7 +108,8 @@ class SlotMaker:
                 forms = self._forms(parameter, setting.slots) if is_trained else {}
                 sizes[value.device] += [
                     dtype.itemsize * (value.numel() if length is None else length)
-                    for dtype, length in forms.values()
+                    for key, (dtype, length) in forms.items()
+                    if key != ORDER
                 ]
         if self._spill:
             for device in [device for device in sizes if sizes[device]] or sizes:
@@ -127,10 +128,13 @@ class SlotMaker:
         order = memory_order(value) if ORDER in forms else None
         if ORDER in sources and (ORDER not in forms or tuple(sources[ORDER].tolist()) != order):
             self._decode(sources)
-        if ORDER in forms:
-            sources.setdefault(ORDER, torch.tensor(order, dtype=torch.int64, device="cpu"))
 
         fields, to_convert = {}, []
+        if forms.pop(ORDER, None):  # only the host reads it, so it stays there
+            kept = None if is_saved else sources.get(ORDER)
+            fields[ORDER] = (
+                torch.tensor(order, dtype=torch.int64, device="cpu") if kept is None else kept
+            )
         for key, form in forms.items():
             source = sources.get(key)
             if source is not None and not is_saved and self._will_do(source, value, form):
