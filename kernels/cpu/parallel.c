@@ -104,8 +104,9 @@ int32_t rt_parallel_threads(void) {
  * after a product, ours wait milliseconds for each other. So they keep an account of what they
  * save, and an overdraft sends calls to the calling thread for long enough to make the loss
  * negligible. Races here only blur the account. */
-enum { MOST_CREDIT = 10000000, MOST_DEBT = 30000000, REST_PER_LOSS = 100 };
-static _Atomic int64_t credit = MOST_CREDIT, resting_until;
+enum { MILLISECOND = 1000000, REST_PER_LOSS = 100 };
+enum { MOST_CREDIT = 200 * MILLISECOND, MOST_DEBT = 30 * MILLISECOND };
+static _Atomic int64_t credit = INT64_C(20) * MILLISECOND, resting_until;
 
 static void account_for(int64_t saved, int64_t now) {
     const int64_t balance = credit + saved;
