@@ -55,7 +55,8 @@ class Run:
 
     def fields(self):
         entries = self.optimizer.state_dict()["state"].values()
-        return [item for entry in entries for key, item in entry.items() if key != "step"]
+        on_host = "step", "block_order"
+        return [item for entry in entries for key, item in entry.items() if key not in on_host]
 
 
 @pytest.fixture
