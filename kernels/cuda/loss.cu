@@ -138,8 +138,12 @@ template <class Formula, class T> struct RowWork {
     }
 };
 
-template <class Formula, class T>
-__global__ void __launch_bounds__(most_threads<T>, 1) by_rows(const rt_loss_job job) {
+constexpr rt_dtype any_type = -1;
+
+template <class Formula, class T, rt_dtype Known = any_type>
+__global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
+    if constexpr (Known != any_type) // as they already are, but now the compiler knows
+        job.inputs[0].dtype = job.outputs[0].dtype = Known;
     using Work = RowWork<Formula, T>;
     using Summary = typename Work::Summary;
     constexpr uint64_t least_grouped = 128; // in a shorter row, the ends would be most of the work
@@ -207,24 +211,38 @@ unsigned plan_rows(rt_loss_job &job, unsigned largest_block) {
     return threads;
 }
 
-cudaError_t launch(void (*kernel)(rt_loss_job), rt_loss_job job, unsigned threads,
-                   cudaStream_t stream) {
+using Kernel = void (*)(rt_loss_job);
+
+cudaError_t launch(Kernel kernel, rt_loss_job job, unsigned threads, cudaStream_t stream) {
     const unsigned blocks = kernel == add_tallies ? 1 : unsigned(job.tile_count);
     void *arguments[] = {&job};
     return cudaLaunchKernel(kernel, blocks, threads, arguments, 0, stream);
+}
+
+// Plain cross-entropy is the loss that is large. A kernel that knows its type is much shorter.
+template <class Formula, class T> Kernel rows_kernel(const rt_loss_job &job) {
+    if constexpr (is_single<T> && Formula::labels == Labels::classes && !Formula::weighted) {
+        const rt_dtype type = job.inputs[0].dtype;
+        if (type == RT_FLOAT32 && job.outputs[0].dtype == type)
+            return by_rows<Formula, T, RT_FLOAT32>;
+        if (type == RT_BFLOAT16 && job.outputs[0].dtype == type)
+            return by_rows<Formula, T, RT_BFLOAT16>;
+    }
+    return by_rows<Formula, T>;
 }
 
 template <class Formula, class T>
 cudaError_t launch_formula(rt_loss_job &job, cudaStream_t stream) {
     if constexpr (Formula::by_rows) {
         const unsigned threads = plan_rows(job, most_threads<T>);
+        const auto kernel = rows_kernel<Formula, T>(job);
         if (job.parts > 1) {
             rt_loss_job before = job;
             before.stage = RT_STAGE_SUMMARIZE;
-            if (const cudaError_t error = launch(by_rows<Formula, T>, before, threads, stream))
+            if (const cudaError_t error = launch(kernel, before, threads, stream))
                 return error;
         }
-        return launch(by_rows<Formula, T>, job, threads, stream);
+        return launch(kernel, job, threads, stream);
     } else {
         rt_plan_tiles(&job, 8 * rt_cuda_block_threads, rt_cuda_most_loss_tiles, 1);
         return launch(by_elements<Formula, T>, job, rt_cuda_block_threads, stream);
