@@ -68,6 +68,16 @@ def test_slabs_change_no_result(device, precision):
     assert paged.outcome() == plain.outcome()
 
 
+@pytest.mark.parametrize("page_size", [9, 48])
+def test_blocks_load_into_slabs_that_begin_in_mid_block(device, page_size):
+    values = random_arrays(0, np.float32, {"q": (999,), "p": (1_100_001,)})
+    saved = Model(device, ADAM, values, state_precision="int8").train(1)
+    paged = Model(device, ADAM, saved.values(), state_storage="paged", page_size=page_size)
+    paged.optimizer.load_state(saved.optimizer.state())
+    numbers = saved.numbers()
+    assert [key for key, got in paged.numbers().items() if (got != numbers[key]).any()] == []
+
+
 @pytest.mark.parametrize("offsets", [(0, 0), (3, 1)], ids=str)
 def test_every_length_matches_the_oracle_and_touches_nothing_else(device, coded, offsets):
     values, gradients = (Runs(device, coded.dtype, at, i, 300) for i, at in enumerate(offsets))
