@@ -11,6 +11,14 @@ static uint64_t random_key(uint64_t seed, int64_t step_count) {
     return x ^ x >> 32;
 }
 
+/* A centered variance is the difference of two slots, so their rounding errors can cancel it and
+ * leave a gradient divided by epsilon alone. One as small as those errors is not believed. */
+static double least_variance(rt_state_precision precision) {
+    return precision == RT_PRECISION_INT8       ? 0x1p-4
+           : precision == RT_PRECISION_BFLOAT16 ? 0x1p-6
+                                                : 0;
+}
+
 static const rt_group_plan *plan_group(rt_step *step, const rt_tensor *tensor) {
     rt_adam *optimizer = step->optimizer;
     const rt_settings *settings = &optimizer->settings;
@@ -21,6 +29,7 @@ static const rt_group_plan *plan_group(rt_step *step, const rt_tensor *tensor) {
         *k = rt_rule_constants(settings->rule, options, tensor->step_count + 1,
                                step->gradient_scale * step->stats.clip_scale);
         k->random_key = random_key(settings->seed, tensor->step_count + 1);
+        k->least_variance = least_variance(settings->state_precision);
         *plan =
             (rt_group_plan){tensor->step_count + 1, (uint32_t)step->constants_count++,
                             rt_needed_slots(settings->rule, options), rt_constants_suit_float(k)};

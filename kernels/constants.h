@@ -17,6 +17,7 @@
     X(second_keep)      /* second moment = keep * itself + gain * gradient squared */              \
     X(second_gain)                                                                                 \
     X(root_correction) /* undoes the bias of its root */                                           \
+    X(least_variance)  /* the share of a second moment that centering must leave */                \
     X(momentum)                                                                                    \
     X(limit)
 

@@ -83,7 +83,8 @@ struct RmsProp : Rule<RT_USES_SLOT_0, RT_USES_SLOT_1 | RT_USES_SLOT_2, RT_USES_S
         T square = advance_second_moment(k, square_avg, gradient);
         if (uses & RT_USES_SLOT_2) {
             const T mean = advance_first_moment(k, grad_avg, gradient);
-            square = at_least(multiply_add(-mean * k.headroom, mean, square), T(0));
+            const T variance = multiply_add(-mean * k.headroom, mean, square);
+            square = at_least(variance, k.least_variance * square);
         }
         T direction = gradient / denominator(k, square);
         if (uses & RT_USES_SLOT_1)

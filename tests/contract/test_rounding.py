@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 from tests import decoder
 from tests.model import Model, bits, random_arrays
-from tests.variants import ADAM, SGD
+from tests.variants import ADAM, RMSPROP, SGD
 
 compact = pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 # Its buffer becomes the latest gradient, rounded.
@@ -60,12 +60,12 @@ def test_random_bits_depend_on_seed_name_step_and_element_alone(device, precisio
     assert len({buffer(), *others}) == 5
 
 
-def movements(device, precision, gradients, repeats, **options):
-    """How far Adam moves each element, and how far it does with float32 state."""
+def movements(device, precision, gradients, repeats, rule=ADAM):
+    """How far the rule moves each element, and how far it does with float32 state."""
     moved = []
     for each in (precision, "float32"):
         value = device.put(np.zeros(gradients[0].shape, np.float32))
-        optimizer = ADAM([value], state_precision=each, maximum_gradient_norm=None, **options)
+        optimizer = rule([value], state_precision=each, maximum_gradient_norm=None)
         for gradient, count in zip(gradients, repeats, strict=True):
             device.write(value, 0)
             passed = [device.put(gradient.astype(np.float32))]
@@ -100,6 +100,16 @@ def test_a_second_moment_that_shrinks_slowly_does_shrink(device, precision):
     ratios = movements(device, precision, [loud, loud / 100, loud / 100], [300, 1500, 20])
     assert ratios.min() > 0.4 and ratios.max() < 2.5
     assert np.median(ratios) == pytest.approx(1, abs=0.1)
+
+
+@compact
+@pytest.mark.parametrize("noise", [0.1, 0.3])
+def test_rounding_does_not_cancel_a_centered_variance(device, precision, noise):
+    """A steady gradient leaves a variance no larger than the errors in its two terms."""
+    rng = np.random.default_rng(0)
+    gradients = rng.uniform(0.1, 1, 256) * (1 + noise * rng.uniform(-1.7, 1.7, (500, 256)))
+    ratios = movements(device, precision, gradients, [1] * 500, RMSPROP.using(centered=True))
+    assert ratios.min() > 0.1 and ratios.max() < 2.5
 
 
 def test_zero_gradients_leave_compact_state_at_zero(device, coded):
