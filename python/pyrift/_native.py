@@ -1,5 +1,6 @@
 """Loads librift, and converts what crosses into and out of it."""
 
+import importlib
 import numbers
 import os
 import sys
@@ -20,9 +21,7 @@ _FILE_NAME = "librift.dylib" if sys.platform == "darwin" else "librift.so"
 library_path = os.environ.get("RIFT_LIBRARY") or str(resources.files("pyrift") / _FILE_NAME)
 
 try:
-    from pyrift import _declarations  # type: ignore[attr-defined]
-
-    ffi: Any = _declarations.ffi
+    ffi: Any = importlib.import_module("pyrift._declarations").ffi  # made by the build
     lib: Any = ffi.dlopen(library_path)
 except (ImportError, OSError) as error:
     raise ImportError(
