@@ -25,8 +25,8 @@ static bool has_classes(const run *run) {
 static rt_status admit(run *run, rt_loss_operand operand, uint64_t size, bool written,
                        rt_array *in_job) {
     const rt_loss_operand first = run->call->inputs[0];
-    const bool is_double = first.array->dtype == RT_FLOAT64;
     rt_array array = *in_job = *operand.array;
+    const bool is_double = run->job.inputs[0].dtype == RT_FLOAT64; /* the first to be admitted */
     if (!array.data && size > 0)
         return RT_REFUSE("%s.data is null", operand.name);
     if (in_job == &run->job.labels && has_classes(run))

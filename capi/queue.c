@@ -194,14 +194,17 @@ rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_consta
                       .constants_count = row_count};
     RT_TRY(run(queue, &batch));
     *misfit = (rt_misfit){0};
+    bool all_fit = true;
     memset(values, 0, row_count * sizeof *values);
     const rt_finding *finding = batch.findings;
     for (const rt_span *span = batch.spans; span < batch.spans + batch.span_count; span++)
         for (uint64_t left = tile_count(span); left > 0; left--, finding++) {
             double *largest = &values[span->row].largest;
             *largest = fmax(*largest, finding->rehearsal.largest_value);
-            if (!misfit->value && finding->rehearsal.misfit != RT_NO_MISFIT)
+            if (all_fit && finding->rehearsal.misfit != RT_NO_MISFIT) {
                 *misfit = misfit_at(span, finding->rehearsal.misfit);
+                all_fit = false;
+            }
         }
     return RT_OK;
 }
