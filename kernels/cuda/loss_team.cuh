@@ -101,7 +101,8 @@ template <class T> RT_INLINE bool are_in_step(const rt_loss_job &job) {
 }
 
 template <class Word, class Value> RT_INLINE Value shuffle(Value value, unsigned distance) {
-    Word words[sizeof value / sizeof(Word)];
+    constexpr size_t bytes = sizeof value;
+    Word words[bytes / sizeof(Word)];
     memcpy(words, &value, sizeof value);
     for (Word &word : words)
         word = __shfl_xor_sync(~0U, word, distance);
@@ -118,7 +119,8 @@ struct Team {
     // threads of the block call it, and it orders what a team reads before what it then writes.
     template <class Word, class Value, class Combine>
     RT_INLINE Value reduce(Value value, Combine combine) const {
-        __shared__ Word of_warp[warp_size][sizeof value / sizeof(Word)];
+        constexpr size_t bytes = sizeof value;
+        __shared__ Word of_warp[warp_size][bytes / sizeof(Word)];
         const auto across = [&](unsigned lanes) {
 #pragma unroll 1
             for (unsigned distance = lanes / 2; distance > 0; distance /= 2) {
