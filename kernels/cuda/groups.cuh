@@ -64,8 +64,9 @@ RT_INLINE Group<T> load_group(const Tile &tile, int operand, Place place) {
     int32_t scale = 0;
     if constexpr (Format::extras == Extras::per_element)
         remainders = place.read(tile.extras<Format>(operand));
-    if (Format::extras == Extras::per_block && place.is_inside())
-        scale = tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE];
+    if constexpr (Format::extras == Extras::per_block)
+        if (place.is_inside())
+            scale = tile.extras<Format>(operand)[place.offset / RT_BLOCK_SIZE];
     Group<T> numbers;
     for (int i = 0; i < group_size; i++)
         if constexpr (Format::is_coded)
