@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -27,11 +28,11 @@ def require(*tools):
             pytest.skip(f"needs {tool}")
 
 
-def attempt(*command, **environment):
-    """Runs a command in the repository's root, with stderr joined to stdout."""
+def attempt(*command, cwd=ROOT, **environment):
+    """Runs a command, with stderr joined to stdout."""
     return subprocess.run(
         list(map(str, command)),
-        cwd=ROOT,
+        cwd=cwd,
         env={**os.environ, "PATH": _PATH, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -42,9 +43,9 @@ def attempt(*command, **environment):
     )
 
 
-def run(*command, **environment):
+def run(*command, cwd=ROOT, **environment):
     """The output of a command that has to succeed."""
-    result = attempt(*command, **environment)
+    result = attempt(*command, cwd=cwd, **environment)
     if result.returncode != 0:
         pytest.fail(f"{result.args} exited with {result.returncode}:\n{result.stdout}", False)
     return result.stdout
@@ -66,3 +67,21 @@ def build(directory, target):
     """Brings a file of a build directory up to date, and gives its path."""
     run("ninja", "-C", directory, target)
     return directory / target
+
+
+class Installed(NamedTuple):
+    """An installed librift, and the environment in which programs build against it and run."""
+
+    prefix: Path
+    environment: dict[str, str]
+
+
+def install(prefix):
+    require("pkg-config")
+    directory = configured("release")
+    run("meson", "configure", directory, f"--prefix={prefix}")
+    run("meson", "compile", "-C", directory, "rift")
+    run("meson", "install", "-C", directory, "--no-rebuild")
+    libraries = prefix / "lib"
+    paths = {"PKG_CONFIG_PATH": libraries / "pkgconfig", "LD_LIBRARY_PATH": libraries}
+    return Installed(prefix, {name: str(path) for name, path in paths.items()})

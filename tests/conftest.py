@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests import builds
 from tests.devices import DEVICES
 
 pytest.register_assert_rewrite("tests.model")
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def device(request):
     return DEVICES[request.config.getoption("--device")]()
+
+
+@pytest.fixture(scope="session")
+def installed_library(tmp_path_factory):
+    """A `meson install` of the CPU-only library: its `prefix`, and an `environment` to use it."""
+    return builds.install(tmp_path_factory.mktemp("prefix"))
 
 
 def _forbid_skip(report, node):

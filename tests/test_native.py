@@ -67,30 +67,20 @@ def test_header_compiles_strictly(compiler):
     builds.run(*compiler.split(), *warnings, "-fsyntax-only", HEADER)
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The prefix of a `meson install`."""
-    directory, staging = builds.configured("release"), tmp_path_factory.mktemp("install")
-    builds.run("meson", "compile", "-C", directory, "rift")
-    builds.run("meson", "install", "-C", directory, "--no-rebuild", "--destdir", staging)
-    (library,) = staging.rglob("librift.so")
-    return library.parent.parent
-
-
 def build_against(installed, sources, program):
     builds.require("pkg-config")
-    query = "pkg-config", "--define-prefix", "--cflags", "--libs", "rift"
-    flags = shlex.split(builds.run(*query, PKG_CONFIG_PATH=str(installed / "lib" / "pkgconfig")))
-    run_path = f"-Wl,-rpath,{installed / 'lib'}"
+    query = "pkg-config", "--cflags", "--libs", "rift"
+    flags = shlex.split(builds.run(*query, **installed.environment))
+    run_path = f"-Wl,-rpath,{installed.prefix / 'lib'}"
     builds.run("cc", *sources, *flags, "-lm", "-pthread", run_path, "-o", program)
     return program
 
 
 @pytest.fixture(scope="module")
-def consumer(installed):
+def consumer(installed_library, tmp_path_factory):
     """The C tests that need no help from the linker, built as a user's program would be."""
     sources = [path for path in C_SOURCES if path.name != "test_allocation.c"]
-    return build_against(installed, sources, installed.parent / "consumer")
+    return build_against(installed_library, sources, tmp_path_factory.mktemp("c") / "consumer")
 
 
 def test_a_program_builds_against_the_install(consumer):
@@ -113,7 +103,7 @@ def test_exports_are_the_headers_functions(request, which):
     declared = set(re.findall(r"\b(rt_\w+)\(", code))
     library = _native.library_path
     if which == "meson":
-        library = request.getfixturevalue("installed") / "lib" / "librift.so"
+        library = request.getfixturevalue("installed_library").prefix / "lib" / "librift.so"
     symbols = builds.run("nm", "--dynamic", "--defined-only", library).splitlines()
     assert {line.split()[-1] for line in symbols} == declared
     assert declared >= PROMISED
@@ -159,7 +149,9 @@ def test_a_default_build_has_cuda_where_nvcc_is_and_needs_no_driver():
     builds.run(sys.executable, "-m", "pytest", tests, exports, RIFT_LIBRARY=str(library))
 
 
-def test_the_c_page_trains(installed, tmp_path):
+def test_the_c_page_trains(installed_library, tmp_path):
     source = tmp_path / "train.c"
     source.write_text(snippets(builds.ROOT / "docs" / "c.md", "c")[0])
-    assert builds.run(build_against(installed, [source], tmp_path / "train")) == "3.00 -1.00\n"
+    assert (
+        builds.run(build_against(installed_library, [source], tmp_path / "train")) == "3.00 -1.00\n"
+    )
