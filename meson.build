@@ -29,6 +29,12 @@ subdir('capi')
 if get_option('python')
   subdir('python')
 endif
+if meson.is_subproject()
+  # A copy, since capi/ on a parent's include path would hide headers such as <error.h>.
+  configure_file(input: header, output: 'rift.h', copy: true)
+  rift_dep = declare_dependency(link_with: librift, compile_args: '-I' + meson.current_build_dir())
+  meson.override_dependency('rift', rift_dep)
+endif
 if get_option('tests')
   subdir('tests')
 endif

@@ -36,31 +36,19 @@ core = declare_dependency(
   dependencies: [cpu_backend, system_dependencies],
 )
 
+librift_arguments = {
+  'dependencies': [core, cuda_backend],
+  'gnu_symbol_visibility': 'hidden',
+  'link_args': cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
+  'link_language': 'c',
+  'install': true,
+}
+description = 'Optimizer steps that are all or nothing'
+
 if get_option('python')
-  python = import('python').find_installation(pure: false)
-  placement = {'install_dir': python.get_install_dir() / 'pyrift'}
-else
-  placement = {'version': meson.project_version(), 'soversion': '1'}
+  subdir_done() # the package holds the library instead
 endif
 
-librift = shared_library(
-  'rift',
-  dependencies: [core, cuda_backend],
-  gnu_symbol_visibility: 'hidden',
-  link_args: cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
-  link_language: 'c',
-  install: true,
-  kwargs: placement,
-)
-
-rift_dep = declare_dependency(link_with: librift, include_directories: '.')
-meson.override_dependency('rift', rift_dep)
-
-if not get_option('python')
-  install_headers(header)
-  import('pkgconfig').generate(
-    librift,
-    name: 'rift',
-    description: 'Optimizer steps that are all or nothing',
-  )
-endif
+librift = shared_library('rift', soversion: '1', kwargs: librift_arguments) # RT_ABI_VERSION
+install_headers(header)
+import('pkgconfig').generate(librift, description: description)

@@ -1,6 +1,9 @@
-"""python -m pyrift info"""
+"""python -m pyrift info | config"""
 
 import argparse
+import shlex
+from importlib import resources
+from pathlib import Path
 
 import pyrift
 from pyrift._native import BACKENDS, decode, lib, library_path, query
@@ -24,8 +27,27 @@ def _print_info() -> None:
     print(f"threads: {pyrift.thread_count()}")
 
 
-if __name__ == "__main__":
+def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pyrift")
-    commands = parser.add_subparsers(required=True)
-    commands.add_parser("info", help="say what runs here").set_defaults(run=_print_info)
-    parser.parse_args().run()
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="say what runs here")
+    config = commands.add_parser("config", help="say how to build against this package's librift")
+    folder = Path(str(resources.files("pyrift") / "rift.pc")).parent
+    for option, answer, meaning in (
+        ("--cflags", shlex.quote(f"-I{folder}"), "the compiler's flags"),
+        ("--libs", shlex.join([f"-L{folder}", f"-Wl,-rpath,{folder}", "-lrift"]), "the linker's"),
+        ("--pkgconfigdir", folder, "the folder of rift.pc, for PKG_CONFIG_PATH"),
+    ):
+        config.add_argument(option, action="append_const", dest="asked", const=answer, help=meaning)
+
+    arguments = parser.parse_args()
+    if arguments.command == "info":
+        _print_info()
+    elif arguments.asked:
+        print(*arguments.asked)
+    else:
+        config.error("give at least one option")
+
+
+if __name__ == "__main__":
+    _main()
