@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import venv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # Finds meson and ninja in an environment that was never activated.
-_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
 OPTIONS = {
     "release": ["-Dcuda=disabled"],
@@ -24,7 +25,7 @@ OPTIONS = {
 
 def require(*tools):
     for tool in tools:
-        if not shutil.which(tool, path=_PATH):
+        if not shutil.which(tool, path=PATH):
             pytest.skip(f"needs {tool}")
 
 
@@ -33,7 +34,7 @@ def attempt(*command, cwd=ROOT, **environment):
     return subprocess.run(
         list(map(str, command)),
         cwd=cwd,
-        env={**os.environ, "PATH": _PATH, **environment},
+        env={**os.environ, "PATH": PATH, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -85,3 +86,10 @@ def install(prefix):
     libraries = prefix / "lib"
     paths = {"PKG_CONFIG_PATH": libraries / "pkgconfig", "LD_LIBRARY_PATH": libraries}
     return Installed(prefix, {name: str(path) for name, path in paths.items()})
+
+
+def bare_python(directory):
+    """Makes a virtual environment with nothing in it. Gives its Python and its site-packages."""
+    venv.create(directory, symlinks=True)
+    packages = sysconfig.get_path("purelib", "venv", {"base": directory})
+    return directory / "bin" / "python", Path(packages)

@@ -10,12 +10,12 @@ import pytest
 
 import pyrift
 from pyrift import _native, _views
-from tests import builds
+from tests import builds, make_abi
+from tests.make_abi import HEADER
 from tests.test_docs import snippets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the GNU toolchain")
 
-HEADER = builds.ROOT / "capi" / "rift.h"
 C_SOURCES = sorted((builds.ROOT / "tests" / "c").glob("*.c"))
 C_TESTS = [name for path in C_SOURCES for name in re.findall(r"\bTEST\((\w+)\)", path.read_text())]
 SANITIZERS = {
@@ -59,6 +59,45 @@ def test_baseline_kernels_under_sanitizers(sanitized):
     assert f"{len(C_TESTS)} passed on baseline" in output
 
 
+def test_callers_with_shorter_structs_work_with_a_later_library():
+    directory = builds.configured("sanitized")
+    program = builds.build(directory, "tests/c/c_tests_over_later")
+    later = (directory / "tests" / "c" / "later_rift.h").read_text()
+    assert later.count("later[") == later.count("uint64_t struct_size;") > 0
+    names = set(C_TESTS) - {"longer_structs_work_unless_they_ask_for_more"}  # no longer longer
+    assert f"{len(C_TESTS) - 1} passed" in builds.run(program, *names, **SANITIZERS)
+
+
+def test_the_abi_is_as_recorded():
+    advice = "if old programs still work, run `python -m tests.make_abi`"
+    assert make_abi.text() == make_abi.PATH.read_text(), advice
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("uint64_t rows, columns;", "uint64_t columns, rows;"),
+        ("int32_t skipped;", "uint32_t skipped;"),
+        ("typedef int32_t rt_dtype;", "typedef int16_t rt_dtype;"),
+        ("RT_FLOAT16 = 4", "RT_FLOAT16 = 9"),
+        ("RT_SURVEY_LENGTH = 6", "RT_SURVEY_LENGTH = 7"),
+        ("rt_set_thread_count(int32_t", "rt_set_thread_count(int64_t"),
+        ("void (*release)(void *owner);", "void (*release)(void);"),
+    ],
+)
+def test_the_record_notices(old, new):
+    header = HEADER.read_text()
+    assert set(make_abi.describe(header)) - set(make_abi.describe(header.replace(old, new)))
+
+
+def test_the_soname_has_the_abi_version(installed_library):
+    name = f"librift.so.{_native.lib.RT_ABI_VERSION}"
+    library = installed_library.prefix / "lib" / name
+    assert f"soname: [{name}]" in builds.run("readelf", "--dynamic", library, LC_ALL="C")
+    version = builds.run("pkg-config", "--modversion", "rift", **installed_library.environment)
+    assert version.strip() == pyrift.__version__
+
+
 @pytest.mark.parametrize(
     "compiler", ["cc -x c -std=c99", "c++ -x c++ -std=c++11", "c++ -x c++ -std=c++20"]
 )
@@ -99,8 +138,7 @@ def test_a_cpu_without_avx_runs_the_baseline(consumer):
 
 @pytest.mark.parametrize("which", ["meson", "pip"])
 def test_exports_are_the_headers_functions(request, which):
-    code = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
-    declared = set(re.findall(r"\b(rt_\w+)\(", code))
+    declared = set(re.findall(r"^function .*?(\w+)\(", make_abi.text(), re.MULTILINE))
     library = _native.library_path
     if which == "meson":
         library = request.getfixturevalue("installed_library").prefix / "lib" / "librift.so"
