@@ -21,6 +21,9 @@ root = include_directories('.')
 add_project_arguments('-ffp-contract=off', language: ['c', 'cpp'])
 add_project_arguments('-DRT_VERSION="@0@"'.format(meson.project_version()), language: 'c')
 
+# A parent project's debug build would leave the loops unvectorised.
+always_optimised = meson.is_subproject() ? ['optimization=3'] : []
+
 system_dependencies = [dependency('threads'), cc.find_library('m', required: false)]
 
 subdir('kernels')
@@ -31,8 +34,7 @@ if get_option('python')
 endif
 if meson.is_subproject()
   # A copy, since capi/ on a parent's include path would hide headers such as <error.h>.
-  configure_file(input: header, output: 'rift.h', copy: true)
-  rift_dep = declare_dependency(link_with: librift, compile_args: '-I' + meson.current_build_dir())
+  rift_dep = declare_dependency(link_with: librift, sources: import('fs').copyfile(header))
   meson.override_dependency('rift', rift_dep)
 endif
 if get_option('tests')

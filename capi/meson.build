@@ -41,6 +41,7 @@ librift_arguments = {
   'gnu_symbol_visibility': 'hidden',
   'link_args': cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
   'link_language': 'c',
+  'override_options': always_optimised,
   'install': true,
 }
 description = 'Optimizer steps that are all or nothing'

@@ -28,6 +28,7 @@ foreach name, flags : instruction_sets
     ],
     include_directories: root,
     gnu_symbol_visibility: 'hidden',
+    override_options: always_optimised,
   )
 endforeach
 

@@ -1,6 +1,7 @@
 """The commands of docs/c.md, run as printed, outside the checkout."""
 
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -67,12 +68,15 @@ def test_installed(tmp_path, only_meson):
 @pytest.mark.parametrize("block", [0, 1], ids=["flags", "pkg-config"])
 def test_from_the_python_package(tmp_path, block):
     builds.require("meson", "ninja", "pkg-config")
-    output = follow("From the Python package", tmp_path, block)
-    assert_trained(output)
+    assert_trained(follow("From the Python package", tmp_path, block))
 
 
 def test_as_a_subproject(tmp_path, only_meson):
     assert_trained(follow("As a Meson subproject", tmp_path, PATH=only_meson, PYTHONPATH=""))
+    commands = json.loads((tmp_path / "build" / "compile_commands.json").read_text())
+    optimised = {entry["file"] for entry in commands if " -O3 " in entry["command"]}
+    assert {entry["file"] for entry in commands} - optimised == {"../train.c"}
+
     with (tmp_path / "train.c").open("a") as source:  # librift has a private header of this name
         source.write("#include <error.h>\nvoid *from_glibc = error_at_line;\n")
     builds.run("meson", "compile", "-C", tmp_path / "build", PATH=only_meson)

@@ -1,6 +1,6 @@
-project('train', 'c', default_options: ['buildtype=release'])
+project('train', 'c')
 
 # An installed librift, or else the one in subprojects/rift.
-rift = dependency('rift', fallback: 'rift', default_options: ['cuda=disabled'])
+rift = dependency('rift', default_options: ['cuda=disabled'])
 
 executable('train', 'train.c', dependencies: rift)
