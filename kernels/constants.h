@@ -3,8 +3,6 @@
 #ifndef RT_CONSTANTS_H
 #define RT_CONSTANTS_H
 
-#include <stdint.h>
-
 #define RT_FOR_EACH_CONSTANT(X)                                                                    \
     X(gradient_scale)  /* the caller's scale times the clip; negative to maximize */               \
     X(coupled_decay)   /* the share of the value that joins the gradient */                        \
@@ -21,6 +19,9 @@
     X(momentum)                                                                                    \
     X(limit)
 
+#ifndef __METAL_VERSION__
+#include <stdint.h>
+
 typedef struct rt_constants {
 #define RT_DECLARE(name) double name;
     RT_FOR_EACH_CONSTANT(RT_DECLARE)
@@ -30,5 +31,6 @@ typedef struct rt_constants {
     double root_headroom;
     uint64_t random_key; /* for stochastic rounding: of the seed and the step count */
 } rt_constants;
+#endif
 
 #endif

@@ -13,22 +13,22 @@ enum class Extras { none, per_element, per_block };
 template <class Stored> struct Plain {
     using Element = Stored;
     using Extra = int16_t;
-    static constexpr Extras extras = Extras::none;
-    static constexpr bool is_coded = false;
+    static RT_CONSTANT Extras extras = Extras::none;
+    static RT_CONSTANT bool is_coded = false;
 };
 
 // The others map integers to and from the bits of a float32, through
 //     I decode(I element, extra)
 //     I encode(I number, Unsigned<I> random, extra)
 // A 16-bit element is encoded with its sign extended.
-// `extra` is an I per element, which encode sets, or the block's scale.
-template <class ElementType, Extras Kind = Extras::none, class ExtraType = int16_t> struct Coded {
-    using Element = ElementType;
-    using Extra = ExtraType;
-    static constexpr Extras extras = Kind;
-    static constexpr bool is_coded = true;
-    static constexpr double largest = INFINITY; // what encode takes
-};
+// `extra` is an I per element, which encode sets, or the block's scale. `Largest` is the most that
+// encode takes.
+#define RT_CODED(ElementType, kind, ExtraType, Largest)                                            \
+    using Element = ElementType;                                                                   \
+    using Extra = ExtraType;                                                                       \
+    static RT_CONSTANT Extras extras = Extras::kind;                                               \
+    static RT_CONSTANT bool is_coded = true;                                                       \
+    static RT_CONSTANT float largest = (Largest)
 
 // A step that was proved in float32 stays far below any format's largest.
 template <class Format, class T> RT_INLINE float to_encodable(T x) {
@@ -36,29 +36,32 @@ template <class Format, class T> RT_INLINE float to_encodable(T x) {
                           : float(at_most(at_least(x, T(-Format::largest)), T(Format::largest)));
 }
 
-template <class Stored> struct Nearest : Coded<uint16_t> {
+template <class Stored> struct Nearest {
+    RT_CODED(uint16_t, none, int16_t, INFINITY);
+
     template <class I> static RT_INLINE I decode(I element, I) { return Stored::widen(element); }
-    template <class I> static RT_INLINE I encode(I number, Unsigned<I>, I &) {
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I>, RT_THREAD I &) {
         return Stored::round(number);
     }
 };
 
 // Rounding up at random, as often as the dropped bits say, leaves an average that moves slowly free
 // to move.
-struct StochasticBFloat16 : Nearest<BFloat16> {
-    static constexpr double largest = 0x1.fep127;
+struct StochasticBFloat16 {
+    RT_CODED(uint16_t, none, int16_t, 0x1.fep127f);
 
-    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, I &) {
+    template <class I> static RT_INLINE I decode(I element, I) { return BFloat16::widen(element); }
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, RT_THREAD I &) {
         return I(Unsigned<I>(number) + (random >> 16)) >> 16;
     }
 };
 
 // A 16-bit value is the nearest to the float32 that training follows; the remainder is the signed
 // difference of their codes. It is less than half a step, so it cannot undo an overwritten value.
-template <class Stored, class Remainder>
-struct WithRemainder : Coded<uint16_t, Extras::per_element, Remainder> {
+template <class Stored, class Remainder> struct WithRemainder {
+    RT_CODED(uint16_t, per_element, Remainder, INFINITY);
     using Codes = typename Stored::Codes;
-    static constexpr int dropped_bits = 16 - 8 * sizeof(Remainder);
+    static RT_CONSTANT int dropped_bits = 16 - 8 * sizeof(Remainder);
 
     template <class I> static RT_INLINE I decode(I element, I remainder) {
         const I word = Stored::word_of(element), code = word & magnitude_mask;
@@ -66,11 +69,12 @@ struct WithRemainder : Coded<uint16_t, Extras::per_element, Remainder> {
         return Codes::decode(at_least(code + difference, I{})) | (word & sign_bit);
     }
 
-    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, I &remainder) {
+    template <class I>
+    static RT_INLINE I encode(I number, Unsigned<I> random, RT_THREAD I &remainder) {
         const I magnitude = number & magnitude_mask;
         I code = Codes::encode(magnitude);
-        if constexpr (dropped_bits > 0)
-            code += I(random >> (32 - dropped_bits));
+        if (dropped_bits > 0)
+            code += I(random >> (32 - dropped_bits) % 32);
         code = magnitude < infinity_bits ? at_most(code, all<I>(Codes::infinity - 0x8001)) : code;
         remainder = Stored::word_of(code) >> (16 + dropped_bits);
         return Stored::truncate(code + 0x8000, number);
@@ -82,10 +86,10 @@ struct WithRemainder : Coded<uint16_t, Extras::per_element, Remainder> {
 // smallest is taken, so an outlier costs precision, not the small elements. The grids nest, so a
 // block can change its grid without rounding its elements again.
 // A scale is the index of the grid's origin, and then two bits that choose the grid.
-template <class Byte> struct Blocks : Coded<Byte, Extras::per_block> {
-    static constexpr bool is_signed = Byte(-1) < 0;
-    static constexpr int32_t levels = is_signed ? 127 : 255, finest = 18, coarsest = 21;
-    static constexpr double largest = 0x1.cp127;
+template <class Byte> struct Blocks {
+    RT_CODED(Byte, per_block, int16_t, 0x1.cp127f);
+    static RT_CONSTANT bool is_signed = Byte(-1) < 0;
+    static RT_CONSTANT int32_t levels = is_signed ? 127 : 255, finest = 18, coarsest = 21;
 
     static RT_INLINE int32_t shift_of(int32_t scale) { return finest + (scale & 3); }
     static RT_INLINE int32_t origin_of(int32_t scale) { return uint16_t(scale) >> 2; }
@@ -137,49 +141,10 @@ template <class Byte> struct Blocks : Coded<Byte, Extras::per_block> {
 // Encoders round by the top bits of these. The key is drawn afresh for each step, so what one
 // element sees is uniform and independent from step to step; across elements, multiples of the
 // golden ratio spread the errors more evenly than a hash would, for one addition each.
-constexpr uint32_t random_stride = 0x9e3779b1;
+RT_CONSTANT uint32_t random_stride = 0x9e3779b1;
 
 RT_INLINE uint32_t random_bits(uint32_t key, int operand, uint32_t element) {
     return key * (0xc2b2ae35U + 0x3c6ef372U * uint32_t(operand)) + element * random_stride;
-}
-
-template <rt_format> struct Named;
-#define RT_NAME_FORMAT(name, ...)                                                                  \
-    template <> struct Named<name> {                                                               \
-        using Format = __VA_ARGS__;                                                                \
-    }
-RT_NAME_FORMAT(RT_FLOAT32, Plain<float>);
-RT_NAME_FORMAT(RT_FLOAT64, Plain<double>);
-RT_NAME_FORMAT(RT_BFLOAT16, Nearest<BFloat16>);
-RT_NAME_FORMAT(RT_FLOAT16, Nearest<Float16>);
-RT_NAME_FORMAT(RT_FORMAT_BFLOAT16_AND_INT16, WithRemainder<BFloat16, int16_t>);
-RT_NAME_FORMAT(RT_FORMAT_BFLOAT16_AND_INT8, WithRemainder<BFloat16, int8_t>);
-RT_NAME_FORMAT(RT_FORMAT_FLOAT16_AND_INT16, WithRemainder<Float16, int16_t>);
-RT_NAME_FORMAT(RT_FORMAT_FLOAT16_AND_INT8, WithRemainder<Float16, int8_t>);
-RT_NAME_FORMAT(RT_FORMAT_STOCHASTIC_BFLOAT16, StochasticBFloat16);
-RT_NAME_FORMAT(RT_INT8, Blocks<int8_t>);
-RT_NAME_FORMAT(RT_UINT8, Blocks<uint8_t>);
-#undef RT_NAME_FORMAT
-
-// Sets of formats, a bit each, so that code is compiled only for those that it can meet.
-constexpr unsigned wide_formats = 1 << RT_FLOAT32 | 1 << RT_FLOAT64;
-constexpr unsigned float_formats = wide_formats | 1 << RT_BFLOAT16 | 1 << RT_FLOAT16;
-constexpr unsigned remainder_formats =
-    1 << RT_FORMAT_BFLOAT16_AND_INT16 | 1 << RT_FORMAT_BFLOAT16_AND_INT8 |
-    1 << RT_FORMAT_FLOAT16_AND_INT16 | 1 << RT_FORMAT_FLOAT16_AND_INT8;
-constexpr unsigned slot_formats =
-    wide_formats | 1 << RT_FORMAT_STOCHASTIC_BFLOAT16 | 1 << RT_INT8 | 1 << RT_UINT8;
-constexpr unsigned all_formats = float_formats | remainder_formats | slot_formats;
-
-// Visits the type of `format`, which must be in the set.
-template <unsigned Set, rt_format Candidate = 0, class Visitor>
-RT_INLINE void with_format(rt_format format, Visitor visit) {
-    constexpr bool is_last = Set >> Candidate == 1;
-    if constexpr (Set >> Candidate & 1)
-        if (is_last || format == Candidate)
-            return visit(typename Named<Candidate>::Format{});
-    if constexpr (!is_last)
-        with_format<Set, Candidate + 1>(format, visit);
 }
 
 } // namespace

@@ -5,15 +5,20 @@
 
 namespace {
 
-template <unsigned Always, unsigned Optional> struct Helper {
-    static constexpr unsigned always = Always, optional = Optional, squares = 0;
-    static constexpr bool may_flush_subnormals = false;
-    static constexpr bool is_rehearsed = false, is_applied_on_devices = true;
-};
+enum class Use { rehearsed, applied_on_host, applied_anywhere };
+
+#define RT_HELPER(Always, Optional, use)                                                           \
+    static RT_CONSTANT unsigned always = (Always), optional = (Optional), squares = 0;             \
+    static RT_CONSTANT bool may_flush_subnormals = false;                                          \
+    static RT_CONSTANT bool is_rehearsed = Use::use == Use::rehearsed;                             \
+    static RT_CONSTANT bool is_applied_on_devices = Use::use == Use::applied_anywhere
 
 // keep * value + gain * gradient. Leaving terms out zeroes, scales or copies.
-struct Blend : Helper<0, RT_READS_VALUE | RT_READS_GRADIENT> {
-    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
+struct Blend {
+    RT_HELPER(0, RT_READS_VALUE | RT_READS_GRADIENT, applied_anywhere);
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
         if (uses == (RT_READS_VALUE | RT_READS_GRADIENT))
             advance_first_moment(k, x[RT_VALUE], x[RT_GRADIENT]);
         else if (uses == RT_READS_GRADIENT)
@@ -23,26 +28,31 @@ struct Blend : Helper<0, RT_READS_VALUE | RT_READS_GRADIENT> {
     }
 };
 
-struct Clamp : Helper<RT_READS_VALUE, 0> {
-    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned, T *x) {
+struct Clamp {
+    RT_HELPER(RT_READS_VALUE, 0, applied_anywhere);
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned, RT_THREAD T *x) {
         x[RT_VALUE] = at_most(at_least(x[RT_VALUE], -k.limit), k.limit);
     }
 };
 
 // Copies second moments as a step would have stored them.
-struct CopySquares : Helper<RT_READS_GRADIENT, 0> {
-    static constexpr bool is_applied_on_devices = false;
+struct CopySquares {
+    RT_HELPER(RT_READS_GRADIENT, 0, applied_on_host);
 
-    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned, T *x) {
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned, RT_THREAD T *x) {
         x[RT_VALUE] = at_least(x[RT_GRADIENT], x[RT_GRADIENT] > 0 ? k.smallest_normal : T(0));
     }
 };
 
 // How far Adam's first moment exceeds the root of its second.
-struct MomentRatio : Helper<RT_USES_SLOT_0 | RT_USES_SLOT_1, 0> {
-    static constexpr bool is_rehearsed = true, is_applied_on_devices = false;
+struct MomentRatio {
+    RT_HELPER(RT_USES_SLOT_0 | RT_USES_SLOT_1, 0, rehearsed);
 
-    template <class T> static RT_INLINE void apply(const Constants<T> &, unsigned, T *x) {
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &, unsigned, RT_THREAD T *x) {
         x[RT_VALUE] = x[RT_SLOT] != 0 ? x[RT_SLOT] / square_root(x[RT_SLOT + 1]) : T(0);
     }
 };

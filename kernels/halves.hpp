@@ -5,19 +5,11 @@
 // A float32 travels as its bits, in an `I` that is int32_t, or on a CPU a vector of them.
 #pragma once
 
-#include <string.h>
-
 #include "kernels/scalar.hpp"
 
 namespace {
 
-constexpr int32_t infinity_bits = 0x7f800000, sign_bit = INT32_MIN, magnitude_mask = INT32_MAX;
-
-template <class To, class From> RT_INLINE To same_bits(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
-    return to;
-}
+RT_CONSTANT int32_t infinity_bits = 0x7f800000, magnitude_mask = 0x7fffffff, sign_bit = ~0x7fffffff;
 
 template <class I> struct Kin {
     using Unsigned = uint32_t;
@@ -29,7 +21,7 @@ template <class I> using Unsigned = typename Kin<I>::Unsigned;
 template <class I> RT_INLINE I all(int32_t x) { return I{} + x; }
 
 struct BrainCodes {
-    static constexpr int32_t infinity = infinity_bits;
+    static RT_CONSTANT int32_t infinity = infinity_bits;
 
     template <class I> static RT_INLINE I encode(I magnitude) {
         return at_most(magnitude, all<I>(0x7fc00000));
@@ -39,7 +31,7 @@ struct BrainCodes {
 };
 
 struct IeeeCodes {
-    static constexpr int32_t infinity = 0x7c000000, least_normal = 1 << 26, rebias = 112 << 23;
+    static RT_CONSTANT int32_t infinity = 0x7c000000, least_normal = 1 << 26, rebias = 112 << 23;
 
     template <class I> static RT_INLINE I encode(I magnitude) {
         const I boundary = all<I>(rebias + (least_normal >> 3));
@@ -60,15 +52,17 @@ template <class CodesOf> struct Half {
     using Codes = CodesOf;
     uint16_t bits;
 
-    template <class I> static RT_INLINE I word_of(I half) { return I(Unsigned<I>(half) << 16); }
+    template <class I> static RT_INLINE I word_of(I element) {
+        return I(Unsigned<I>(element) << 16);
+    }
 
     // The high half of a code, with the sign of a float32.
     template <class I> static RT_INLINE I truncate(I code, I number) {
         return (code | (number & sign_bit)) >> 16;
     }
 
-    template <class I> static RT_INLINE I widen(I half) {
-        return Codes::decode(word_of(half) & magnitude_mask) | (word_of(half) & sign_bit);
+    template <class I> static RT_INLINE I widen(I element) {
+        return Codes::decode(word_of(element) & magnitude_mask) | (word_of(element) & sign_bit);
     }
 
     // To nearest, ties to even.

@@ -12,17 +12,21 @@ template <class T> RT_INLINE T decay_term(T decay, T value) {
     return decay != 0 ? decay * value : T(0);
 }
 
-template <class T> RT_INLINE T effective_gradient(const Constants<T> &k, const T *x) {
+template <class T>
+RT_INLINE T effective_gradient(const RT_THREAD Constants<T> &k, const RT_THREAD T *x) {
     return multiply_add(k.gradient_scale, x[RT_GRADIENT], decay_term(k.coupled_decay, x[RT_VALUE]));
 }
 
-template <class T> RT_INLINE T advance_first_moment(const Constants<T> &k, T &moment, T gradient) {
+template <class T>
+RT_INLINE T advance_first_moment(const RT_THREAD Constants<T> &k, RT_THREAD T &moment, T gradient) {
     return moment = multiply_add(k.first_keep, moment, k.first_gain * gradient);
 }
 
 // Returns the new moment times the headroom. A positive moment is never stored as zero, which would
 // blow up the next update.
-template <class T> RT_INLINE T advance_second_moment(const Constants<T> &k, T &moment, T gradient) {
+template <class T>
+RT_INLINE T advance_second_moment(const RT_THREAD Constants<T> &k, RT_THREAD T &moment,
+                                  T gradient) {
     const bool positive = multiply_add(k.keeps_second, moment, absolute(gradient)) > 0;
     const T floor = positive ? k.smallest_normal : T(0);
     const T raised = multiply_add(k.second_gain * gradient, gradient, k.second_keep * moment);
@@ -30,29 +34,32 @@ template <class T> RT_INLINE T advance_second_moment(const Constants<T> &k, T &m
     return raised;
 }
 
-template <class T> RT_INLINE T denominator(const Constants<T> &k, T raised_square) {
+template <class T> RT_INLINE T denominator(const RT_THREAD Constants<T> &k, T raised_square) {
     return multiply_add(square_root(raised_square), k.root_correction, k.epsilon);
 }
 
 // Decay joins the update before the value is rounded, so that a small one is not lost.
-template <class T> RT_INLINE void descend(const Constants<T> &k, T &value, T direction) {
+template <class T>
+RT_INLINE void descend(const RT_THREAD Constants<T> &k, RT_THREAD T &value, T direction) {
     value -= multiply_add(k.learning_rate, direction, decay_term(k.decoupled_decay, value));
 }
 
 // A formula says what its spans always use and what they may, so that only those loops are built,
 // and which slots are second moments.
-template <unsigned Always, unsigned Optional, unsigned Squares> struct Rule {
-    static constexpr unsigned squares = Squares;
-    static constexpr unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | Always;
-    static constexpr unsigned optional = RT_CLEARS_GRADIENT | Optional;
-    static constexpr bool may_flush_subnormals = true;
-    static constexpr bool is_rehearsed = true, is_applied_on_devices = true;
-};
+#define RT_RULE(Always, Optional, Squares)                                                         \
+    static RT_CONSTANT unsigned squares = (Squares);                                               \
+    static RT_CONSTANT unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | (Always);            \
+    static RT_CONSTANT unsigned optional = RT_CLEARS_GRADIENT | (Optional);                        \
+    static RT_CONSTANT bool may_flush_subnormals = true;                                           \
+    static RT_CONSTANT bool is_rehearsed = true, is_applied_on_devices = true
 
-struct Adam
-    : Rule<RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2, RT_USES_SLOT_1 | RT_USES_SLOT_2> {
-    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
-        T &exp_avg = x[RT_SLOT], &exp_avg_sq = x[RT_SLOT + 1], &max_exp_avg_sq = x[RT_SLOT + 2];
+struct Adam {
+    RT_RULE(RT_USES_SLOT_0 | RT_USES_SLOT_1, RT_USES_SLOT_2, RT_USES_SLOT_1 | RT_USES_SLOT_2);
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
+        RT_THREAD T &exp_avg = x[RT_SLOT], &exp_avg_sq = x[RT_SLOT + 1],
+                    &max_exp_avg_sq = x[RT_SLOT + 2];
         const T gradient = effective_gradient(k, x);
         const T mean = advance_first_moment(k, exp_avg, gradient) * k.first_correction;
         T square = advance_second_moment(k, exp_avg_sq, gradient);
@@ -64,8 +71,11 @@ struct Adam
     }
 };
 
-struct Sgd : Rule<0, RT_USES_SLOT_0, 0> {
-    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
+struct Sgd {
+    RT_RULE(0, RT_USES_SLOT_0, 0);
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
         T direction = effective_gradient(k, x);
         if (uses & RT_USES_SLOT_0) {
             const T buffer = advance_first_moment(k, x[RT_SLOT], direction);
@@ -76,9 +86,12 @@ struct Sgd : Rule<0, RT_USES_SLOT_0, 0> {
     }
 };
 
-struct RmsProp : Rule<RT_USES_SLOT_0, RT_USES_SLOT_1 | RT_USES_SLOT_2, RT_USES_SLOT_0> {
-    template <class T> static RT_INLINE void apply(const Constants<T> &k, unsigned uses, T *x) {
-        T &square_avg = x[RT_SLOT], &buffer = x[RT_SLOT + 1], &grad_avg = x[RT_SLOT + 2];
+struct RmsProp {
+    RT_RULE(RT_USES_SLOT_0, RT_USES_SLOT_1 | RT_USES_SLOT_2, RT_USES_SLOT_0);
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
+        RT_THREAD T &square_avg = x[RT_SLOT], &buffer = x[RT_SLOT + 1], &grad_avg = x[RT_SLOT + 2];
         const T gradient = effective_gradient(k, x);
         T square = advance_second_moment(k, square_avg, gradient);
         if (uses & RT_USES_SLOT_2) {

@@ -2,10 +2,23 @@
 //
 // Kernel headers are compiled once per instruction set. They keep internal linkage, or the linker
 // could hand the AVX-512 copy of a function to the baseline loops.
+//
+// Metal compiles this header, halves.hpp, formats.hpp, rules.hpp and formulas.hpp. So they are
+// C++14 with no double, lambda or base class, every pointer and reference is RT_THREAD, and every
+// variable outside a function is RT_CONSTANT.
 #pragma once
 
+#ifdef __METAL_VERSION__
+#include <metal_stdlib>
+#define RT_THREAD thread
+#define RT_CONSTANT constant constexpr
+#else
 #include <float.h>
 #include <math.h>
+#include <string.h>
+#define RT_THREAD
+#define RT_CONSTANT constexpr
+#endif
 
 #include "kernels/batch.h"
 
@@ -18,6 +31,13 @@
 namespace {
 
 // Contraction is off, so a loop's tail rounds as its body does; fusing is asked for here alone.
+#ifdef __METAL_VERSION__
+RT_INLINE float multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
+RT_INLINE float square_root(float x) { return metal::precise::sqrt(x); }
+RT_INLINE float absolute(float x) { return metal::fabs(x); }
+
+template <class To, class From> RT_INLINE To same_bits(From from) { return as_type<To>(from); }
+#else
 #if defined(__CUDACC__) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
 RT_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 RT_INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
@@ -31,11 +51,18 @@ RT_INLINE double square_root(double x) { return sqrt(x); }
 RT_INLINE float absolute(float x) { return fabsf(x); }
 RT_INLINE double absolute(double x) { return fabs(x); }
 
+template <class To, class From> RT_INLINE To same_bits(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+template <class T> constexpr rt_dtype dtype_of = sizeof(T) == 4 ? RT_FLOAT32 : RT_FLOAT64;
+#endif
+
 // Both keep a NaN in `x`.
 template <class T> RT_INLINE T at_least(T x, T bound) { return bound > x ? bound : x; }
 template <class T> RT_INLINE T at_most(T x, T bound) { return bound < x ? bound : x; }
-
-template <class T> constexpr rt_dtype dtype_of = sizeof(T) == 4 ? RT_FLOAT32 : RT_FLOAT64;
 
 template <class T> struct Constants {
 #define RT_DECLARE(name) T name;
@@ -45,7 +72,8 @@ template <class T> struct Constants {
     T keeps_second;    // 1 or 0: a factor that, unlike second_keep, cannot underflow
     T smallest_normal; // of the type that results are stored in
 
-    RT_INLINE Constants(const rt_constants &exact, rt_format storage) {
+    // `Exact` has the fields of rt_constants.
+    template <class Exact> RT_INLINE Constants(const RT_THREAD Exact &exact, T least_stored) {
 #define RT_ROUND(name) name = T(exact.name);
         RT_FOR_EACH_CONSTANT(RT_ROUND)
 #undef RT_ROUND
@@ -57,7 +85,7 @@ template <class T> struct Constants {
         second_keep *= headroom;
         second_gain *= headroom;
         root_correction /= root_headroom;
-        smallest_normal = T(storage == RT_FLOAT64 ? DBL_MIN : FLT_MIN);
+        smallest_normal = least_stored;
     }
 };
 

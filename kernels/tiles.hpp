@@ -1,7 +1,7 @@
 // How every backend finds a tile and its operands, and judges a rehearsal.
 #pragma once
 
-#include "kernels/formats.hpp"
+#include "kernels/format_sets.hpp"
 
 namespace {
 
@@ -71,8 +71,8 @@ template <class T> RT_INLINE bool is_all_in(const rt_span &span) {
 
 template <class T>
 RT_INLINE Constants<T> constants_of(const rt_constants &constants, const rt_span &span) {
-    return {constants, is_read(span.uses, RT_SLOT) ? rt_format(span.formats[RT_SLOT])
-                                                   : rt_format(span.formats[RT_VALUE])};
+    const rt_format storage = span.formats[is_read(span.uses, RT_SLOT) ? RT_SLOT : RT_VALUE];
+    return {constants, T(storage == RT_FLOAT64 ? DBL_MIN : FLT_MIN)};
 }
 
 // A value that was not finite before is not the step's doing.
