@@ -1,0 +1,3 @@
+module pyrift/rift
+
+go 1.24

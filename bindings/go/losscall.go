@@ -1,0 +1,120 @@
+package rift
+
+// #include "shim.h"
+import "C"
+
+import "slices"
+
+// A LossOption changes a loss from its plain mean. A loss has a term per row or per element.
+type LossOption struct {
+	name   string
+	losses []string // those that take it; nil for all
+	apply  func(*lossCall)
+}
+
+// Sum makes a loss the sum of its terms.
+func Sum() LossOption {
+	return LossOption{apply: func(c *lossCall) { c.loss.reduction = C.RT_REDUCTION_SUM }}
+}
+
+// Terms makes a loss the sum of its terms, and writes each of them into dst.
+func Terms[T Float](dst []T) LossOption {
+	return LossOption{apply: func(c *lossCall) { c.loss.values = c.required(floats(dst)) }}
+}
+
+// Upstream multiplies the gradient, and leaves the value alone.
+func Upstream(factor float64) LossOption {
+	return LossOption{apply: func(c *lossCall) { c.loss.upstream = C.double(factor) }}
+}
+
+// TermUpstreams makes a loss the sum of its terms, and multiplies each one's gradient by a factor.
+func TermUpstreams[T Float](factors []T) LossOption {
+	return LossOption{apply: func(c *lossCall) { c.loss.upstreams = c.required(floats(factors)) }}
+}
+
+var crossEntropies = []string{"CrossEntropy", "SoftCrossEntropy"}
+
+// IgnoreIndex is the class whose rows [CrossEntropy] leaves out. The default is -100.
+func IgnoreIndex(class int) LossOption {
+	return LossOption{"IgnoreIndex", []string{"CrossEntropy"},
+		func(c *lossCall) { c.ignoreIndex = C.int64_t(class) }}
+}
+
+// LabelSmoothing spreads a share of each target of [CrossEntropy] or [SoftCrossEntropy] evenly over
+// the classes.
+func LabelSmoothing(share float64) LossOption {
+	return LossOption{"LabelSmoothing", crossEntropies,
+		func(c *lossCall) { c.smoothing = C.double(share) }}
+}
+
+// ClassWeights gives [CrossEntropy] or [SoftCrossEntropy] a weight for each class.
+func ClassWeights[T Float](weights []T) LossOption {
+	return LossOption{"ClassWeights", crossEntropies,
+		func(c *lossCall) { c.weights = c.pointerTo(floats(weights)) }}
+}
+
+// PositiveWeights weighs the positive term of [BinaryCrossEntropy]. They repeat along the elements:
+// give one, or one for each column.
+func PositiveWeights[T Float](weights []T) LossOption {
+	return LossOption{"PositiveWeights", []string{"BinaryCrossEntropy"},
+		func(c *lossCall) { c.weights = c.pointerTo(floats(weights)) }}
+}
+
+// lossCall collects what a loss hands to librift.
+type lossCall struct {
+	loan
+	loss        *C.rt_loss
+	inputs      []*C.rt_array
+	weights     *C.rt_array
+	ignoreIndex C.int64_t
+	smoothing   C.double
+	value       *C.double
+}
+
+// required lends an array, with a nil slice as an empty one, so that it is refused for its length.
+func (c *lossCall) required(array C.rt_array) C.rt_array {
+	if array.data == nil {
+		array = arrayOf([]float64{}, array.dtype)
+	}
+	return c.array(array)
+}
+
+// arrays are a loss's gradients, or its inputs. The first input gives the number of rows.
+type arrays []C.rt_array
+
+func evaluate(
+	name string, gradients, inputs arrays, columns int, options []LossOption,
+	call func(*lossCall) C.go_outcome,
+) (float64, error) {
+	size := int(inputs[0].size)
+	if columns < 1 || size%columns != 0 {
+		return 0, refuse("%s cannot make rows of %d columns from %d elements", name, columns, size)
+	}
+	c := &lossCall{loss: new(C.rt_loss), ignoreIndex: -100, value: new(C.double)}
+	defer c.Unpin()
+	if err := run(0, func() C.go_outcome { return C.go_loss_init(c.loss) }); err != nil {
+		return 0, err
+	}
+	c.loss.rows, c.loss.columns = C.uint64_t(size/columns), C.uint64_t(columns)
+	wanted := slices.ContainsFunc(gradients, func(g C.rt_array) bool { return g.data != nil })
+	for i := 0; wanted && i < len(gradients); i++ {
+		c.loss.gradients[i] = c.required(gradients[i])
+	}
+	for _, input := range inputs {
+		lent := c.required(input)
+		c.inputs = append(c.inputs, &lent)
+	}
+	for _, option := range options {
+		if option.losses != nil && !slices.Contains(option.losses, name) {
+			return 0, refuse("%s has no option %s", name, option.name)
+		}
+		if option.apply != nil {
+			option.apply(c)
+		}
+	}
+	if c.loss.values.data != nil || c.loss.upstreams.data != nil {
+		c.loss.reduction = C.RT_REDUCTION_NONE
+	}
+	err := run(size, func() C.go_outcome { return call(c) })
+	return float64(*c.value), err
+}

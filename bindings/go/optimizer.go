@@ -1,0 +1,203 @@
+package rift
+
+// #include "shim.h"
+import "C"
+
+import (
+	"cmp"
+	"runtime"
+	"strconv"
+	"sync"
+	"unsafe"
+)
+
+// A Parameter is a tensor to train. Its shape is the caller's business: Value and Gradient only
+// have to list their elements in the same order.
+type Parameter[T Float] struct {
+	// Name appears in errors and in the keys of a [State]. The default is the parameter's index.
+	Name string
+	// Value is updated in place.
+	Value []T
+	// Gradient is read and then zeroed by [Optimizer.Step], which leaves the parameter alone if it
+	// is nil.
+	Gradient []T
+	// Group names the parameters that share the hyperparameters of an [InGroup].
+	Group string
+}
+
+// NewParameter returns a parameter over value, which it does not copy, with a gradient of zeros.
+func NewParameter[T Float](name string, value []T) Parameter[T] {
+	return Parameter[T]{Name: name, Value: value, Gradient: make([]T, len(value))}
+}
+
+// An Optimizer updates a fixed list of parameters. It borrows their slices until [Optimizer.Close],
+// and the caller reads and writes them between calls. Goroutines may share one: calls take turns.
+type Optimizer[T Float] struct {
+	native *native
+}
+
+// native is apart from Optimizer so that it can be released once that is unreachable.
+type native struct {
+	turn   sync.Mutex
+	adam   *C.rt_adam // nil once closed
+	bound  *loan      // the values and gradients
+	size   int        // elements in the values
+	groups groupNumbers
+
+	// The call of Step with its argument and result, kept here so that a step allocates nothing.
+	step  func() C.go_outcome
+	scale C.double
+	stats C.rt_step_stats
+}
+
+// NewAdam returns an Adam optimizer, whose weight decay is added to the gradient.
+//
+// Like the other constructors it refuses an empty list, a repeated name, a gradient of another
+// length, slices that overlap or are not finite, and options out of range.
+func NewAdam[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_adam_options_init(o) }
+	return newOptimizer(defaults, parameters, options)
+}
+
+// NewAdamW returns an AdamW optimizer, whose weight decay acts on the values.
+func NewAdamW[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_adamw_options_init(o) }
+	return newOptimizer(defaults, parameters, options)
+}
+
+// NewSGD returns a stochastic gradient descent optimizer, with the rule of torch.optim.SGD.
+func NewSGD[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_sgd_options_init(o) }
+	return newOptimizer(defaults, parameters, options)
+}
+
+// NewRMSProp returns an RMSProp optimizer, with the rule of torch.optim.RMSprop.
+func NewRMSProp[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_rmsprop_options_init(o) }
+	return newOptimizer(defaults, parameters, options)
+}
+
+type ruleDefaults func(*C.rt_adam_options) C.go_outcome
+
+func newOptimizer[T Float](
+	defaults ruleDefaults, parameters []Parameter[T], options []Option,
+) (*Optimizer[T], error) {
+	var list *C.rt_parameter_list
+	if err := run(0, func() C.go_outcome { return C.go_parameter_list_create(&list) }); err != nil {
+		return nil, err
+	}
+	defer C.rt_parameter_list_release(list)
+
+	n := &native{bound: new(loan), groups: groupNumbers{}}
+	var err error
+	for i := 0; i < len(parameters) && err == nil; i++ {
+		p := parameters[i]
+		err = n.add(list, cmp.Or(p.Name, strconv.Itoa(i)), p.Group, floats(p.Value), floats(p.Gradient))
+	}
+	if err == nil {
+		err = n.create(list, defaults, options)
+	}
+	if err != nil {
+		n.bound.Unpin()
+		return nil, err
+	}
+	o := &Optimizer[T]{n}
+	// The runtime panics if it collects a Pinner that still holds something.
+	runtime.AddCleanup(o, func(n *native) { _ = n.use((*native).release) }, n)
+	return o, nil
+}
+
+func (n *native) add(list *C.rt_parameter_list, name, group string, value, gradient C.rt_array) error {
+	var l loan
+	defer l.Unpin()
+	text, err := l.text("the name", name)
+	if err != nil {
+		return err
+	}
+	if _, known := n.groups[group]; !known {
+		n.groups[group] = C.int64_t(len(n.groups))
+	}
+	n.size += int(value.size)
+	parameter := &C.rt_parameter{
+		struct_size: C.sizeof_rt_parameter,
+		name:        text,
+		value:       n.bound.array(value),
+		gradient:    n.bound.array(gradient),
+		group:       C.uint64_t(n.groups[group]),
+	}
+	return check(C.go_parameter_list_add(list, parameter))
+}
+
+func (n *native) create(list *C.rt_parameter_list, defaults ruleDefaults, options []Option) error {
+	s := &settings{options: new(C.rt_adam_options), groups: n.groups}
+	defer s.Unpin()
+	if err := check(defaults(s.options)); err != nil {
+		return err
+	}
+	for i, option := range options {
+		if option == nil {
+			return refuse("option %d is nil", i)
+		}
+		if err := option.apply(s); err != nil {
+			return err
+		}
+	}
+	s.options.group_count = C.uint64_t(max(1, len(n.groups)))
+	s.options.overrides = unsafe.SliceData(s.overrides)
+	s.options.override_count = C.uint64_t(len(s.overrides))
+	s.Pin(s.options.overrides)
+
+	n.stats.struct_size = C.sizeof_rt_step_stats
+	n.step = func() C.go_outcome { return C.go_adam_step(n.adam, n.scale, &n.stats) }
+	return run(n.bound.elements, func() C.go_outcome {
+		return C.go_adam_create(list, s.options, &n.adam)
+	})
+}
+
+// use gives f its turn with an optimizer that is open, and stays so meanwhile.
+func (o *Optimizer[T]) use(f func(*native) error) error {
+	if o == nil || o.native == nil {
+		return ErrClosed
+	}
+	defer runtime.KeepAlive(o)
+	return o.native.use(f)
+}
+
+func (n *native) use(f func(*native) error) error {
+	n.turn.Lock()
+	defer n.turn.Unlock()
+	if n.adam == nil {
+		return ErrClosed
+	}
+	return f(n)
+}
+
+// Close frees the state and lets go of the slices, after any call that is under way. Every later
+// call returns [ErrClosed]. The garbage collector closes an optimizer that is dropped, but in its
+// own time: it does not know how large the state is.
+func (o *Optimizer[T]) Close() error { return o.use((*native).release) }
+
+func (n *native) release() error {
+	err := check(C.go_adam_release(n.adam))
+	n.adam = nil
+	n.bound.Unpin()
+	return err
+}
+
+// Rebind points the parameters at other slices, given in their order and of the same lengths.
+// A nil gradient makes [Optimizer.Step] leave that parameter alone.
+func (o *Optimizer[T]) Rebind(values, gradients [][]T) error {
+	return o.use(func(n *native) error {
+		if len(values) != len(gradients) {
+			return refuse("there are %d values and %d gradients", len(values), len(gradients))
+		}
+		l := new(loan)
+		valueTable, gradientTable := lendAll(l, values), lendAll(l, gradients)
+		err := check(C.go_adam_rebind(n.adam, valueTable, gradientTable, C.uint64_t(len(values))))
+		if err == nil {
+			l, n.bound = n.bound, l
+		}
+		l.Unpin()
+		return err
+	})
+}
