@@ -28,6 +28,7 @@ _PLAIN_TYPES = {*NATIVE_TYPES, "int64"}
 _ADDRESS = ffi.typeof("uintptr_t")
 _POINTERS, _ADDRESSES = ffi.typeof("void*[]"), ffi.typeof("uintptr_t*")
 _dtype_of, _size_of, _is_carray = map(attrgetter, ("dtype", "size", "flags.carray"))
+_is_c_ordered, _is_aligned = attrgetter("flags.c_contiguous"), attrgetter("flags.aligned")
 
 
 @functools.lru_cache(maxsize=64)
@@ -72,6 +73,10 @@ class Library:
         these go through `map` alone.
         """
         return None
+
+    def readable_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        """The same for arrays that need not be writable."""
+        return self.plain_rows(arrays, device)
 
     def plain(self, array: Any) -> tuple[int, str, Device] | None:
         """The same for one array, which may also be int64: its address, type and device."""
@@ -123,7 +128,14 @@ class NumPy(Library):
         return HOST
 
     def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
-        if device != HOST or type(arrays[0]) is not np.ndarray or not all(map(_is_carray, arrays)):
+        return self._rows(arrays, device) if all(map(_is_carray, arrays)) else None
+
+    def readable_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        is_plain = all(map(_is_c_ordered, arrays)) and all(map(_is_aligned, arrays))
+        return self._rows(arrays, device) if is_plain else None
+
+    def _rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
+        if device != HOST or type(arrays[0]) is not np.ndarray:
             return None
         codes = _codes_of(arrays, _code_of_numpy_type)
         if not codes:

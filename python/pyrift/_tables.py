@@ -66,7 +66,7 @@ class GradientTable:
     With `layouts`, each gradient is made to list its elements as its value does.
     """
 
-    __slots__ = ("_held", "converted", "gradients", "libraries", "table")
+    __slots__ = ("_held", "_written", "converted", "gradients", "libraries", "table")
 
     def __init__(
         self,
@@ -81,9 +81,10 @@ class GradientTable:
         self.libraries: list[Library] = []
         self.converted: list[Converted] = []
         self._held: list[View] = []
+        self._written = written
         shapes = layouts.plain_shapes if layouts else None
         rows = self._plain_rows(gradients, device, shapes) or [
-            ABSENT if gradient is None else self._row(index, names[index], device, layouts, written)
+            ABSENT if gradient is None else self._row(index, names[index], device, layouts)
             for index, gradient in enumerate(gradients)
         ]
         self.table = ffi.new(_TABLE, rows)
@@ -106,21 +107,17 @@ class GradientTable:
         library = library_of(gradients[0])
         if library not in self.libraries:
             self.libraries.append(library)
-        rows = library.plain_rows(gradients, device)
+        rows = (library.plain_rows if self._written else library.readable_rows)(gradients, device)
         return None if rows and shapes and list(map(_shape_of, gradients)) != shapes else rows
 
-    def _row(
-        self, index: int, name: str, device: Device, layouts: Layouts | None, written: bool
-    ) -> Row:
+    def _row(self, index: int, name: str, device: Device, layouts: Layouts | None) -> Row:
         shapes = layouts.plain_shapes[index : index + 1] if layouts else None
         rows = self._plain_rows(self.gradients[index : index + 1], device, shapes)
         value = layouts.views[index] if layouts else None
-        return rows[0] if rows else self._examine(index, name, device, value, written)
+        return rows[0] if rows else self._examine(index, name, device, value)
 
-    def _examine(
-        self, index: int, name: str, device: Device, value: View | None, written: bool
-    ) -> Row:
-        label = f"the gradient of {name!r}"
+    def _examine(self, index: int, name: str, device: Device, value: View | None) -> Row:
+        label, written = f"the gradient of {name!r}", self._written
         gradient = self.gradients[index] if written else as_array(self.gradients[index], label)
         view = view_of(gradient, label)
         _check_gradient(label, view, device, value, written)
