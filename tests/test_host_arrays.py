@@ -9,6 +9,7 @@ import pytest
 
 import pyrift
 from pyrift import SGD, InvalidArgumentError, Parameter
+from pyrift._native import ffi, lib
 
 GRADIENT = np.float32([[1, 2, 3], [4, 5, 6]])
 
@@ -296,3 +297,13 @@ def test_ctrl_c_as_librift_returns_treats_converted_gradients_as_the_rest(monkey
     with pytest.raises(KeyboardInterrupt):
         optimizer.step() if call == "step" else pyrift.clip_gradient_norm(parameters, 1)
     assert [list(parameter.gradient) for parameter in parameters] == [[left] * 2] * 2
+
+
+@pytest.mark.parametrize("shift", [-3, 3, 3_000_003])
+def test_a_copy_large_enough_for_threads_moves_every_byte(shift):
+    size, memory = 3_000_001, np.random.default_rng(0).integers(0, 256, 6_000_010, np.uint8)
+    expected = memory.copy()
+    expected[3 + shift : 3 + shift + size] = memory[3 : 3 + size]
+    source = ffi.from_buffer(memory) + 3
+    assert lib.rt_copy((0, 0), ffi.NULL, source + shift, source, size) == 0
+    assert np.array_equal(memory, expected)

@@ -8,7 +8,7 @@
 #include "kernels/cpu/loss.h"
 
 /* Less work than this does not pay for waking a thread. */
-enum { ELEMENTS_PER_THREAD = 1 << 16 };
+enum { ELEMENTS_PER_THREAD = 1 << 16, COPIED_BYTES_PER_THREAD = 1 << 19 };
 
 typedef struct scratch {
     rt_finding *findings;
@@ -79,9 +79,22 @@ static rt_residence residence_of(void *context, const void *memory) {
     return RT_ON_DEVICE;
 }
 
+typedef struct transfer {
+    char *to;
+    const char *from;
+} transfer;
+
+static void copy_range(const void *work, uint64_t begin, uint64_t end) {
+    const transfer *ends = work;
+    memmove(ends->to + begin, ends->from + begin, end - begin);
+}
+
 static rt_outcome copy(void *context, void *to, const void *from, uint64_t bytes) {
     (void)context;
-    memmove(to, from, bytes);
+    const uintptr_t a = (uintptr_t)to, b = (uintptr_t)from;
+    const bool overlap = (a < b ? b - a : a - b) < bytes;
+    rt_parallel_for(copy_range, &(transfer){to, from}, bytes,
+                    overlap ? 1 : bytes / COPIED_BYTES_PER_THREAD);
     return done;
 }
 
