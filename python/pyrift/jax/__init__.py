@@ -1,0 +1,7 @@
+"""The rules over JAX pytrees, on any platform: values and state are mirrored on the host."""
+
+from pyrift.jax._optimizer import Optimizer
+from pyrift.jax._rules import SGD, Adam, AdamW, RMSProp
+from pyrift.jax._trees import Group
+
+__all__ = ["SGD", "Adam", "AdamW", "Group", "Optimizer", "RMSProp"]
