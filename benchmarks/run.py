@@ -16,6 +16,7 @@ import helpers
 import losses
 import memory
 import pyrift
+import pytrees
 import steps
 import training
 from harness import COLUMNS, Bench, Result
@@ -47,6 +48,7 @@ SUITES = {
         Suite(dropin.dropin_rmsprop, MODELS, MODELS),
         Suite(dropin.dropin_clipping, MODELS, MODELS),
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
+        Suite(pytrees.jax_adamw, MODELS + UNTUNED[::2]),
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
