@@ -40,7 +40,7 @@ def environment(installed_library):
 def project(installed_library, tmp_path_factory):
     """A module outside the checkout, made by the page's commands."""
     directory = tmp_path_factory.mktemp("go")
-    places = {"PYRIFT": str(builds.ROOT), "PREFIX": str(installed_library.prefix)}
+    places = {"RIFT": str(builds.ROOT), "PREFIX": str(installed_library.prefix)}
     builds.run("sh", "-ec", snippets(PAGE, "sh")[0], cwd=directory, **TOOLCHAIN, **places)
     return directory
 
