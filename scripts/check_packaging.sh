@@ -7,6 +7,8 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+bin=$work/venv/bin
+accurate='digits: (9[5-9]|100)\.'
 cpu_only=-Csetup-args=-Dcuda=disabled
 
 "$1" -m venv "$work/builder"
@@ -16,15 +18,15 @@ sdist=$(echo "$work"/*.tar.gz) wheel=$(echo "$work"/*.whl)
 
 for python in "$@"; do
     "$python" -m venv --clear "$work/venv"
-    for source in "file://$wheel" "file://$sdist" "git+file://$root"; do
+    for source in "file://$wheel" "file://$sdist" "git+file://localhost$root"; do
         echo "$("$python" --version), $source"
         tools=$PATH
-        [[ $source != *.whl ]] || tools=$work/venv/bin # no compiler
+        [[ $source != *.whl ]] || tools=$bin # no compiler
         (
             cd "$(mktemp -d "$work/run.XXXXXX")"
-            PATH=$tools ../venv/bin/pip install --quiet "$cpu_only" "pyrift-optim[examples] @ $source"
-            TQDM_DISABLE=1 ../venv/bin/python "$root/examples/digits.py" | grep -E 'digits: (9[5-9]|100)\.'
-            ../venv/bin/pip uninstall --quiet --yes pyrift-optim
+            PATH=$tools "$bin"/pip install --quiet "$cpu_only" "pyrift-optim[examples] @ $source"
+            TQDM_DISABLE=1 "$bin"/python "$root/examples/digits.py" | grep -E "$accurate"
+            "$bin"/pip uninstall --quiet --yes pyrift-optim
         )
     done
 done
