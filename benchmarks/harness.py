@@ -41,27 +41,27 @@ def refill(arrays: Sequence[Any], sources: list[torch.Tensor]) -> Callable[[], o
     return lambda: torch._foreach_copy_(targets, sources)
 
 
+def time_once(bench: Bench, contender: Contender) -> float:
+    contender.prepare()
+    bench.synchronize()
+    start = time.perf_counter()
+    contender.run()
+    bench.synchronize()
+    return time.perf_counter() - start
+
+
 def race(bench: Bench, contenders: Mapping[str, Contender]) -> dict[str, float]:
     """The median seconds of each. They take turns, and all run equally often."""
-
-    def time_once(contender: Contender) -> float:
-        contender.prepare()
-        bench.synchronize()
-        start = time.perf_counter()
-        contender.run()
-        bench.synchronize()
-        return time.perf_counter() - start
-
     for _ in range(2):
         start = time.perf_counter()
         for contender in contenders.values():
-            time_once(contender)
+            time_once(bench, contender)
     repeats = max(7, min(1000, int(bench.seconds / (time.perf_counter() - start))))
     turn = max(1, repeats // 20)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats // turn):
         for name, contender in contenders.items():
-            samples[name] += [time_once(contender) for _ in range(turn)]
+            samples[name] += [time_once(bench, contender) for _ in range(turn)]
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

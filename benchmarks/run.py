@@ -10,6 +10,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+import bindings
 import checkpoints
 import dropin
 import helpers
@@ -40,6 +41,7 @@ SUITES = {
         Suite(steps.sgd, MODELS, MODELS),
         Suite(steps.rmsprop, MODELS, MODELS),
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
+        Suite(bindings.bindings, MODELS[:3]),
         Suite(dropin.dropin_adamw, MODELS + UNTUNED, MODELS + UNTUNED),
         Suite(dropin.dropin_compact, LARGE, LARGE),
         Suite(dropin.dropin_bfloat16, LARGE, LARGE),

@@ -22,6 +22,7 @@ from harness import (
 from workloads import WORKLOADS, element_count
 
 CHECKED = Traffic(surveyed=2, slots=2, clears=True)
+ADAMW_TARGETS = 15, 3.3, 1.7
 
 
 class Field:
@@ -104,7 +105,7 @@ def adamw(bench: Bench, workload: str) -> Iterator[Result]:
     field.add_pyrift("AdamW, validation=gradients", pyrift.AdamW, validation="gradients")
     unchecked = Traffic(surveyed=1, slots=2, clears=True)
     field.race(CHECKED, unchecked)
-    yield field.result("AdamW", peer, field.target(15, 3.3, 1.7), CHECKED)
+    yield field.result("AdamW", peer, field.target(*ADAMW_TARGETS), CHECKED)
     yield field.result("AdamW, validation=gradients", peer, field.target(15, 3.3, 2), unchecked)
 
 
