@@ -209,12 +209,24 @@ def test_a_small_array_is_copied_however_the_hosts_is_aligned():
 @pytest.mark.parametrize("place", ["uncommitted", "replicated", "rows"])
 @small_and_large
 def test_donating_parameters_does_not_reach_the_optimizer(place, shape):
-    """The results are read last, so the donated arrays are still in use as the steps go on."""
     ones = PLACES[place](np.ones(shape, "f"))
     optimizer, double = SGD(ones, learning_rate=1), jax.jit(lambda x: 2 * x, donate_argnums=0)
     doubled = [double(optimizer.step(ones)[0]) for _ in range(8)]
     assert [np.unique(each).tolist() for each in doubled] == [[-2 * step] for step in range(8)]
     assert (optimizer.parameters == -7).all()
+
+
+@small_and_large
+def test_a_dropped_array_lasts_until_the_computation_that_waits_to_read_it(shape):
+    @jax.jit
+    def read_late(array):
+        delay = jax.lax.fori_loop(0, 2_000_000, lambda _, x: jnp.cos(x), array[0, 0])
+        return jnp.where(delay < 2, array, 0)
+
+    ones = np.ones(shape, "f")
+    optimizer = SGD(jnp.zeros(shape), learning_rate=1)
+    results = [read_late(optimizer.step(ones)[0]) for _ in range(4)]
+    assert [np.unique(each).tolist() for each in results] == [[-1], [-2], [-3], [-4]]
 
 
 def test_a_training_loop_takes_turns_between_two_buffers():
