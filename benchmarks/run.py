@@ -50,7 +50,8 @@ SUITES = {
         Suite(dropin.dropin_rmsprop, MODELS, MODELS),
         Suite(dropin.dropin_clipping, MODELS, MODELS),
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
-        Suite(pytrees.jax_adamw, MODELS + UNTUNED[::2]),
+        # XLA compiles optax leaf by leaf, which is slow at the 5000 of "tiny".
+        Suite(pytrees.jax_adamw, (*MODELS, "odd", "huge")),
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
