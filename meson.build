@@ -41,4 +41,4 @@ if get_option('tests')
   subdir('tests')
 endif
 
-summary({'CUDA': has_cuda, 'OpenMP': openmp.found()}, bool_yn: true)
+summary({'CUDA': has_cuda, 'Metal': has_metal, 'OpenMP': openmp.found()}, bool_yn: true)

@@ -2,6 +2,7 @@
 
 #include "capi/arrays.h"
 #include "capi/error.h"
+#include "capi/runtime.h"
 #include "capi/structs.h"
 #include "kernels/float_mode.h"
 
@@ -162,6 +163,8 @@ static rt_status fail_at_label(run *run, uint64_t row) {
 }
 
 static rt_status evaluate(run *run, double *value) {
+    if (!run->queue->backend->run_loss)
+        return RT_REFUSE("the %s backend has no losses", rt_backend_name(run->loss.device.backend));
     RT_TRY(describe_job(run));
     rt_loss_tally survey = {(double)run->job.rows, RT_NO_ROW}, total = {0, RT_NO_ROW};
     if (run->job.labels.data)

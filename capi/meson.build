@@ -1,7 +1,7 @@
 header = files('rift.h')
 
-# All of the library but a CUDA backend, which the tests also supply in emulation.
-core = declare_dependency(
+# All of the library but the GPU backends, which the tests also supply in emulation.
+portable_core = declare_dependency(
   sources: files(
     'arrays.c',
     'binding.c',
@@ -10,6 +10,7 @@ core = declare_dependency(
     'gradients.c',
     'loss_call.c',
     'losses.c',
+    'metal.c',
     'norm.c',
     'optimizer.c',
     'options.c',
@@ -35,6 +36,7 @@ core = declare_dependency(
   include_directories: root,
   dependencies: [cpu_backend, system_dependencies],
 )
+core = declare_dependency(dependencies: [portable_core, metal_backend])
 
 librift_arguments = {
   'dependencies': [core, cuda_backend],

@@ -14,6 +14,10 @@ enum { MOST_FINDINGS_PER_SPAN = 4096, TILE_ALIGNMENT = 1024 };
 rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome) {
     if (outcome.status == RT_OK)
         return RT_OK;
+    if (outcome.status == RT_ERROR_TORN) {
+        outcome.status = RT_ERROR_DEVICE;
+        queue->write_lost = true;
+    }
     if (queue->write_in_flight) {
         queue->write_lost |= queue->backend->finish(queue->context).status != RT_OK;
         queue->write_in_flight = false;

@@ -98,16 +98,25 @@ typedef struct rt_array {
 /* Where arrays live. All zeros is the CPU. */
 typedef struct rt_device {
     rt_backend backend;
-    int32_t index; /* the CUDA device ordinal; the thread's current device is left as it was */
+    int32_t index; /* the CUDA device ordinal, else 0; the thread's current device is left alone */
 } rt_device;
 
-/* Streams are `cudaStream_t`s, NULL being the legacy default stream; the CPU ignores them.
+/* Streams are `cudaStream_t`s, NULL being the legacy default stream; other backends ignore them.
  * This makes later work on `stream` wait for the work now queued on `other`, without blocking. */
 rt_status rt_stream_wait(rt_device device, void *stream, void *other);
 
 /* Copies between the host and `device`, in either direction, after the work now queued on `stream`,
  * and waits for the copy. */
 rt_status rt_copy(rt_device device, void *stream, void *to, const void *from, uint64_t bytes);
+
+/* An array on Metal is a part of a registered MTLBuffer, and its `data` is `*contents` plus its
+ * offset in bytes. Registering retains the buffer, whose storage mode must be shared. Unregister it
+ * as many times as it was registered, once no later call will use its arrays.
+ *
+ * Wait for your own command buffers before a call that uses their arrays. Every call waits for its
+ * own, so the results are ready for the CPU and for any queue when it returns. */
+rt_status rt_metal_register_buffer(void *buffer, void **contents);
+rt_status rt_metal_unregister_buffer(void *buffer);
 
 /* Asks the system for huge pages under fresh host memory, which is then several times faster to
  * write for the first time. It changes no contents, and does nothing where there are none. */
@@ -353,7 +362,7 @@ rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const 
 rt_status rt_decode_state(const rt_array *slot, const rt_array *scales, const rt_array *numbers);
 
 /* Zeroed host memory that `device` can step in. For the CPU, `place` is a directory, where a file
- * is reserved in full and mapped; it has no name, so it is gone when the process is. For CUDA,
+ * is reserved in full and mapped; it has no name, so it is gone when the process is. For a GPU,
  * `place` is "host", for pinned memory. Such memory may be bound if state_spill is set. */
 rt_status rt_spill_allocate(rt_device device, const char *place, uint64_t bytes, void **memory);
 rt_status rt_spill_release(rt_device device, void *memory, uint64_t bytes);
@@ -443,7 +452,8 @@ rt_status rt_accumulate_gradients(const rt_gradients *means, const rt_array *gra
 
 /* ---- Losses (any thread) --------------------------------------------------------------------- */
 
-/* A loss gives its value and its gradient in one call. Each has a term per row or per element. */
+/* A loss gives its value and its gradient in one call. Each has a term per row or per element.
+ * Metal has none. */
 typedef int32_t rt_reduction;
 enum {
     RT_REDUCTION_MEAN = 0, /* summed in double; the mean of nothing is 0 */

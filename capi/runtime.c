@@ -6,15 +6,13 @@
 #include "capi/error.h"
 #include "kernels/cpu/isa.h"
 
-static const rt_backend_table unwritten = {0};
-
 static const struct {
     const char *name;
     const rt_backend_table *table;
 } backends[RT_BACKEND_COUNT] = {
     [RT_BACKEND_CPU] = {"cpu", &rt_cpu_backend},
     [RT_BACKEND_CUDA] = {"cuda", &rt_cuda_backend},
-    [RT_BACKEND_METAL] = {"metal", &unwritten},
+    [RT_BACKEND_METAL] = {"metal", &rt_metal_backend},
 };
 
 uint32_t rt_abi_version(void) { return RT_ABI_VERSION; }

@@ -14,8 +14,11 @@ extern "C" {
 
 typedef struct rt_outcome {
     rt_status status;
-    const char *reason; /* static text, if the status is not RT_OK */
+    const char *reason; /* if the status is not RT_OK; lasts until the thread's next call */
 } rt_outcome;
+
+/* A backend's status for a device that failed part way through a write. */
+enum { RT_ERROR_TORN = -1 };
 
 typedef enum rt_residence {
     RT_ON_DEVICE,
@@ -44,15 +47,22 @@ typedef struct rt_backend_table {
     /* Between host and backend memory, either way; complete on return. */
     rt_outcome (*copy)(void *context, void *to, const void *from, uint64_t bytes);
 
-    /* RT_TASK_APPLY may return before it is done, and has written nothing if it fails. The other
-     * tasks wait, and point batch->findings at results that last until the next call. */
+    /* RT_TASK_APPLY may return before it is done, and has written nothing if it fails, unless with
+     * RT_ERROR_TORN. The other tasks wait, and point batch->findings at results that last until the
+     * next call. */
     rt_outcome (*run)(void *context, rt_batch *batch);
-    /* Runs a job of at least one row. It waits only if `total` is not NULL. */
+    /* Runs a job of at least one row. It waits only if `total` is not NULL. NULL in a backend that
+     * has no losses. */
     rt_outcome (*run_loss)(void *context, rt_loss_job job, rt_loss_tally *total);
+
+    /* Only Metal's. */
+    rt_outcome (*register_buffer)(void *buffer, void **contents);
+    rt_outcome (*unregister_buffer)(void *buffer);
 } rt_backend_table;
 
 extern const rt_backend_table rt_cpu_backend;
 extern const rt_backend_table rt_cuda_backend;
+extern const rt_backend_table rt_metal_backend;
 
 void rt_cpu_advise_huge_pages(char *memory, uint64_t bytes);
 

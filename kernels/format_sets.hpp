@@ -9,18 +9,9 @@ template <rt_format> struct Named;
 #define RT_NAME_FORMAT(name, ...)                                                                  \
     template <> struct Named<name> {                                                               \
         using Format = __VA_ARGS__;                                                                \
-    }
-RT_NAME_FORMAT(RT_FLOAT32, Plain<float>);
-RT_NAME_FORMAT(RT_FLOAT64, Plain<double>);
-RT_NAME_FORMAT(RT_BFLOAT16, Nearest<BFloat16>);
-RT_NAME_FORMAT(RT_FLOAT16, Nearest<Float16>);
-RT_NAME_FORMAT(RT_FORMAT_BFLOAT16_AND_INT16, WithRemainder<BFloat16, int16_t>);
-RT_NAME_FORMAT(RT_FORMAT_BFLOAT16_AND_INT8, WithRemainder<BFloat16, int8_t>);
-RT_NAME_FORMAT(RT_FORMAT_FLOAT16_AND_INT16, WithRemainder<Float16, int16_t>);
-RT_NAME_FORMAT(RT_FORMAT_FLOAT16_AND_INT8, WithRemainder<Float16, int8_t>);
-RT_NAME_FORMAT(RT_FORMAT_STOCHASTIC_BFLOAT16, StochasticBFloat16);
-RT_NAME_FORMAT(RT_INT8, Blocks<int8_t>);
-RT_NAME_FORMAT(RT_UINT8, Blocks<uint8_t>);
+    };
+RT_NAME_FORMAT(RT_FLOAT64, Plain<double>)
+RT_FOR_EACH_NARROW_FORMAT(RT_NAME_FORMAT)
 #undef RT_NAME_FORMAT
 
 // Sets of formats, a bit each, so that code is compiled only for those that it can meet.

@@ -147,4 +147,17 @@ RT_INLINE uint32_t random_bits(uint32_t key, int operand, uint32_t element) {
     return key * (0xc2b2ae35U + 0x3c6ef372U * uint32_t(operand)) + element * random_stride;
 }
 
+// X(name, type) for every format but float64.
+#define RT_FOR_EACH_NARROW_FORMAT(X)                                                               \
+    X(RT_FLOAT32, Plain<float>)                                                                    \
+    X(RT_BFLOAT16, Nearest<BFloat16>)                                                              \
+    X(RT_FLOAT16, Nearest<Float16>)                                                                \
+    X(RT_FORMAT_BFLOAT16_AND_INT16, WithRemainder<BFloat16, int16_t>)                              \
+    X(RT_FORMAT_BFLOAT16_AND_INT8, WithRemainder<BFloat16, int8_t>)                                \
+    X(RT_FORMAT_FLOAT16_AND_INT16, WithRemainder<Float16, int16_t>)                                \
+    X(RT_FORMAT_FLOAT16_AND_INT8, WithRemainder<Float16, int8_t>)                                  \
+    X(RT_FORMAT_STOCHASTIC_BFLOAT16, StochasticBFloat16)                                           \
+    X(RT_INT8, Blocks<int8_t>)                                                                     \
+    X(RT_UINT8, Blocks<uint8_t>)
+
 } // namespace

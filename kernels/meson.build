@@ -82,3 +82,27 @@ if has_cuda
   )
   cuda_backend = declare_dependency(link_whole: cuda_kernels, dependencies: cuda_runtime)
 endif
+
+# Metal is loaded, and the shaders compiled, at run time, so this builds with no Apple SDK.
+metal_shaders = custom_target(
+  input: 'metal/shaders.metal',
+  output: ['embedded.metal', 'embedded.c'],
+  depfile: 'embedded.d',
+  command: [find_program('metal/embed.py'), '@INPUT@', '@OUTPUT@', '@DEPFILE@'],
+)
+real_metal_backend = declare_dependency(
+  sources: [
+    files(
+      'metal/apple.c',
+      'metal/backend.c',
+      'metal/batch.c',
+      'metal/buffers.c',
+      'metal/self_check.c',
+    ),
+    metal_shaders[1],
+  ],
+  dependencies: dependency('dl'),
+)
+
+has_metal = get_option('metal').disable_auto_if(host_machine.system() != 'darwin').allowed()
+metal_backend = has_metal ? real_metal_backend : declare_dependency(sources: 'metal/absent.c')

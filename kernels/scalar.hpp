@@ -4,21 +4,22 @@
 // could hand the AVX-512 copy of a function to the baseline loops.
 //
 // Metal compiles this header, halves.hpp, formats.hpp, rules.hpp and formulas.hpp. So they are
-// C++14 with no double, lambda or base class, every pointer and reference is RT_THREAD, and every
-// variable outside a function is RT_CONSTANT.
+// C++14 with no double, lambda or base class. Every pointer and reference is RT_THREAD, or
+// RT_UNIFORM for a kernel's arguments, and every variable outside a function is RT_CONSTANT.
 #pragma once
 
 #ifdef __METAL_VERSION__
 #include <metal_stdlib>
 #define RT_THREAD thread
-#define RT_CONSTANT constant constexpr
+#define RT_UNIFORM constant
 #else
 #include <float.h>
 #include <math.h>
 #include <string.h>
 #define RT_THREAD
-#define RT_CONSTANT constexpr
+#define RT_UNIFORM
 #endif
+#define RT_CONSTANT RT_UNIFORM constexpr
 
 #include "kernels/batch.h"
 
@@ -73,7 +74,7 @@ template <class T> struct Constants {
     T smallest_normal; // of the type that results are stored in
 
     // `Exact` has the fields of rt_constants.
-    template <class Exact> RT_INLINE Constants(const RT_THREAD Exact &exact, T least_stored) {
+    template <class Exact> RT_INLINE Constants(const RT_UNIFORM Exact &exact, T least_stored) {
 #define RT_ROUND(name) name = T(exact.name);
         RT_FOR_EACH_CONSTANT(RT_ROUND)
 #undef RT_ROUND

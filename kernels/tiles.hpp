@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/format_sets.hpp"
+#include "kernels/uses.h"
 
 namespace {
 
@@ -41,20 +42,6 @@ RT_INLINE const rt_span *span_of_tile(const rt_batch &batch, uint64_t tile) {
 
 RT_INLINE Tile tile_of_span(const rt_span &span, uint64_t tile) {
     return Tile{span, 0, span.size}.part((tile - span.first_tile) * span.tile_size, span.tile_size);
-}
-
-RT_INLINE constexpr bool is_read(unsigned uses, int operand) { return uses >> operand & 1; }
-
-RT_INLINE constexpr bool is_used(unsigned uses, int operand) {
-    return operand == RT_VALUE || is_read(uses, operand);
-}
-
-RT_INLINE constexpr bool holds_result(unsigned uses, int operand) {
-    return operand != RT_GRADIENT && is_used(uses, operand);
-}
-
-RT_INLINE constexpr bool is_written(unsigned uses, int operand) {
-    return operand == RT_GRADIENT ? uses & RT_CLEARS_GRADIENT : holds_result(uses, operand);
 }
 
 RT_INLINE bool computes_in_double(const rt_span &span) {

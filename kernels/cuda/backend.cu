@@ -302,4 +302,6 @@ extern "C" const rt_backend_table rt_cuda_backend = {
     .copy = copy,
     .run = run,
     .run_loss = run_loss,
+    .register_buffer = nullptr,
+    .unregister_buffer = nullptr,
 };

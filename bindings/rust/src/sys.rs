@@ -234,6 +234,8 @@ unsafe extern "C" {
         from: *const c_void,
         bytes: u64,
     ) -> rt_status;
+    pub fn rt_metal_register_buffer(buffer: *mut c_void, contents: *mut *mut c_void) -> rt_status;
+    pub fn rt_metal_unregister_buffer(buffer: *mut c_void) -> rt_status;
     pub fn rt_advise_huge_pages(memory: *mut c_void, bytes: u64) -> rt_status;
     pub fn rt_parameter_list_create(list: *mut *mut rt_parameter_list) -> rt_status;
     pub fn rt_parameter_list_add(
