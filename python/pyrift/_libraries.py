@@ -11,6 +11,7 @@ import numpy as np
 from pyrift._native import ffi, lib
 from pyrift._views import (
     HOST,
+    METAL,
     NATIVE_TYPES,
     Device,
     Row,
@@ -92,6 +93,9 @@ class Library:
     def current_stream(self, device: Device) -> int:
         return 0
 
+    def synchronize(self) -> None:
+        """Waits for the work that the library has queued on Metal."""
+
     def empty(self, like: View, dtype: str) -> Any:
         """An array with the shape, device and order of axes of `like`."""
         order = like.order
@@ -102,8 +106,8 @@ class Library:
     def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
         if device != HOST:
             raise InvalidArgumentError(
-                f"pyrift can allocate or convert arrays on {device} only through torch or CuPy; "
-                "give each gradient the layout of its value, as float32 or float64"
+                f"pyrift can allocate or convert arrays on {device} only through torch, CuPy or "
+                "MLX; give each gradient the layout of its value, as float32 or float64"
             )
         return np.empty(shape, numpy_type(dtype))
 
@@ -190,13 +194,38 @@ class CuPy(Library):
             target[...] = source
 
 
+class Mlx(Library):
+    """MLX never writes in place: `x += 1` gives `x` other memory, once a view of it is taken."""
+
+    def __init__(self) -> None:
+        self._mlx = importlib.import_module("mlx.core")
+        self.address_of = lambda array: view_of(array, "an MLX array").address
+
+    def synchronize(self) -> None:
+        self._mlx.synchronize()
+
+    def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
+        return self._mlx.zeros(shape, getattr(self._mlx, dtype), stream=self._mlx.cpu)
+
+    def assign(self, target: Any, source: Any) -> None:
+        self.synchronize()
+        is_own = isinstance(source, self._mlx.array)
+        super().assign(self._elements(target), self._elements(source) if is_own else source)
+
+    def _elements(self, array: Any) -> np.ndarray:
+        view = self.view(array)
+        return np.asarray(view).view(numpy_type("bool" if view.dtype == "bool8" else view.dtype))
+
+
 class Torch(Library):
     def __init__(self) -> None:
         torch = self._torch = importlib.import_module("torch")
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
         self.address_of = torch.Tensor.data_ptr
         self._names = {getattr(torch, name): name for name in _PLAIN_TYPES}
-        self._device = functools.cache(lambda device: torch.device(str(device)))
+        self._device = functools.cache(
+            lambda device: torch.device(str(device).replace("metal", "mps"))
+        )
 
     def view(self, array: Any) -> View:
         if array.is_neg():
@@ -206,12 +235,14 @@ class Torch(Library):
         return view_of_capsule(self._torch.utils.dlpack.to_dlpack(array.detach()))
 
     def device(self, array: Any) -> Device:
-        # Any other kind is refused, by name, when it is viewed.
-        return Device(lib.RT_BACKEND_CUDA, array.get_device()) if array.is_cuda else HOST
+        if array.is_cuda:
+            return Device(lib.RT_BACKEND_CUDA, array.get_device())
+        return METAL if array.is_mps else HOST  # other kinds are refused when they are viewed
 
     def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
         tensor = self._torch.Tensor
-        if set(map(attrgetter("device"), arrays)) != {self._device(device)}:
+        # On Metal, data_ptr is no address.
+        if set(map(attrgetter("device"), arrays)) != {self._device(device)} or device == METAL:
             return None
         try:
             addresses = list(map(tensor.data_ptr, arrays))
@@ -239,6 +270,9 @@ class Torch(Library):
     def current_stream(self, device: Device) -> int:
         return int(self._torch._C._cuda_getCurrentRawStream(device.ordinal))
 
+    def synchronize(self) -> None:
+        self._torch.mps.synchronize()
+
     def empty(self, like: View, dtype: str) -> Any:
         torch, device = self._torch, self._device(like.device)
         return torch.empty_permuted(
@@ -261,6 +295,7 @@ LIBRARIES: dict[str, Callable[[], Library]] = {
     "cupy": CuPy,
     "jax": Jax,
     "jaxlib": Jax,
+    "mlx": Mlx,
 }
 
 

@@ -184,8 +184,9 @@ class Optimizer:
     def stream(self, stream: Any) -> None:
         if stream is not None:
             handle_of(stream)
-        if self._open().device == HOST and stream is not None:
-            raise InvalidArgumentError("parameters on the cpu take no stream")
+        backend = name_of(self._open().device.backend, BACKENDS)
+        if backend != "cuda" and stream is not None:
+            raise InvalidArgumentError(f"parameters on the {backend} backend take no stream")
         self._stream = stream
 
     @property

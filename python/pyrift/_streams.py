@@ -22,6 +22,7 @@ class Ordered:
 
     The work follows what each library has queued on its current stream, and what they queue next
     follows the work, so their arrays can be read, rewritten and freed as usual.
+    Metal has no streams: the host waits for each library, and then librift for its own work.
     """
 
     __slots__ = ("_device", "_optimizer", "_others", "_stream")
@@ -33,6 +34,9 @@ class Ordered:
         chosen: int | None = None,
         optimizer: Any = None,
     ) -> None:
+        if device.backend == lib.RT_BACKEND_METAL:
+            for library in libraries:
+                library.synchronize()
         on_cuda = device.backend == lib.RT_BACKEND_CUDA
         streams = [library.current_stream(device) for library in libraries] if on_cuda else [0]
         stream = streams[0] if chosen is None else chosen

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrift._native import BACKENDS, ffi, lib, name_of
+from pyrift._native import BACKENDS, ffi, lib, name_of, query
 from pyrift.errors import InvalidArgumentError
 
 # An rt_array, as cffi takes it.
@@ -35,6 +35,7 @@ class Device(NamedTuple):
 
 
 HOST = Device(lib.RT_BACKEND_CPU, 0)
+METAL = Device(lib.RT_BACKEND_METAL, 0)
 
 
 @dataclass(slots=True)
@@ -87,6 +88,17 @@ class View:
         return ffi.cast("void*", self.row[0])
 
     @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """The elements as raw bytes, which only the host and Metal let NumPy touch."""
+        return {
+            "version": 3,
+            "data": (self.address or _NOWHERE, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"V{self.item_size}",
+        }
+
+    @property
     def row(self) -> Row:
         size = self.size
         return self.address if size else _NOWHERE, size, NATIVE_TYPES[self.dtype]
@@ -134,6 +146,13 @@ def device_of_dlpack(device_type: int, ordinal: int) -> Device:
     return HOST if backend == "cpu" else Device(BACKENDS[backend], ordinal)
 
 
+def _register(address: int) -> tuple[object, int]:
+    """An object that keeps an MTLBuffer registered, and the address of the buffer's contents."""
+    buffer = ffi.cast("void*", address)
+    contents = query("void*", lib.rt_metal_register_buffer, buffer)
+    return ffi.gc(buffer, lib.rt_metal_unregister_buffer), int(ffi.cast("uintptr_t", contents))
+
+
 def view_of_capsule(capsule: object) -> View:
     """The capsule is never marked as consumed, so it frees the tensor when the view is dropped."""
     name = _capsule_name(capsule)
@@ -151,7 +170,9 @@ def view_of_capsule(capsule: object) -> View:
     )
     kind = _DLPACK_KINDS.get(tensor.code, "float") if tensor.lanes == 1 else "vector"
     device = device_of_dlpack(tensor.device_type, tensor.device_id)
-    address = tensor.data + tensor.byte_offset
-    return View(
-        capsule, address, shape, strides, f"{kind}{tensor.bits}", item_size, device, writable
-    )
+    owner, address = capsule, tensor.data
+    if device.backend == lib.RT_BACKEND_METAL and 0 not in shape:  # `data` is the MTLBuffer
+        registration, address = _register(tensor.data)
+        owner = capsule, registration
+    address += tensor.byte_offset
+    return View(owner, address, shape, strides, f"{kind}{tensor.bits}", item_size, device, writable)

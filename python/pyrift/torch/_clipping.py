@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import pyrift
-from pyrift.errors import InvalidArgumentError, NonFiniteError
+from pyrift.errors import BackendUnavailableError, InvalidArgumentError, NonFiniteError
 from pyrift.torch._autograd import outside_graphs
 
 _gradient_of, _dtype_of = attrgetter("grad"), attrgetter("dtype")
@@ -37,10 +37,11 @@ def clip_grad_norm_(
     dtypes = set(map(_dtype_of, gradients))
     is_plain = set(map(type, gradients)) == {Tensor} and dtypes <= {torch.float32, torch.float64}
     if is_plain and float(norm_type) == 2:
-        with suppress(InvalidArgumentError, NonFiniteError):  # neither changes a gradient
+        # None of these changes a gradient.
+        with suppress(BackendUnavailableError, InvalidArgumentError, NonFiniteError):
             norm = pyrift.clip_gradient_norm(gradients, max_norm)
             if norm > max_norm:
                 torch.autograd.graph.increment_version(gradients)
             dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-            return torch.tensor(norm, dtype=torch.float64).to(gradients[0].device, dtype)
+            return torch.tensor(norm, dtype=torch.float64).to(dtype).to(gradients[0].device)
     return torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite, foreach)
