@@ -119,10 +119,15 @@ def _emulated():
     return importlib.import_module("tests.emulation.arrays").EmulatedDevice()
 
 
+def _metal():
+    return importlib.import_module("tests.metal.arrays").MetalDevice()
+
+
 DEVICES = {
     "cpu": Cpu,
     "torch-cpu": lambda: Torch("cpu"),
     "torch": Torch,
     "cupy": CuPy,
     "emulated": _emulated,
+    "metal": _metal,
 }

@@ -4,6 +4,11 @@ import pytest
 from tests.variants import CODED_FORMATS, RULES, VARIANTS
 
 
+def pytest_ignore_collect(collection_path, config):
+    has_no_losses = config.getoption("--device") == "metal"
+    return (has_no_losses and collection_path.name.startswith("test_loss")) or None
+
+
 @pytest.fixture(params=VARIANTS, ids=str)
 def variant(request):
     return request.param
