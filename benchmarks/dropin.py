@@ -81,7 +81,7 @@ def dropin_compact(bench: Bench, workload: str) -> Iterator[Result]:
 
 def dropin_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:
     """torch keeps bfloat16 state and no remainder, so it moves fewer bytes and loses updates."""
-    field, peer = Field(bench, workload, torch.bfloat16), "torch clip + fused, bfloat16"
+    field, peer = Field(bench, workload, torch.Tensor.bfloat16), "torch clip + fused, bfloat16"
     field.add_torch(peer, _torchs("AdamW")["fused"], zeroes=False, agrees=False)
     names = [
         _add_with_precision(field, precision, f"bfloat16 values, {precision} state")

@@ -27,7 +27,7 @@ class Bench:
     def own_copies(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The arrays that pyrift's users would bring: NumPy's on the CPU, torch's on a GPU."""
         on_host = self.device == "cpu"
-        return [tensor.numpy().copy() if on_host else tensor.clone() for tensor in tensors]
+        return [tensor.numpy().copy("K") if on_host else tensor.clone() for tensor in tensors]
 
 
 @dataclass

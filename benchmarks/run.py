@@ -14,12 +14,14 @@ import bindings
 import checkpoints
 import dropin
 import helpers
+import lifecycle
 import losses
 import memory
 import pyrift
 import pytrees
 import steps
 import training
+import unusual
 from harness import COLUMNS, Bench, Result
 
 
@@ -31,6 +33,7 @@ class Suite(NamedTuple):
 
 MODELS = ("mlp", "lora", "resnet50", "gpt2")
 LARGE = MODELS[2:]
+SMALL = ("mlp", "lora", "tiny")
 UNTUNED = ("odd", "tiny", "huge")
 SUITES = {
     suite.run.__name__: suite
@@ -42,6 +45,13 @@ SUITES = {
         Suite(steps.rmsprop, MODELS, MODELS),
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
         Suite(bindings.bindings, MODELS[:3]),
+        Suite(unusual.float64, MODELS[:3], MODELS),
+        Suite(unusual.channels_last, ["resnet50"], ["resnet50"]),
+        Suite(unusual.moving_gradients, SMALL, SMALL),
+        Suite(unusual.one_tensor, ["500M"], ["500M"]),
+        Suite(lifecycle.lifecycle, (*SMALL, "resnet50")),
+        Suite(lifecycle.growth, ["tensors", "elements"]),
+        Suite(lifecycle.imports, ["import"]),
         Suite(dropin.dropin_adamw, MODELS + UNTUNED, MODELS + UNTUNED),
         Suite(dropin.dropin_compact, LARGE, LARGE),
         Suite(dropin.dropin_bfloat16, LARGE, LARGE),

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import pyrift
 from floors import Floor, Traffic
@@ -28,11 +29,13 @@ ADAMW_TARGETS = 15, 3.3, 1.7
 class Field:
     """Contenders that all start from the same values and take the same gradients."""
 
-    def __init__(self, bench: Bench, workload: str, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, bench: Bench, workload: str, form: Callable[[Tensor], Tensor] = Tensor.float
+    ) -> None:
         self.bench, self.workload = bench, workload
         self.shapes = WORKLOADS[workload]()
-        self.start = [each.to(dtype) for each in bench.random(self.shapes, seed=1)]
-        self.gradients = [each.to(dtype) for each in bench.random(self.shapes, seed=2)]
+        self.start = list(map(form, bench.random(self.shapes, seed=1)))
+        self.gradients = list(map(form, bench.random(self.shapes, seed=2)))
         self.contenders: dict[str, Contender] = {}
         self._values: list[list[Any]] = []
         self._torch_gradients = [gradient.clone() for gradient in self.gradients]
@@ -112,11 +115,12 @@ def adamw(bench: Bench, workload: str) -> Iterator[Result]:
 def paged(bench: Bench, workload: str) -> Iterator[Result]:
     field = Field(bench, workload)
     field.add_pyrift("contiguous", pyrift.AdamW)
-    for size in (4096, 1):
-        field.add_pyrift(f"paged by {size}", pyrift.AdamW, state_storage="paged", page_size=size)
+    sizes = {"paged by 4096": 4096, "paged by 1": 1, "paged by 2^40": 1 << 40}
+    for name, size in sizes.items():
+        field.add_pyrift(name, pyrift.AdamW, state_storage="paged", page_size=size)
     field.race(tolerance=0)
-    for size in (4096, 1):
-        yield field.result(f"paged by {size}", "contiguous", 0.9 if workload == "mlp" else 0.95)
+    for name in sizes:
+        yield field.result(name, "contiguous", 0.9 if workload == "mlp" else 0.95)
 
 
 def passed(bench: Bench, workload: str) -> Iterator[Result]:
