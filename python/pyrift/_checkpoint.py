@@ -1,5 +1,7 @@
 """Saves and restores all that a run needs to go on as if it had never stopped."""
 
+from __future__ import annotations  # numpy.random is slow to import
+
 import copy
 import os
 from collections.abc import Iterator, Mapping

@@ -33,7 +33,7 @@ class Member:
         if value.layout != torch.strided or value.is_nested:
             raise InvalidArgumentError(f"{label} is sparse or nested; it must be dense")
         check_memory(value, label)
-        if value.device.type not in ("cpu", "cuda"):
+        if not (value.is_cpu or value.is_cuda):
             raise InvalidArgumentError(f"{label} is on {value.device}, not the cpu or a CUDA GPU")
         self.is_empty = value.numel() == 0
         self.device, self.strides = value.device, dense_strides(value)
@@ -82,11 +82,14 @@ def check_matches(parameter: Tensor, tensor: Any, label: str) -> None:
     """Refuses a gradient or a slot that does not cover the same elements as the value."""
     if not isinstance(tensor, Tensor):
         raise InvalidArgumentError(f"{label} is a {type(tensor).__name__}, not a tensor")
-    if placement_of(tensor) != placement_of(parameter):
+    placement, pairs = placement_of(parameter), [(tensor, parameter)]
+    if placement_of(tensor) != placement:
         raise InvalidArgumentError(
-            f"{label} is distributed as {placement_of(tensor)}, not {placement_of(parameter)}"
+            f"{label} is distributed as {placement_of(tensor)}, not {placement}"
         )
-    for own, expected in (tensor, parameter), (local(tensor), local(parameter)):
+    if placement is not None:
+        pairs.append((local(tensor), local(parameter)))
+    for own, expected in pairs:
         if own.shape != expected.shape:
             raise InvalidArgumentError(
                 f"{label} has shape {tuple(own.shape)}, not {tuple(expected.shape)}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrift._loss_call import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._native import lib
 from pyrift._options import spill_place
 from pyrift._state import decode_blocks
@@ -120,7 +121,10 @@ class SlotMaker:
     ) -> Entry:
         """The fields of `entry` as librift takes them. Saved ones are always copied; live ones are
         kept where they will do, and joined by zeros for slots that `setting` newly needs."""
-        value, sources = local(parameter), self._sources(parameter, name, entry)
+        if torch.is_inference_mode_enabled():  # tensors made in it have no version counter
+            with torch.inference_mode(False):
+                return self.fit(parameter, name, entry, setting, is_saved=is_saved)
+        value, sources = local(parameter), self._sources(parameter, name, entry) if entry else {}
         needed = () if is_saved else setting.slots
         forms = self._forms(
             parameter, [s for s in self._rule.slots if s in needed or has_slot(sources, s)]
@@ -140,11 +144,13 @@ class SlotMaker:
             if source is not None and not is_saved and self._will_do(source, value, form):
                 fields[key] = source
                 continue
-            fields[key] = self._zeros(parameter, form)
+            fields[key] = self._empty(parameter, form)
             if source is not None and (key != REMAINDER or source.dtype == form.dtype):
-                with torch.no_grad():
-                    local(fields[key]).copy_(local(source))
-            elif key.removesuffix(CODES) in sources:
+                local(fields[key]).copy_(local(source).detach())
+                continue
+            if not self._spill:  # which hands out zeros
+                local(fields[key]).zero_()
+            if key.removesuffix(CODES) in sources:
                 to_convert.append(key)
         if to_convert and value.numel():
             self._convert(Member(parameter, name, 0, 0), setting, to_convert, fields, sources)
@@ -221,25 +227,25 @@ class SlotMaker:
         is_in_place = is_spilled_to(self.place, own) and (self._spill or own.device == value.device)
         return not own.numel() or bool(is_in_place and is_laid_out(own, strides))
 
-    def _zeros(self, parameter: Tensor, form: _Form) -> Tensor:
+    def _empty(self, parameter: Tensor, form: _Form) -> Tensor:
         value, (dtype, length) = local(parameter), form
         shape, strides = (
             (value.shape, dense_strides(value)) if length is None else ((length,), (1,))
         )
         count = math.prod(shape)
-        with torch.inference_mode(False), torch.no_grad():
-            if self._spill and count and not value.is_meta:
-                flat = self._spill.zeros(value.device, count, dtype)
-            else:
-                flat = torch.zeros(count, dtype=dtype, device=value.device)
-            made = flat.as_strided(shape, strides)
-            if made.is_meta and not is_distributed(parameter):
-                return made
-            if is_distributed(parameter):
-                tensor = torch.empty_like(parameter, dtype=dtype, device=made.device)
-            else:
-                tensor = self.witness.detach()
-            local(tensor).data = made
+        if self._spill and count and not value.is_meta:
+            made = self._spill.zeros(value.device, count, dtype).as_strided(shape, strides)
+        else:
+            made = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
+            if count >= WORTH_HUGE_PAGES and made.is_cpu:
+                advise_huge_pages(made, made.data_ptr())
+        if is_distributed(parameter):
+            tensor = torch.empty_like(parameter, dtype=dtype, device=made.device)
+        elif made.is_meta:
+            return made
+        else:
+            tensor = self.witness.detach()
+        local(tensor).data = made
         return tensor
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrift._native import ffi, lib
+from pyrift._native import lib
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._member import Member
 from pyrift.torch._settings import Rule, Setting
@@ -29,6 +29,10 @@ def _count_in(entry: Entry, name: str) -> int:
     return int(count)
 
 
+def _as_counter(count: int) -> Tensor:
+    return torch.from_numpy(np.array(count, np.float32))
+
+
 def has_slots(entry: Entry | None, setting: Setting) -> bool:
     return all(has_slot(entry or {}, slot) for slot in setting.slots)
 
@@ -47,9 +51,11 @@ def copy_for_loading(
     if not entry:
         return {}
     _check_complete(rule, entry, name)
-    copied = {key: copy.deepcopy(item) for key, item in entry.items() if key not in maker.keys}
-    if "step" in entry:
-        copied["step"] = torch.tensor(_count_in(entry, name), dtype=torch.float32, device="cpu")
+    copied = {
+        key: _as_counter(_count_in(entry, name)) if key == "step" else copy.deepcopy(item)
+        for key, item in entry.items()
+        if key not in maker.keys
+    }
     return copied | maker.fit(parameter, name, entry, setting, is_saved=True)
 
 
@@ -74,7 +80,7 @@ class BoundState:
         for member in members:
             parameter, name, setting = member.parameter, member.name, settings[member.group]
             entry = state.get(parameter) or {}
-            if any(has_slot(entry, key) for key in ("step", *rule.slots)):
+            if entry and any(has_slot(entry, key) for key in ("step", *rule.slots)):
                 _check_complete(rule, entry, name)
             self._unpublished.append(maker.fit(parameter, name, entry, setting, is_saved=False))
             counts.append(_first_count(rule, entry, setting, name))
@@ -85,11 +91,12 @@ class BoundState:
     def rows(self, begin: int, end: int) -> dict[str, tuple[int, int, int]]:
         """The arguments of rt_adam_bind_state for some of the members."""
         assert self._unpublished is not None
-        counts = ffi.from_buffer("int64_t[]", self._first_counts)
+        counts = self._first_counts
+        first_count = counts.ctypes.data
         rows = {}
         for index in range(begin, end):
             name = self._members[index].name
-            rows[f"step.{name}"] = int(ffi.cast("uintptr_t", counts + index)), 1, lib.RT_INT64
+            rows[f"step.{name}"] = first_count + index * counts.itemsize, 1, lib.RT_INT64
             rows |= rows_of(self._unpublished[index], name)
         return rows
 

@@ -24,16 +24,21 @@ TYPE_CODES = _REAL_TYPES | {
     pair: _REAL_TYPES[pair.to_real()] for pair in (torch.complex64, torch.complex128)
 }
 _ROW_TYPES = TYPE_CODES | {getattr(torch, name): code for name, code in STATE_TYPES.items()}
+_PLAIN_CLASSES = {Tensor, torch.nn.Parameter}
 
 
 def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
     """The module is slow to import, and whoever has a DTensor has imported it."""
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return type(tensor) not in _PLAIN_CLASSES and isinstance(
+        tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    )
 
 
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this process holds."""
-    return tensor._local_tensor if is_distributed(tensor) else tensor
+    if type(tensor) in _PLAIN_CLASSES or not is_distributed(tensor):
+        return tensor
+    return tensor._local_tensor
 
 
 def placement_of(tensor: Tensor) -> object:
@@ -45,7 +50,7 @@ def native_device(device: torch.device) -> Device:
 
 
 def real_count(tensor: Tensor) -> int:
-    return tensor.numel() * (1 + tensor.is_complex())
+    return tensor.numel() << tensor.dtype.is_complex
 
 
 def row_of(tensor: Tensor) -> Row:
