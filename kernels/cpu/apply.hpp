@@ -42,15 +42,70 @@ void vector_loop(const Constants<T> &constants, T *const *arrays, uint64_t size)
         apply_element<Formula, Uses>(k, operands, i);
 }
 
-template <class T> using VectorLoop = void (*)(const Constants<T> &, T *const *, uint64_t);
+template <unsigned Uses, class Visitor> RT_INLINE void for_each_slot(Visitor visit) {
+#pragma GCC unroll 4
+    for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
+        if (is_read(Uses, RT_SLOT + slot))
+            visit(slot);
+}
+
+// bfloat16 slots take so few instructions to code that those fit in the shadow of the formula's
+// square root and division, if they share its loop. The tile is of whole blocks.
+template <class Formula, unsigned Uses>
+void bfloat16_slots_loop(const rt_constants &constants, const Tile &tile) {
+    using Format = StochasticBFloat16;
+    const Constants<float> k = constants_of<float>(constants, tile.span);
+    float *const value = tile.elements<Plain<float>>(RT_VALUE);
+    float *const gradient = tile.elements<Plain<float>>(RT_GRADIENT);
+    uint16_t *slots[RT_SLOT_LIMIT] = {};
+    uint32_t first_random[RT_SLOT_LIMIT] = {};
+    for_each_slot<Uses>([&](int slot) {
+        slots[slot] = tile.elements<Format>(RT_SLOT + slot);
+        first_random[slot] = tile.random_at(uint32_t(constants.random_key), RT_SLOT + slot, 0);
+    });
+    Unsigned<Words> random = random_lanes();
+    for (uint64_t pair = 0, size = tile.size; pair < size; pair += 2 * word_count) {
+        Words codes[RT_SLOT_LIMIT][2], unused;
+#pragma GCC unroll 2
+        for (uint64_t half = 0; half < 2; half++, random += uint32_t(word_count * random_stride)) {
+            const uint64_t at = pair + half * word_count;
+            alignas(64) float numbers[RT_SLOT_LIMIT][word_count];
+            float *const operands[] = {value + at, gradient + at, numbers[0], numbers[1],
+                                       numbers[2]};
+            if (half == 0 || register_bytes == 64)
+                prefetch_after(value + at), prefetch_after(gradient + at);
+            for_each_slot<Uses>([&](int slot) {
+                if (half == 0)
+                    prefetch_after(slots[slot] + at);
+                const Words decoded = Format::decode(load_words(slots[slot] + at), Words{});
+                memcpy(numbers[slot], &decoded, sizeof decoded);
+            });
+#pragma omp simd
+            for (uint64_t i = 0; i < word_count; i++)
+                apply_element<Formula, Uses>(k, operands, i);
+            for_each_slot<Uses>([&](int slot) {
+                codes[slot][half] =
+                    Format::encode(words_at(numbers[slot]), random + first_random[slot], unused);
+            });
+        }
+        for_each_slot<Uses>(
+            [&](int slot) { store_words(slots[slot] + pair, codes[slot][0], codes[slot][1]); });
+    }
+}
 
 // Walks the subsets of the formula's optional bits, from all of them down to none.
-template <class Formula, class T, unsigned Chosen = Formula::optional>
-VectorLoop<T> loop_for(unsigned uses) {
+template <class Formula, unsigned Chosen = Formula::optional, class Visitor>
+auto with_uses(unsigned uses, Visitor visit) {
     if constexpr (Chosen != 0)
         if ((uses & Formula::optional) != Chosen)
-            return loop_for<Formula, T, (Chosen - 1) & Formula::optional>(uses);
-    return vector_loop<Formula, Formula::always | Chosen, T>;
+            return with_uses<Formula, (Chosen - 1) & Formula::optional>(uses, visit);
+    return visit.template operator()<Formula::always | Chosen>();
+}
+
+template <class T> using VectorLoop = void (*)(const Constants<T> &, T *const *, uint64_t);
+
+template <class Formula, class T> VectorLoop<T> loop_for(unsigned uses) {
+    return with_uses<Formula>(uses, []<unsigned Uses> { return &vector_loop<Formula, Uses, T>; });
 }
 
 template <class T>
@@ -64,6 +119,22 @@ void apply_tile(VectorLoop<T> loop, const rt_constants &constants, const Tile &t
         loop(k, stage.operands, stretch.size);
         stage.store(stretch, uint32_t(constants.random_key));
     }
+}
+
+template <class Formula> void apply_float_tile(const rt_constants &constants, Tile tile) {
+    const rt_span &span = tile.span;
+    const bool has_bfloat16_slots = span.formats[RT_VALUE] == RT_FLOAT32 &&
+                                    span.formats[RT_GRADIENT] == RT_FLOAT32 &&
+                                    span.formats[RT_SLOT] == RT_FORMAT_STOCHASTIC_BFLOAT16;
+    const uint64_t whole = has_bfloat16_slots ? tile.size / RT_BLOCK_SIZE * RT_BLOCK_SIZE : 0;
+    with_uses<Formula>(span.uses, [&]<unsigned Uses> {
+        if constexpr (is_read(Uses, RT_GRADIENT) && is_read(Uses, RT_SLOT))
+            if (whole > 0) {
+                bfloat16_slots_loop<Formula, Uses>(constants, tile.part(0, whole));
+                tile.begin += whole, tile.size -= whole;
+            }
+        apply_tile(vector_loop<Formula, Uses, float>, constants, tile);
+    });
 }
 
 rt_finding rehearse_tile(VectorLoop<double> loop, const rt_constants &constants, const Tile &tile) {

@@ -20,6 +20,20 @@ template <class To, class From> RT_INLINE void convert(To *to, const From *from,
         to[i] = To(from[i]);
 }
 
+RT_INLINE Words words_at(const float *numbers) {
+    Words words;
+    memcpy(&words, numbers, sizeof words);
+    return words;
+}
+
+// What the random bits of neighbouring elements add to those of the first.
+RT_INLINE Unsigned<Words> random_lanes() {
+    Unsigned<Words> random = {};
+    for (uint32_t lane = 0; lane < word_count; lane++)
+        random[lane] = lane * random_stride;
+    return random;
+}
+
 // A whole stretch of a coded format. The last one of a tile is padded with zeros, in a copy.
 template <class Format> struct WholeStretch {
     using Element = typename Format::Element;
@@ -48,10 +62,7 @@ template <class Format> struct WholeStretch {
     RT_INLINE void encode(const float *from, uint32_t first_random) const {
         if constexpr (has_blocks)
             choose_scales(from);
-        Unsigned<Words> random = {};
-        for (uint32_t lane = 0; lane < word_count; lane++)
-            random[lane] = lane * random_stride;
-        random += first_random;
+        Unsigned<Words> random = random_lanes() + first_random;
         for (uint64_t block = 0; block < stretch_size; block += RT_BLOCK_SIZE) {
             const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
             for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += 4 * word_count) {
@@ -71,12 +82,6 @@ template <class Format> struct WholeStretch {
     }
 
   private:
-    static RT_INLINE Words words_at(const float *numbers) {
-        Words words;
-        memcpy(&words, numbers, sizeof words);
-        return words;
-    }
-
     RT_INLINE void choose_scales(const float *from) const {
         static_assert(blocks_per_stretch == 4);
         using Range = typename Format::template Range<Words>;

@@ -32,7 +32,7 @@ template <class Formula> void run_formula(const rt_batch &batch, uint64_t begin,
         else if (computes_in_double(span))
             apply_tile(loop_for<Formula, double>(span.uses), constants, tile);
         else
-            apply_tile(loop_for<Formula, float>(span.uses), constants, tile);
+            apply_float_tile<Formula>(constants, tile);
     });
 }
 
