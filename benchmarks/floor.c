@@ -21,9 +21,10 @@ void update_all(float *value, float *gradient, float *first, float *second, int6
         for (int64_t i = block * BLOCK; i < block * BLOCK + PART; i++)
             for (int64_t part = 0; part < PARTS; part++) {
                 const int64_t at = i + part * PART;
-                const float g = gradient[at];
+                const float g = READS_GRADIENT ? gradient[at] : 1;
                 value[at] += g;
-                first[at] += g;
+                if (SLOTS > 0)
+                    first[at] += g;
                 if (SLOTS > 1)
                     second[at] += g;
                 if (CLEARS)

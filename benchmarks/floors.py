@@ -4,7 +4,7 @@ import ctypes
 import functools
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,18 @@ class Traffic:
     surveyed: int  # arrays that are read once more, beforehand
     slots: int
     clears: bool
+    reads_gradient: bool = True  # besides the array that it updates
 
     @property
     def bytes_per_element(self) -> int:
-        return 4 * (self.surveyed + 3 + 2 * self.slots + self.clears)
+        return 4 * (self.surveyed + 2 + self.reads_gradient + 2 * self.slots + self.clears)
 
 
 @functools.cache
-def _bare_loops(parts: int, slots: int, clears: bool) -> Any:
+def _bare_loops(parts: int, traffic: Traffic) -> Any:
     source = Path(__file__).with_name("floor.c")
-    defines = [f"-DPARTS={parts}", f"-DSLOTS={slots}", f"-DCLEARS={int(clears)}"]
+    numbers = asdict(traffic) | {"parts": parts}
+    defines = [f"-D{name.upper()}={number:d}" for name, number in numbers.items()]
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/floor.so"
         flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
@@ -65,9 +67,9 @@ class Floor:
     def _move(self, traffic: Traffic, read_parts: int, update_parts: int) -> None:
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in self._arrays]
         size = ctypes.c_int64(self._elements)
-        for pointer in (pointers[1], pointers[0])[: traffic.surveyed]:
-            _bare_loops(read_parts, traffic.slots, traffic.clears).read_all(pointer, size)
-        _bare_loops(update_parts, traffic.slots, traffic.clears).update_all(*pointers, size)
+        for pointer in pointers[traffic.reads_gradient :: -1][: traffic.surveyed]:
+            _bare_loops(read_parts, traffic).read_all(pointer, size)
+        _bare_loops(update_parts, traffic).update_all(*pointers, size)
 
     def seconds(self, traffic: Traffic, times: dict[str, float]) -> float | None:
         if not self.contenders:

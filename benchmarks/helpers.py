@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 import pyrift
+from floors import Floor, Traffic
 from harness import Bench, Contender, Result, check_agreement, race, refill
-from workloads import WORKLOADS
+from workloads import WORKLOADS, element_count
+
+CLIPPING = Traffic(surveyed=1, slots=0, clears=False, reads_gradient=False)
+ADDING = Traffic(surveyed=0, slots=0, clears=False)
 
 
 def clipping(bench: Bench, workload: str) -> Iterator[Result]:
@@ -31,15 +35,18 @@ def clipping(bench: Bench, workload: str) -> Iterator[Result]:
             lambda: utils.clip_grad_value_(parameters, 1),
         ),
     }
+    floor = Floor(bench, element_count(WORKLOADS[workload]()), {CLIPPING})
     for (name, peer), (own, other) in pairs.items():
+        clips = name.startswith("clip")
         contenders = {
             name: Contender(own, refill(ours, source)),
             peer: Contender(other, refill(theirs, source)),
         }
-        times = race(bench, contenders)
+        times = race(bench, contenders | (floor.contenders if clips else {}))
         check_agreement(ours, theirs)
-        target = 1.5 if bench.device == "cpu" and name.startswith("clip") else 1
-        yield Result(name, workload, times[name], peer, times[peer], target)
+        target = 1.5 if bench.device == "cpu" and clips else 1
+        least = floor.seconds(CLIPPING, times) if clips else None
+        yield Result(name, workload, times[name], peer, times[peer], target, least)
 
 
 def accumulation(bench: Bench, workload: str) -> Iterator[Result]:
@@ -59,6 +66,8 @@ def accumulation(bench: Bench, workload: str) -> Iterator[Result]:
         return list(means)
 
     check_agreement(ours(), theirs())
-    times = race(bench, {"ours": Contender(ours), "theirs": Contender(theirs)})
-    name = f"GradientAccumulator, {batches} batches"
-    yield Result(name, workload, times["ours"], "torch foreach add", times["theirs"])
+    floor = Floor(bench, element_count(WORKLOADS[workload]()), {ADDING})
+    times = race(bench, {"ours": Contender(ours), "theirs": Contender(theirs)} | floor.contenders)
+    name, once = f"GradientAccumulator, {batches} batches", floor.seconds(ADDING, times)
+    least = once and batches * once
+    yield Result(name, workload, times["ours"], "torch foreach add", times["theirs"], 1, least)

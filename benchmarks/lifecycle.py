@@ -1,6 +1,7 @@
 """All that surrounds the steps: importing, constructing, and exporting and loading state."""
 
 import copy
+import ctypes
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,11 @@ from memory import peak_growth
 from workloads import WORKLOADS, Shapes
 
 Tasks = dict[str, Callable[[], object]]
+
+
+def _on_fresh_memory(task: Callable[[], object]) -> Contender:
+    """Or the page faults would fall on whoever asks for blocks too large for glibc to keep."""
+    return Contender(task, partial(ctypes.CDLL(None).malloc_trim, 0))
 
 
 def _tasks(
@@ -69,8 +75,8 @@ def lifecycle(bench: Bench, workload: str) -> Iterator[Result]:
     shapes, peer = WORKLOADS[workload](), "torch fused"
     ours, theirs = _our_tasks(bench, shapes), _torch_tasks(bench, shapes, False)
     for task, run in theirs.items():
-        contenders = {name: Contender(tasks[task]) for name, tasks in ours.items()}
-        times = race(bench, contenders | {peer: Contender(run)})
+        contenders = {name: _on_fresh_memory(tasks[task]) for name, tasks in ours.items()}
+        times = race(bench, contenders | {peer: _on_fresh_memory(run)})
         for name in ours:
             yield Result(f"{name}: {task}", workload, times[name], peer, times[peer])
 
@@ -84,7 +90,7 @@ def growth(bench: Bench, workload: str) -> Iterator[Result]:
     for name, tasks in large.items():
         for task, run in tasks.items():
             label, peer, tenth = f"{name}: {task}", "10 times a tenth", small[name][task]
-            times = race(bench, {"large": Contender(run), "small": Contender(tenth)})
+            times = race(bench, {"large": _on_fresh_memory(run), "small": _on_fresh_memory(tenth)})
             yield Result(label, workload, times["large"], peer, 10 * times["small"], 1 / 1.5)
         if workload == "elements":
             task = "construction and first step"

@@ -60,7 +60,7 @@ SUITES = {
         Suite(dropin.dropin_rmsprop, MODELS, MODELS),
         Suite(dropin.dropin_clipping, MODELS, MODELS),
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
-        # XLA compiles optax leaf by leaf, which is slow at the 5000 of "tiny".
+        # XLA compiles optax leaf by leaf, which is slow at the 20,000 of "tiny".
         Suite(pytrees.jax_adamw, (*MODELS, "odd", "huge")),
         Suite(helpers.clipping, MODELS, MODELS),
         Suite(helpers.accumulation, MODELS, MODELS),

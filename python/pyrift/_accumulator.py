@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from itertools import compress, repeat
+from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any, NoReturn
 
@@ -44,9 +44,11 @@ class GradientAccumulator:
         names, listed = layouts.names, layouts.in_order(gradients)
         passed = GradientTable(names, listed, layouts.device, layouts, written=False)
         with self._lock:
-            present = set(compress(range(len(listed)), map(is_not, listed, repeat(None))))
-            if not present <= self._means.keys():
-                self._start_means(present - self._means.keys())
+            new: set[int] = set()
+            if len(self._given) < len(listed):
+                new = set(compress(count(), map(is_not, listed, repeat(None)))) - self._given
+                if lacking := new - self._means.keys():
+                    self._start_means(lacking)
             call_on_gradients(
                 lib.rt_accumulate_gradients,
                 names,
@@ -58,7 +60,7 @@ class GradientAccumulator:
                 self._total_weight,
             )
             if weight > 0:
-                self._given |= present
+                self._given |= new
 
     def mean(self) -> dict[str, Any]:
         """Hands over the mean, ready for `step()`, and starts afresh.

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from pyrift._libraries import Library, device_of
-from pyrift._native import check, encode, ffi, lib, new_struct, number
+from pyrift._native import check, encode, ffi, lib, number
 from pyrift._parameters import Parameter, Parameters, collect, is_array
 from pyrift._streams import Ordered
 from pyrift._tables import GradientTable
 from pyrift._views import HOST, Device
 from pyrift.errors import InvalidArgumentError
+
+_GRADIENTS, _GRADIENTS_SIZE = ffi.typeof("rt_gradients*"), ffi.sizeof("rt_gradients")
+_NAMING_ERRORS = lib.RT_ERROR_INVALID_ARGUMENT, lib.RT_ERROR_NONFINITE
 
 
 def global_gradient_norm(parameters: Parameters) -> float:
@@ -56,22 +59,30 @@ def call_on_gradients(
     *arguments: Any,
 ) -> None:
     """Calls a function of librift whose first argument is an rt_gradients."""
-    gradients = new_struct("rt_gradients", arrays=table, count=len(names), device=device)
+    gradients = ffi.new(_GRADIENTS, (_GRADIENTS_SIZE, table, ffi.NULL, len(names), device))
+    if device is HOST:
+        _call_with_names(function, gradients, names, arguments)
+        return
     with Ordered(device, libraries) as gradients.stream:
+        _call_with_names(function, gradients, names, arguments)
+
+
+def _call_with_names(function: Any, gradients: Any, names: list[str], arguments: Any) -> None:
+    """Only a message needs the names, and a call that was refused can be made again."""
+    status = function(gradients, *arguments)
+    if status in _NAMING_ERRORS:
+        texts = [encode(str(name), "a name") for name in names]
+        gradients.names = _pointers = ffi.new("char*[]", texts)
         status = function(gradients, *arguments)
-        if status in (lib.RT_ERROR_INVALID_ARGUMENT, lib.RT_ERROR_NONFINITE):
-            # Only a message needs the names, and a call that was refused can be made again.
-            texts = [encode(str(name), "a name") for name in names]
-            gradients.names = _pointers = ffi.new("char*[]", texts)
-            status = function(gradients, *arguments)
-        check(status)
+    check(status)
 
 
 def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) -> None:
     names, gradients, _, _ = collect(parameters)
+    device = HOST
     if set(map(type, gradients)) != {np.ndarray}:
         gradients = list(map(_gradient_of, gradients, names))
-    device = next((device_of(gradient) for gradient in gradients if is_array(gradient)), HOST)
+        device = next(map(device_of, filter(is_array, gradients)), HOST)
     table = GradientTable(names, gradients, device, None, written=written)
     if written:
         table.check_converted_apart(names)

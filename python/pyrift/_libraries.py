@@ -99,6 +99,8 @@ class Library:
     def empty(self, like: View, dtype: str) -> Any:
         """An array with the shape, device and order of axes of `like`."""
         order = like.order
+        if order == tuple(range(len(order))):
+            return self.allocate(list(like.shape), dtype, like.device)
         return self.allocate([like.shape[axis] for axis in order], dtype, like.device).transpose(
             inverse(order)
         )

@@ -75,8 +75,8 @@ def new_struct(c_type: str, **fields: Any) -> Any:
 
 def number(name: str, value: Any) -> float:
     """Takes Python and NumPy numbers and 0-d arrays, but no text and no truth value."""
-    if type(value) is float:
-        return value
+    if type(value) is float or (type(value) is int and abs(value) < 1 << 53):
+        return float(value)
     scalar = value.item() if getattr(value, "shape", None) == () else value
     try:
         if isinstance(scalar, numbers.Real | np.floating) and not isinstance(scalar, bool):
