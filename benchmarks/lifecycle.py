@@ -17,6 +17,10 @@ from memory import peak_growth
 from workloads import WORKLOADS, Shapes
 
 Tasks = dict[str, Callable[[], object]]
+GROWING: dict[str, Callable[[int], Shapes]] = {
+    "tensors": lambda times: [(31,)] * 1000 * times,
+    "elements": lambda times: [(10_000_000 * times,)],
+}
 
 
 def _on_fresh_memory(task: Callable[[], object]) -> Contender:
@@ -83,10 +87,7 @@ def lifecycle(bench: Bench, workload: str) -> Iterator[Result]:
 
 def growth(bench: Bench, workload: str) -> Iterator[Result]:
     """Ten times the job may cost 15 times as much, since it no longer fits the caches."""
-    small, large = (
-        _our_tasks(bench, [(31,)] * 1000 * n if workload == "tensors" else [(10_000_000 * n,)])
-        for n in (1, 10)
-    )
+    small, large = (_our_tasks(bench, GROWING[workload](times)) for times in (1, 10))
     for name, tasks in large.items():
         for task, run in tasks.items():
             label, peer, tenth = f"{name}: {task}", "10 times a tenth", small[name][task]

@@ -101,5 +101,5 @@ def one_tensor(bench: Bench, workload: str) -> Iterator[Result]:
         peer: Contender(clip_step_and_zero, refill),
     }
     times = race(bench, contenders)
-    check_agreement(ours[::50], theirs[::50], 1e-3)
+    check_agreement([ours[::50]], [theirs[::50]], 1e-3)
     yield Result("AdamW", workload, times["AdamW"], peer, times[peer])

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Formatters, linters and the type checker. Needs `pip install ".[test,lint]"`.
+# Formatters, linters and the type checker. Needs `pip install ".[test,lint]"`, cargo and Go.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,10 +8,21 @@ ruff format --check
 mypy
 git ls-files -z '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 
+# Neither language needs librift installed for this.
+(
+    cd bindings/rust
+    export RIFT_NO_LINK=1 RUSTDOCFLAGS=-Dwarnings
+    cargo fmt --check
+    cargo clippy --quiet --all-targets -- -D warnings
+    cargo doc --quiet
+)
+gofmt -l bindings/go | (! grep .)
+CGO_ENABLED=1 CC=cc PKG_CONFIG=true CGO_CFLAGS="-I$PWD/capi" go -C bindings/go vet ./...
+
 tidy() { # compiler flags; the files come on standard input
     xargs -P "$(getconf _NPROCESSORS_ONLN)" -I{} clang-tidy --quiet {} -- -I. -Wall -Wextra "$@"
 }
-git ls-files 'capi/*.c' 'kernels/*.c' | tidy -std=gnu11 -DRT_VERSION='""'
+git ls-files 'capi/*.c' 'kernels/*.c' examples/c/train.c | tidy -std=gnu11 -Icapi -DRT_VERSION='""'
 git ls-files 'kernels/*.cpp' | tidy -std=c++20 -fopenmp-simd \
     -DRT_RUN_TILES=rt_run_tiles_baseline -DRT_RUN_LOSS_TILES=rt_run_loss_tiles_baseline
 git ls-files 'kernels/*.cu' | tidy -std=c++20 -xc++ -Itests/emulation/cuda -Wno-unknown-pragmas
