@@ -4,6 +4,7 @@ import argparse
 import gc
 import platform
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import bindings
+import chart
 import checkpoints
 import dropin
 import helpers
@@ -81,6 +83,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", help="default: all of each suite")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=2, help="for each race")
+    parser.add_argument("--chart", type=Path, help="an image to draw the headline results in")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)  # pyrift follows, through the shared OpenMP runtime
 
@@ -99,9 +102,12 @@ def main() -> None:
     machine = f"{platform.machine()} ({pyrift.instruction_set()}), {pyrift.thread_count()} threads"
     if bench.device == "cuda":
         machine = torch.cuda.get_device_name()
-    print(f"{machine}; torch {torch.__version__}\n")
+    machine += f"; torch {torch.__version__}"
+    print(machine, end="\n\n")
     rows = [result.cells() for result in sorted(results, key=lambda result: result.margin)]
     print(tabulate(rows, COLUMNS, "github", disable_numparse=True))
+    if arguments.chart:
+        chart.draw(results, machine, arguments.chart)
 
 
 if __name__ == "__main__":
