@@ -1,4 +1,7 @@
-"""Every Python snippet in the README and the docs runs, a page at a time."""
+"""The Python snippets of the README and the docs run, a page at a time, and their links hold.
+
+The tests of each other language run its snippets and commands.
+"""
 
 import re
 import subprocess
@@ -22,7 +25,14 @@ def test_python_snippets_run(page, tmp_path):
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)

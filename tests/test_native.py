@@ -187,9 +187,8 @@ def test_a_default_build_has_cuda_where_nvcc_is_and_needs_no_driver():
     builds.run(sys.executable, "-m", "pytest", tests, exports, RIFT_LIBRARY=str(library))
 
 
-def test_the_c_page_trains(installed_library, tmp_path):
-    source = tmp_path / "train.c"
-    source.write_text(snippets(builds.ROOT / "docs" / "c.md", "c")[0])
-    assert (
-        builds.run(build_against(installed_library, [source], tmp_path / "train")) == "3.00 -1.00\n"
-    )
+@pytest.mark.parametrize(("page", "output"), [("c.md", "3.00 -1.00\n"), ("losses.md", "")])
+def test_the_manuals_c_programs_run(page, output, installed_library, tmp_path):
+    source = tmp_path / "program.c"
+    source.write_text(snippets(builds.ROOT / "docs" / page, "c")[0])
+    assert builds.run(build_against(installed_library, [source], tmp_path / "program")) == output
