@@ -55,6 +55,24 @@ def test_first_use_gives_the_reason_for_refusing(library, mac, status):
     assert "cpu: built, usable" in info
 
 
+@pytest.mark.parametrize(
+    ("selectors", "complaint"),
+    [
+        ((b"commandBuffer",), "autoreleased with no pool"),
+        ((b"release", b"release"), "an object that was freed"),
+        ((b"commit",), "does not know the selector commit"),
+    ],
+)
+def test_the_stand_in_ends_the_process_over_a_misuse(library, selectors, complaint):
+    program = (
+        "from tests.metal.arrays import GPU, send; queue = send(GPU, b'newCommandQueue');"
+        f"[send(queue, selector) for selector in {selectors}]"
+    )
+    result = builds.attempt(sys.executable, "-c", program, RIFT_LIBRARY=library)
+    assert result.returncode != 0
+    assert complaint in result.stdout
+
+
 @pytest.fixture(scope="module")
 def shaders():
     pytest.importorskip("ziglang")

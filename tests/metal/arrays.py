@@ -47,7 +47,7 @@ class Buffer:
         if not self.object:
             raise MemoryError
         weakref.finalize(self, send, self.object, b"release").atexit = False
-        self.contents = send(self.object, b"contents") or 64  # a private one has none
+        self.contents = 64 if options == PRIVATE else send(self.object, b"contents")
         self.__array_interface__ = {
             "version": 3,
             "data": (self.contents, False),
