@@ -74,8 +74,16 @@ static rt_status measure_slots(const rt_step *step) {
 }
 
 static bool needs_ratio(const rt_adam *optimizer, uint64_t i) {
-    return optimizer->tensors[i].is_remeasured && optimizer->settings.rule->bounds_ratio &&
-           optimizer->values[i].dtype == RT_FLOAT16;
+    const rt_rule_row *rule = optimizer->settings.rule;
+    return optimizer->tensors[i].is_remeasured && optimizer->values[i].dtype == RT_FLOAT16 &&
+           rule->first_moment != rule->second_moment &&
+           rt_slots_used(optimizer, i) & RT_USES_SLOT_0 << rule->first_moment;
+}
+
+static void move_slot(rt_span *to, int to_slot, const rt_span *from, int from_slot) {
+    to->operands[RT_SLOT + to_slot] = from->operands[RT_SLOT + from_slot];
+    to->extras[RT_SLOT + to_slot] = from->extras[RT_SLOT + from_slot];
+    to->formats[RT_SLOT + to_slot] = from->formats[RT_SLOT + from_slot];
 }
 
 static rt_status measure_ratios(const rt_step *step) {
@@ -83,7 +91,10 @@ static rt_status measure_ratios(const rt_step *step) {
     FOR_EACH_STEPPED(i, step)
         RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
             if (needs_ratio(optimizer, i)) {
-                rt_span span = rt_span_of_piece(optimizer, i, piece);
+                const rt_span whole = rt_span_of_piece(optimizer, i, piece);
+                rt_span span = whole;
+                move_slot(&span, 0, &whole, optimizer->settings.rule->first_moment);
+                move_slot(&span, 1, &whole, optimizer->settings.rule->second_moment);
                 span.row = (uint32_t)i; /* the formula has no constants */
                 span.uses = RT_USES_SLOT_0 | RT_USES_SLOT_1;
                 rt_queue_push(&optimizer->queue, &span);

@@ -25,6 +25,13 @@ static inline double rt_bound_second_moment(const rt_constants *k, double moment
     return rt_round_up(k->second_keep * moment + k->second_gain * gradient * gradient);
 }
 
+/* By Cauchy-Schwarz, from the two recurrences. */
+static inline double rt_bound_ratio(const rt_constants *k, double ratio) {
+    const double kept = k->first_keep * ratio;
+    return rt_round_up(sqrt((kept != 0 ? kept * kept / k->second_keep : 0) +
+                            k->first_gain * k->first_gain / k->second_gain));
+}
+
 static inline bool rt_fits_float(double bound) { return bound < 0x1p126; }
 
 static inline bool rt_square_fits_float(const rt_constants *k, double bound) {

@@ -29,10 +29,7 @@ static double bound_adam(const rt_constants *k, unsigned uses, double gradient, 
                       (!(uses & RT_USES_SLOT_2) || rt_square_fits_float(k, *maximum));
     if (!fits || bounds->ratio == INFINITY)
         return fits ? mean / k->epsilon : INFINITY;
-    /* By Cauchy-Schwarz, from the two recurrences. */
-    const double kept = k->first_keep * bounds->ratio;
-    bounds->ratio = rt_round_up(sqrt((kept != 0 ? kept * kept / k->second_keep : 0) +
-                                     k->first_gain * k->first_gain / k->second_gain));
+    bounds->ratio = rt_bound_ratio(k, bounds->ratio);
     return fmin(mean / k->epsilon,
                 rt_allow_underflow(bounds->ratio) * k->first_correction / k->root_correction);
 }
@@ -64,19 +61,28 @@ static void prepare_rmsprop(const double *options, int64_t count, rt_constants *
     k->momentum = options[RT_MOMENTUM];
 }
 
+/* The least share of the second moment that centering leaves. With a tiny gain, what underflow
+ * takes from that moment could add up to more than epsilon gives back. */
+static double least_centered_share(const rt_constants *k, double ratio) {
+    const double share = 1 - rt_round_up(ratio * ratio);
+    return share > k->least_variance && k->second_gain >= 0x1p-30 ? share : k->least_variance;
+}
+
 static double bound_rmsprop(const rt_constants *k, unsigned uses, double gradient,
                             rt_bounds *bounds) {
     double *square_avg = &bounds->of[0], *buffer = &bounds->of[1], *grad_avg = &bounds->of[2];
     *square_avg = rt_bound_second_moment(k, *square_avg, gradient);
     bool fits = rt_square_fits_float(k, *square_avg);
+    double share = k->second_gain; /* of this gradient's square, in the denominator's */
     if (uses & RT_USES_SLOT_2) {
         *grad_avg = rt_bound_first_moment(k, *grad_avg, gradient);
         fits = fits && rt_square_fits_float(k, *grad_avg * *grad_avg);
+        bounds->ratio = rt_bound_ratio(k, bounds->ratio);
+        share *= least_centered_share(k, bounds->ratio);
+    } else {
+        bounds->ratio = INFINITY; /* only one of its moments moves */
     }
-    double direction = gradient / k->epsilon;
-    /* The denominator holds this gradient's own share, unless centering has taken that away. */
-    if (!(uses & RT_USES_SLOT_2))
-        direction = fmin(direction, rt_allow_underflow(1 / sqrt(k->second_gain)));
+    double direction = fmin(gradient / k->epsilon, rt_allow_underflow(1 / sqrt(share)));
     if (uses & RT_USES_SLOT_1)
         direction = *buffer = rt_round_up(k->momentum * *buffer + direction);
     return fits ? direction : INFINITY;
@@ -89,7 +95,7 @@ static double bound_rmsprop(const rt_constants *k, unsigned uses, double gradien
     .options = 1 << RT_BETA1 | 1 << RT_BETA2 | 1 << RT_EPSILON | 1 << RT_AMSGRAD,                  \
     .slots = {SLOT(exp_avg, RT_ALWAYS, false), SLOT(exp_avg_sq, RT_ALWAYS, true),                  \
               SLOT(max_exp_avg_sq, RT_AMSGRAD, true)},                                             \
-    .bounds_ratio = true, .prepare = prepare_adam, .bound = bound_adam
+    .first_moment = 0, .second_moment = 1, .prepare = prepare_adam, .bound = bound_adam
 
 static const rt_rule_row rules[] = {
     [RT_RULE_ADAM] = {.name = "Adam", ADAM_ROW},
@@ -103,6 +109,8 @@ static const rt_rule_row rules[] = {
                      .bound = bound_sgd},
     [RT_RULE_RMSPROP] = {.name = "RMSProp",
                          .formula = RT_FORMULA_RMSPROP,
+                         .first_moment = 2,
+                         .second_moment = 0,
                          .options =
                              1 << RT_ALPHA | 1 << RT_EPSILON | 1 << RT_MOMENTUM | 1 << RT_CENTERED,
                          .slots = {SLOT(square_avg, RT_ALWAYS, true),

@@ -44,8 +44,8 @@ typedef struct rt_rule_row {
     const char *name;
     rt_formula formula;
     bool decouples_decay;
-    bool bounds_ratio; /* of slot 0 to the root of slot 1 */
-    uint32_t options;  /* a bit per rt_option, beyond those of every rule */
+    int first_moment, second_moment; /* the slots of rt_bounds.ratio; equal if there are none */
+    uint32_t options;                /* a bit per rt_option, beyond those of every rule */
     rt_slot_row slots[RT_SLOT_LIMIT];
     /* Says what is wrong with a combination of options. May be NULL. */
     const char *(*find_conflict)(const double *options);

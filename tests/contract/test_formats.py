@@ -11,7 +11,7 @@ from pyrift import InvalidArgumentError, NonFiniteError, Parameter
 from tests import decoder, oracle
 from tests.model import SHAPES, Model, assert_stored, bits, random_arrays
 from tests.runs import Runs
-from tests.variants import ADAM, ADAMW, FORMATS, HALVES, PRECISIONS, RULES, SGD, Format
+from tests.variants import ADAM, ADAMW, FORMATS, HALVES, PRECISIONS, RMSPROP, RULES, SGD, Format
 
 ALL_BITS = np.arange(2**16, dtype=np.uint16)
 halves = pytest.mark.parametrize("half", HALVES)
@@ -228,7 +228,24 @@ def test_a_ratio_that_grows_over_steps_is_refused_at_float16s_limit(device, prec
             model.checked_step()
 
 
-@pytest.mark.parametrize("rule", [*RULES, ADAM.using(epsilon=1e-15, beta2=0.95)], ids=str)
+@precisions
+@pytest.mark.parametrize("uncentered_steps", [0, 30])
+def test_float16_is_refused_when_a_centered_variance_vanishes(device, precision, uncentered_steps):
+    """Under a steady gradient each update is larger than the last."""
+    rule = RMSPROP.using(centered=True, alpha=0.5, learning_rate=400, state_precision=precision)
+    model = Model(device, rule, {"p": np.zeros(1, np.float16)})
+    with pytest.raises(NonFiniteError, match="would overflow float16"):
+        for step in range(200):
+            model.optimizer.centered = step >= uncentered_steps
+            model.optimizer.step([device.put(np.full(1, step >= uncentered_steps, np.float16))])
+    assert np.isfinite(model.values()["p"]).all()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [*RULES, ADAM.using(epsilon=1e-15, beta2=0.95), RMSPROP.using(centered=True, momentum=0.9)],
+    ids=str,
+)
 def test_long_runs_never_take_the_double_path(device, rule, coded):
     model, rng = model_in(device, rule, coded, {"p": (100,)}), np.random.default_rng(0)
     sizes = np.logspace(-7, 1, 100) * (np.arange(100) % 7 > 0)
