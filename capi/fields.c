@@ -63,8 +63,8 @@ rt_array rt_field_of(const rt_adam *optimizer, uint64_t tensor, const rt_piece *
 
 rt_array rt_measurable_slot(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece,
                             int slot) {
-    return rt_measurable(rt_field_of(optimizer, tensor, piece, slot),
-                         rt_field_of(optimizer, tensor, piece, RT_SCALE_FIELD + slot));
+    const rt_array scales = rt_field_of(optimizer, tensor, piece, RT_SCALE_FIELD + slot);
+    return rt_measurable(rt_field_of(optimizer, tensor, piece, slot), scales);
 }
 
 static rt_format value_format(const rt_adam *optimizer, uint64_t tensor) {

@@ -174,7 +174,8 @@ rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows
     RT_TRY(run(queue, &batch));
     memset(rows, 0, row_count * sizeof *rows);
     const rt_finding *finding = batch.findings;
-    for (const rt_span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
+    for (uint64_t i = 0; i < batch.span_count; i++) {
+        const rt_span *span = &batch.spans[i];
         rt_extent *row = &rows[span->row];
         for (uint64_t left = tile_count(span); left > 0; left--, finding++) {
             row->sum_of_squares += finding->extent.sum_of_squares;
@@ -201,8 +202,9 @@ rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_consta
     bool all_fit = true;
     memset(values, 0, row_count * sizeof *values);
     const rt_finding *finding = batch.findings;
-    for (const rt_span *span = batch.spans; span < batch.spans + batch.span_count; span++)
-        for (uint64_t left = tile_count(span); left > 0; left--, finding++) {
+    for (uint64_t i = 0; i < batch.span_count; i++)
+        for (uint64_t left = tile_count(&batch.spans[i]); left > 0; left--, finding++) {
+            const rt_span *span = &batch.spans[i];
             double *largest = &values[span->row].largest;
             *largest = fmax(*largest, finding->rehearsal.largest_value);
             if (all_fit && finding->rehearsal.misfit != RT_NO_MISFIT) {

@@ -69,8 +69,7 @@ template <class S> struct Lanes {
     static RT_INLINE Lanes read(const rt_array &array, uint64_t at) {
         if constexpr (is_single<S>)
             if (is_narrow<S>(array))
-                return array.dtype == RT_BFLOAT16 ? widen<BFloat16>(typed<int16_t>(array) + at)
-                                                  : widen<Float16>(typed<int16_t>(array) + at);
+                return read_halves(typed<int16_t>(array) + at, array.dtype);
         Real low, high;
         memcpy(&low, typed<S>(array) + at, sizeof low);
         memcpy(&high, typed<S>(array) + at + half, sizeof high);
@@ -110,6 +109,12 @@ template <class S> struct Lanes {
         return {Real(Half::widen(load_words(from))), Real(Half::widen(load_words(from + half)))};
     }
 
+    static RT_INLINE Lanes read_halves(const int16_t *from, rt_dtype dtype) {
+        if constexpr (is_single<S>)
+            return dtype == RT_BFLOAT16 ? widen<BFloat16>(from) : widen<Float16>(from);
+        __builtin_unreachable(); // float64 is never mixed with narrower types
+    }
+
     template <class Half> RT_INLINE void narrow(int16_t *to) const {
         store_words(to, Half::round(Words(low)), Half::round(Words(high)));
     }
@@ -131,7 +136,7 @@ template <class S> struct Lanes {
         int16_t halves[width];
         for (uint64_t lane = 0; lane < width; lane++)
             halves[lane] = from[at_most(lane, count - 1) * stride];
-        return read({halves, width, dtype}, 0);
+        return read_halves(halves, dtype);
     }
 
     static RT_OUTLINE void scatter_halves(Lanes x, int16_t *to, rt_dtype dtype, uint64_t count,
