@@ -41,8 +41,30 @@ static int32_t usable_threads(int32_t requested) {
     return requested ? requested : omp_get_max_threads();
 }
 
+static void *idle(void *nothing) { return nothing; }
+
+static bool can_start(int32_t count) {
+    pthread_t *threads = calloc((size_t)count, sizeof *threads);
+    int32_t started = 0;
+    while (threads && started < count && pthread_create(&threads[started], NULL, idle, NULL) == 0)
+        started++;
+    for (int32_t i = 0; i < started; i++)
+        pthread_join(threads[i], NULL);
+    free((void *)threads);
+    return started == count;
+}
+
+/* OpenMP ends the process if it cannot start a thread, as under a cap on memory. So a team is
+ * tried before it first grows. */
+static int32_t startable_threads(int32_t wanted) {
+    static _Thread_local int32_t tried = 1;
+    if (wanted > tried && can_start(wanted - tried))
+        tried = wanted;
+    return wanted < tried ? wanted : tried;
+}
+
 static void run_on_threads(job *job, int32_t threads) {
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(startable_threads(threads))
     work_on(job, 0);
 }
 #elif defined(__APPLE__)
