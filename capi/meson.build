@@ -32,6 +32,7 @@ portable_core = declare_dependency(
     'step.c',
     'storage.c',
     'structs.c',
+    'turn.c',
   ),
   include_directories: root,
   dependencies: [cpu_backend, system_dependencies],

@@ -57,7 +57,7 @@ static void destroy(rt_adam *optimizer) {
     free(optimizer->constants);
     free(optimizer->group_plans);
     free(optimizer->settings.groups);
-    pthread_mutex_destroy(&optimizer->turn);
+    pthread_mutex_destroy(&optimizer->turn.mutex);
     free(optimizer);
 }
 
@@ -148,7 +148,7 @@ rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_opti
     rt_adam *made = calloc(1, sizeof *made);
     if (!made)
         return RT_OUT_OF_MEMORY();
-    pthread_mutex_init(&made->turn, NULL);
+    pthread_mutex_init(&made->turn.mutex, NULL);
 
     const rt_float_mode callers = rt_float_mode_enter();
     const rt_status status = build(made, parameters, &known);
@@ -162,6 +162,7 @@ rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_opti
 
 rt_status rt_adam_release(rt_adam *optimizer) {
     RT_REQUIRE(optimizer);
-    destroy(optimizer);
+    if (!rt_turn_is_abandoned(&optimizer->turn)) /* or it may point at what it had just freed */
+        destroy(optimizer);
     return RT_OK;
 }

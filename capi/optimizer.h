@@ -1,14 +1,13 @@
 #ifndef RT_OPTIMIZER_H
 #define RT_OPTIMIZER_H
 
-#include <pthread.h>
-
 #include "capi/arrays.h"
 #include "capi/error.h"
 #include "capi/options.h"
 #include "capi/parameters.h"
 #include "capi/step.h"
 #include "capi/storage.h"
+#include "capi/turn.h"
 #include "kernels/float_mode.h"
 
 typedef struct rt_tensor {
@@ -30,7 +29,7 @@ typedef struct rt_named_tensor {
 
 /* Per-tensor arrays have `count` entries unless they say otherwise. */
 struct rt_adam {
-    pthread_mutex_t turn;
+    rt_turn turn;
     rt_settings settings;
     rt_queue queue;
     rt_storage storage;
@@ -67,11 +66,11 @@ typedef struct rt_group_plan {
 #define RT_RETURN_IN_TURN(optimizer, call)                                                         \
     do {                                                                                           \
         RT_REQUIRE(optimizer);                                                                     \
-        pthread_mutex_lock(&(optimizer)->turn);                                                    \
+        RT_TRY(rt_turn_take(&(optimizer)->turn));                                                  \
         const rt_float_mode callers = rt_float_mode_enter();                                       \
         const rt_status status = (call);                                                           \
         rt_float_mode_leave(callers);                                                              \
-        pthread_mutex_unlock(&(optimizer)->turn);                                                  \
+        rt_turn_give(&(optimizer)->turn);                                                          \
         return status;                                                                             \
     } while (0)
 

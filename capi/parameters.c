@@ -47,9 +47,12 @@ rt_status rt_parameter_list_add(rt_parameter_list *list, const rt_parameter *par
                           &added, sizeof added));
     if (!added.name || !*added.name)
         return RT_REFUSE("parameter %" PRIu64 " has an empty name", list->count);
+    const size_t name_bytes = strnlen(added.name, RT_MOST_NAME_BYTES + 1) + 1;
+    if (name_bytes > RT_MOST_NAME_BYTES + 1)
+        return RT_REFUSE("the name '%.200s...' is longer than %d bytes", added.name,
+                         RT_MOST_NAME_BYTES);
     RT_TRY(make_room(list));
 
-    const size_t name_bytes = strlen(added.name) + 1;
     rt_shared_parameter *shared = malloc(sizeof *shared + name_bytes);
     if (!shared)
         return RT_OUT_OF_MEMORY();

@@ -17,8 +17,6 @@ struct rt_parameter_list {
     uint64_t count, capacity;
 };
 
-enum { RT_MOST_PARAMETERS = 1 << 24 };
-
 rt_shared_parameter *rt_hold_parameter(rt_shared_parameter *shared);
 void rt_drop_parameter(rt_shared_parameter *shared);
 

@@ -10,6 +10,10 @@ static rt_status check_tally(const rt_tally *tally) {
     return rt_check_struct_size("rt_tally", tally->struct_size, RT_SIZE_THROUGH(rt_tally, verdict));
 }
 
+static bool is_unusable(const rt_adam *optimizer) {
+    return !optimizer || rt_turn_is_abandoned(&optimizer->turn);
+}
+
 static rt_status count_failure(rt_adam *optimizer, rt_status status, double *counts) {
     if (status != RT_OK) {
         optimizer->step.phase = RT_PHASE_IDLE;
@@ -40,7 +44,7 @@ static rt_status measure(rt_adam *optimizer, const rt_array *gradients, uint64_t
 rt_status rt_adam_measure(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                           double gradient_scale, rt_tally *tally) {
     RT_TRY(check_tally(tally));
-    tally->survey[RT_TALLY_FAILED] += !optimizer;
+    tally->survey[RT_TALLY_FAILED] += is_unusable(optimizer);
     RT_RETURN_IN_TURN(optimizer, count_failure(optimizer,
                                                measure(optimizer, gradients, count, gradient_scale,
                                                        tally->survey),
@@ -74,7 +78,7 @@ static rt_status agree(rt_step *step, rt_tally *tally) {
 
 rt_status rt_adam_agree(rt_adam *optimizer, rt_tally *tally) {
     RT_TRY(check_tally(tally));
-    tally->verdict[RT_TALLY_FAILED] += !optimizer;
+    tally->verdict[RT_TALLY_FAILED] += is_unusable(optimizer);
     RT_RETURN_IN_TURN(optimizer,
                       count_failure(optimizer, agree(&optimizer->step, tally), tally->verdict));
 }

@@ -71,6 +71,15 @@ rt_status rt_instruction_set(const char **name);
 rt_status rt_set_thread_count(int32_t count);
 rt_status rt_thread_count(int32_t *count);
 
+/* What goes past one of these is refused. Within them, time and memory grow in step with the
+ * numbers of parameters, groups and elements. An array has at most 2^48 elements. Pages have no
+ * limit of their own, for nothing is kept per page. */
+enum {
+    RT_MOST_PARAMETERS = 16777216, /* in a list; also groups, and arrays in an rt_gradients */
+    RT_MOST_NAME_BYTES = 4096,     /* of a parameter's name, without its NUL */
+    RT_MOST_THREADS = 1024         /* for rt_set_thread_count; any number may call librift */
+};
+
 /* ---- Arrays and devices ---------------------------------------------------------------------- */
 
 /* Values and gradients are of the four float types. The integers are for state and labels. */
@@ -243,7 +252,10 @@ rt_status rt_rmsprop_options_init(rt_adam_options *options, uint64_t struct_size
 /* ---- The optimizer --------------------------------------------------------------------------- */
 
 /* An optimizer, whichever its rule. Threads may share one: its calls take turns. Only
- * rt_adam_release must not run beside another call. */
+ * rt_adam_release must not run beside another call.
+ *
+ * A forked child may go on with its copy, unless another thread was in one of its calls at the
+ * fork. That copy may be half stepped: it refuses every call, and releasing it frees nothing. */
 typedef struct rt_adam rt_adam;
 
 /* Refuses an empty list, a repeated name, mixed devices, values or gradients that overlap or are

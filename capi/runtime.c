@@ -61,10 +61,9 @@ rt_status rt_instruction_set(const char **name) {
 }
 
 rt_status rt_set_thread_count(int32_t count) {
-    enum { MOST_THREADS = 1024 }; /* OpenMP ends the process if it cannot start a thread */
-    if (count < 0 || count > MOST_THREADS)
+    if (count < 0 || count > RT_MOST_THREADS)
         return RT_REFUSE("the thread count is %" PRId32 "; it must be in [0, %d]", count,
-                         MOST_THREADS);
+                         RT_MOST_THREADS);
     rt_parallel_set_threads(count);
     return RT_OK;
 }

@@ -11,6 +11,7 @@ c_tests = declare_dependency(
     'test_state.c',
     'test_step.c',
     'test_surroundings.c',
+    'test_threads.c',
     'test_vectors.c',
     'vectors.c',
   ),

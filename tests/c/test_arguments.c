@@ -270,3 +270,28 @@ TEST(longer_structs_work_unless_they_ask_for_more) {
     CHECK(stats.known.gradient_norm == norm && strcmp(entry.known.key, "step") == 0);
     model_close(&m);
 }
+
+TEST(each_limit_is_taken_and_one_more_is_refused) {
+    static char name[RT_MOST_NAME_BYTES + 2];
+    model m;
+    model_init(&m, rt_adam_options_init);
+    m.parameters[0].name = memset(name, 'n', RT_MOST_NAME_BYTES);
+    m.options.state_storage = RT_STATE_PAGED;
+    m.options.page_size = UINT64_MAX;
+    OK(model_create(&m));
+    OK(model_step(&m));
+    model_close(&m);
+    name[RT_MOST_NAME_BYTES] = 'n';
+    REFUSED(model_create(&m), "is longer than 4096 bytes");
+
+    model_init(&m, rt_adam_options_init);
+    m.options.group_count = RT_MOST_PARAMETERS + 1;
+    REFUSED(model_create(&m), "group_count is 16777217");
+    m.options.group_count = 1;
+    m.parameters[0].value.size = (UINT64_C(1) << 48) + 1;
+    REFUSED(model_create(&m), "more than 2^48 elements");
+
+    OK(rt_set_thread_count(RT_MOST_THREADS));
+    REFUSED(rt_set_thread_count(RT_MOST_THREADS + 1), "[0, 1024]");
+    OK(rt_set_thread_count(0));
+}
