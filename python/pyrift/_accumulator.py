@@ -6,6 +6,7 @@ from itertools import compress, count, repeat
 from operator import is_not
 from typing import Any, NoReturn
 
+from pyrift._forks import watch_lock_of
 from pyrift._gradients import call_on_gradients
 from pyrift._libraries import library_of
 from pyrift._native import ffi, lib, number
@@ -34,7 +35,8 @@ class GradientAccumulator:
         if len(self._layouts.index_of) < len(names):
             raise InvalidArgumentError("two parameters have the same name")
         self._libraries = [library_of(value) for value in values]
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        watch_lock_of(self)
         self._no_means = self._table_of({})
         self._start_afresh()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations  # numpy.random is slow to import
 
 import copy
+import errno
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 
 from pyrift._checkpoint_format import Contents, Tensors, check_finite, read, write
 from pyrift._checkpoint_model import Value, values_of
+from pyrift._native import path_of
 from pyrift._optimizer import Optimizer
 from pyrift._parameters import Parameters
 from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError
@@ -114,9 +116,7 @@ def load_checkpoint(
 def _check_arguments(path: str | os.PathLike[str], optimizer: object, rng: object) -> Path:
     _check_type("optimizer", optimizer, Optimizer)
     _check_type("rng", rng, np.random.Generator)
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InvalidArgumentError(f"path must be a str or a Path with no NUL in it, not {path!r}")
-    return Path(os.fsdecode(path))
+    return path_of(path, "path")
 
 
 def _check_type(name: str, value: object, kind: type) -> None:
@@ -132,7 +132,8 @@ def _failing_to(verb: str, path: Path) -> Iterator[None]:
         yield
     except (CheckpointError, NonFiniteError, OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"cannot {verb} {str(path)!r}: {cause}") from error
+        kind = MemoryError if getattr(error, "errno", None) == errno.ENOMEM else CheckpointError
+        raise kind(f"cannot {verb} {str(path)!r}: {cause}") from error
 
 
 def _tensors_of(values: Mapping[str, Value], state: Tensors) -> Tensors:

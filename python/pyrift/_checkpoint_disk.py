@@ -27,7 +27,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives the name of a draft to write, which takes the place of `path` if the block succeeds."""
     target = Path(os.path.realpath(path))  # a link keeps pointing at the checkpoint
     # The draft gets a directory, since safetensors adds a randomly named file beside it.
-    with _scratch_name(target) as name, _scratch_directory(name) as scratch:
+    with _scratch_directory(target) as scratch:
         mode = _mode_for(target, scratch)
         draft = scratch / "draft"
         yield draft
@@ -59,44 +59,49 @@ def _flush(descriptor: int) -> None:
 
 
 @contextmanager
-def _scratch_name(target: Path) -> Iterator[Path]:
-    """Fixed, so that the next save finds what a killed one left, and cut to fit in 255 bytes."""
+def _scratch_directory(target: Path) -> Iterator[Path]:
+    """An empty directory, held by one thread of one process at a time, and then removed.
+
+    It is all one generator, so that Ctrl-C cannot leave the lock held but the save uncounted.
+    """
     depth = _saves_interrupted.get()
+    # Fixed, so that the next save finds what a killed one left, and cut to fit in 255 bytes.
+    directory = target.parent / f".{target.name[:60]}.partial{depth or ''}"
     try:
         _saves_interrupted.set(depth + 1)
-        yield target.parent / f".{target.name[:60]}.partial{depth or ''}"
+        while True:
+            descriptor = _open_directory(directory)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                if _is_at(directory, descriptor):
+                    try:
+                        _empty(directory)
+                        yield directory
+                        return
+                    finally:
+                        with suppress(OSError):  # the next save tries again
+                            _empty(directory)
+                            directory.rmdir()
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
+                os.close(descriptor)
     finally:
         _saves_interrupted.set(depth)
 
 
-@contextmanager
-def _scratch_directory(directory: Path) -> Iterator[Path]:
-    """An empty directory, held by one thread of one process at a time, and then removed."""
-    descriptor = _claim(directory)
-    try:
-        _empty(directory)
-        yield directory
-    finally:
-        with suppress(OSError):  # the next save tries again
-            _empty(directory)
-            directory.rmdir()
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
-        os.close(descriptor)
-
-
-def _claim(directory: Path) -> int:
+def _open_directory(directory: Path) -> int:
     while True:
         with suppress(FileExistsError):
             directory.mkdir()
         # Its last holder may remove the directory at any point until the lock is ours.
         with suppress(FileNotFoundError):
-            descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                if os.path.samestat(os.fstat(descriptor), directory.stat()):
-                    return os.dup(descriptor)
-            finally:
-                os.close(descriptor)
+            return os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+
+
+def _is_at(directory: Path, descriptor: int) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), directory.stat())
+    return False
 
 
 def _empty(directory: Path) -> None:

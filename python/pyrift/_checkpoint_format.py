@@ -39,6 +39,7 @@ _TYPES = {
 }
 _CODES = {name: code for code, name in _TYPES.items()}
 _BYTES_PER_THREAD = 8 << 20
+_WRITER_BYTES, _WRITER_BYTES_PER_TENSOR = 4 << 20, 4 << 10
 # What safetensors says of a file that does not end where its header says.
 _SIGNS_OF_TRUNCATION = ("header too small", "invalid header length", "file not fully covered")
 
@@ -57,6 +58,8 @@ def write(path: Path, contents: Contents) -> None:
     checksums = _checksums_of(tensors)
     header |= {"format": FORMAT, "format_version": str(VERSION), "checksums": json.dumps(checksums)}
     header["header_checksum"] = _checksum_of_header(header, tensors)
+    # safetensors ends the process if it cannot allocate, so the room is tried first.
+    mmap.mmap(-1, _WRITER_BYTES + _WRITER_BYTES_PER_TENSOR * len(tensors), mmap.MAP_PRIVATE).close()
     with replacing(path) as draft:
         safetensors.numpy.save_file(dict(tensors), draft, header)
         if changed := _first_mismatch(tensors, checksums):

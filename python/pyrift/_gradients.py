@@ -99,6 +99,6 @@ def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) 
 def _gradient_of(item: Any, name: str) -> Any:
     if isinstance(item, Parameter):
         return item.gradient
-    if getattr(item, "requires_grad", False) and item.is_leaf:
+    if getattr(item, "requires_grad", None) is True and item.is_leaf:
         raise InvalidArgumentError(f"{name!r} is a torch parameter, not a gradient: pass its .grad")
     return item

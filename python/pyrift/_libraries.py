@@ -55,6 +55,8 @@ class Library:
     address_of: Callable[[Any], int] | None = None
 
     def view(self, array: Any) -> View:
+        if isinstance(array, type):
+            raise TypeError(f"it is the class {array.__name__}, not an array")
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"a {type(array).__name__} is not a NumPy or DLPack array")
         on_cuda = self.device(array).backend == lib.RT_BACKEND_CUDA

@@ -4,7 +4,9 @@ import importlib
 import numbers
 import os
 import sys
+from contextlib import suppress
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,14 @@ def decode(text: Any) -> str:
     return str(ffi.string(text), "utf-8", "replace")
 
 
+def shown(value: object) -> str:
+    """For messages. Python refuses to print an integer of thousands of digits."""
+    try:
+        return repr(value)
+    except ValueError:
+        return f"<{type(value).__name__} too long to print>"
+
+
 def encode(text: object, what: str) -> Any:
     """A C string, which lives as long as the returned object."""
     try:
@@ -54,7 +64,18 @@ def encode(text: object, what: str) -> Any:
             return ffi.new("char[]", text.encode())
     except UnicodeEncodeError:
         pass
-    raise InvalidArgumentError(f"{what} must be a valid string with no NUL in it, not {text!r}")
+    raise InvalidArgumentError(
+        f"{what} must be a valid string with no NUL in it, not {shown(text)}"
+    )
+
+
+def path_of(value: object, what: str) -> Path:
+    with suppress(UnicodeEncodeError):
+        if isinstance(value, str | os.PathLike) and b"\0" not in os.fsencode(value):
+            return Path(os.fsdecode(value))
+    raise InvalidArgumentError(
+        f"{what} must be a str or a Path with no NUL or stray surrogate in it, not {shown(value)}"
+    )
 
 
 def check(status: int) -> None:
@@ -83,7 +104,7 @@ def number(name: str, value: Any) -> float:
             return float(scalar)
     except OverflowError:
         pass
-    raise InvalidArgumentError(f"{name} must be a finite number, not {value!r}")
+    raise InvalidArgumentError(f"{name} must be a finite number, not {shown(value)}")
 
 
 def integer(name: str, value: Any, c_type: str) -> int:
@@ -92,16 +113,16 @@ def integer(name: str, value: Any, c_type: str) -> int:
         return value
     scalar = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(scalar, numbers.Integral) or isinstance(scalar, bool):
-        raise InvalidArgumentError(f"{name} must be an integer, not {value!r}")
+        raise InvalidArgumentError(f"{name} must be an integer, not {shown(value)}")
     if int(ffi.cast(c_type, int(scalar))) != scalar:
-        raise InvalidArgumentError(f"{name} is {scalar}, which is out of range")
+        raise InvalidArgumentError(f"{name} is {shown(scalar)}, which is out of range")
     return int(scalar)
 
 
 def choose(name: str, value: object, choices: dict[str, int]) -> int:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
-        raise InvalidArgumentError(f"{name} is {value!r}; it must be one of {listed}")
+        raise InvalidArgumentError(f"{name} is {shown(value)}; it must be one of {listed}")
     return choices[value]
 
 

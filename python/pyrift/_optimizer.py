@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 import numpy as np
 
 from pyrift._binding import Binding
+from pyrift._forks import Abandoned, watch_lock_of
 from pyrift._libraries import Library
 from pyrift._native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
 from pyrift._options import (
@@ -81,6 +82,7 @@ class Optimizer:
         if not hasattr(self, "_initialize_options"):
             raise InvalidArgumentError("Optimizer is only a base: use a rule, such as Adam or SGD")
         self._lock = threading.RLock()
+        watch_lock_of(self)
         self._handle: Any = None
         collected = collect(parameters)
         stream = options.pop("stream", None)
@@ -126,9 +128,12 @@ class Optimizer:
                 stats.step = -1  # until the step has been taken
                 try:
                     self._run(binding, (), lib.rt_adam_step, scale, stats)
-                finally:  # Ctrl-C arrives just after the step, and must not leave gradients behind
-                    if binding.bound.converted and stats.step >= 0:
+                    if binding.bound.converted:
                         binding.bound.write_back(zeros=True)
+                except BaseException:  # Ctrl-C just after the step must not leave gradients behind
+                    if stats.step >= 0:
+                        binding.bound.write_back(zeros=True)
+                    raise
             return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
 
     def zero_gradients(self) -> None:
@@ -150,6 +155,8 @@ class Optimizer:
 
     def close(self) -> None:
         """Frees the state and lets go of the parameters. Closing twice is harmless."""
+        if isinstance(self._lock, Abandoned):
+            return
         # A signal handler may close in mid-call. The state then goes when that call ends.
         in_mid_call = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:

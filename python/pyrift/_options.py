@@ -3,12 +3,11 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, TypeVar, overload
 
 import numpy as np
 
-from pyrift._native import check, choose, ffi, integer, lib, name_of, number
+from pyrift._native import check, choose, ffi, integer, lib, name_of, number, path_of, shown
 from pyrift._parameters import Group
 from pyrift.errors import InvalidArgumentError
 
@@ -90,7 +89,7 @@ class Number(Option[float]):
 class Flag(Option[bool]):
     def to_c(self, value: Any) -> int:
         if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-            raise InvalidArgumentError(f"{self.name} must be True or False, not {value!r}")
+            raise InvalidArgumentError(f"{self.name} must be True or False, not {shown(value)}")
         return int(value)
 
     def from_c(self, value: float) -> bool:
@@ -134,6 +133,9 @@ class GroupOptions:
     def __init__(self, optimizer: "Optimizer", index: int) -> None:
         object.__setattr__(self, "_optimizer", optimizer)
         object.__setattr__(self, "_index", index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupOptions, (self._optimizer, self._index)
 
     def _option(self, name: str) -> Option[Any]:
         option = None if name.startswith("_") else _find(type(self._optimizer), name)
@@ -205,10 +207,6 @@ class NativeOptions:
 
 def spill_place(value: Any) -> str | None:
     """A path object is always a directory, even one that is named "host"."""
-    is_path = isinstance(value, os.PathLike) or (
-        isinstance(value, str) and value not in ("host", "")
-    )
-    place = str(Path(os.fsdecode(value)).absolute()) if is_path else value
-    if place is not None and (not isinstance(place, str) or "\0" in place):
-        raise InvalidArgumentError(f'state_spill must be None, "host" or a path, not {value!r}')
-    return place
+    if value is None or (isinstance(value, str) and value in ("host", "")):
+        return value
+    return str(path_of(value, 'state_spill, unless it is None or "host",').absolute())

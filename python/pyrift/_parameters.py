@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple, final
 
 from pyrift._libraries import library_of, view_of
+from pyrift._native import lib, shown
 from pyrift._views import HOST, NATIVE_TYPES, View
 from pyrift.errors import InvalidArgumentError
 
 _DEFAULT: Any = object()
+_MOST_PARAMETERS = lib.RT_MOST_PARAMETERS
 
 
 class Parameter:
@@ -79,7 +82,13 @@ class Group:
 
 
 def is_array(item: object) -> bool:
-    return hasattr(item, "__dlpack__")
+    return hasattr(item, "__dlpack__") and not isinstance(item, type)
+
+
+def check_count(count: int) -> None:
+    """librift would say so too, but only after minutes had gone into examining the arrays."""
+    if count > _MOST_PARAMETERS:
+        raise InvalidArgumentError(f"there can be at most {_MOST_PARAMETERS} parameters or groups")
 
 
 def _listed(parameters: Parameters) -> dict[str, Any] | list[Any]:
@@ -90,7 +99,7 @@ def _listed(parameters: Parameters) -> dict[str, Any] | list[Any]:
     if isinstance(parameters, Parameter) or is_array(parameters):
         return [parameters]
     if isinstance(parameters, Iterable) and not isinstance(parameters, str | set | frozenset):
-        return list(parameters)
+        return list(islice(parameters, _MOST_PARAMETERS + 1))  # it may be endless
     raise InvalidArgumentError(
         f"parameters must be a mapping or a sequence, not a {type(parameters).__name__}"
     )
@@ -111,10 +120,13 @@ def _positions(start: int, count: int) -> tuple[str, ...]:
 def collect(parameters: Parameters | Group) -> Collected:
     """Flattens a mapping, a sequence or a list of groups. Unnamed items take their position."""
     whole = Group([parameters] if isinstance(parameters, Group) else parameters)
+    check_count(len(whole.parameters))
     kinds = set(map(type, whole.parameters))
     if Group in kinds and len(kinds) > 1:
         raise InvalidArgumentError("a list of parameters must hold only groups, or none")
     groups: list[Any] = list(whole.parameters) if Group in kinds else [whole]
+    if Group in kinds:
+        check_count(sum(len(group.parameters) for group in groups))
     names: list[str] = []
     items: list[Any] = []
     group_indices: list[int] = []
@@ -133,7 +145,7 @@ def value_of(item: Any) -> Any:
 
 def view_of_value(array: Any, name: str) -> View:
     """The view of an array that can be updated in place."""
-    label = f"the value of {name!r}"
+    label = f"the value of {shown(name)}"
     view = view_of(array, label)
     if view.dtype not in NATIVE_TYPES:
         raise InvalidArgumentError(

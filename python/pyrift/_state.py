@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrift._native import check, decode, encode, ffi, lib, name_of, new_struct, query
+from pyrift._native import check, decode, encode, ffi, lib, name_of, new_struct, query, shown
 from pyrift._tables import Layouts
 from pyrift._views import HOST, NATIVE_TYPES, Device, Row, View, inverse, name_of_type, numpy_type
 from pyrift.errors import InvalidArgumentError
@@ -140,7 +140,9 @@ def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
     field, _, name = key.partition(".")
     if field == "step":
         if array.dtype.kind not in "iu" or array.shape != ():
-            raise InvalidArgumentError(f"the state's {key!r} must be one integer, not {entry!r}")
+            raise InvalidArgumentError(
+                f"the state's {key!r} must be one integer, not {shown(entry)}"
+            )
         return array.astype(np.int64)
     if name not in layouts.index_of:
         raise InvalidArgumentError(f"this optimizer has no state {key!r}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrift._libraries import Library, library_of, view_of
-from pyrift._native import ffi
+from pyrift._native import ffi, shown
 from pyrift._overlap import find_overlap
 from pyrift._parameters import is_array
 from pyrift._views import ABSENT, NATIVE_TYPES, Device, Row, View
@@ -41,7 +41,7 @@ class Layouts:
         if isinstance(gradients, dict | Mapping):
             if not gradients.keys() <= self.index_of.keys():
                 unknown = next(name for name in gradients if name not in self.index_of)
-                raise InvalidArgumentError(f"there is no parameter named {unknown!r}")
+                raise InvalidArgumentError(f"there is no parameter named {shown(unknown)}")
             return list(map(gradients.get, self.names))
         if not isinstance(gradients, list | Iterable):
             raise InvalidArgumentError("gradients must be a mapping or a sequence")
@@ -153,8 +153,8 @@ class GradientTable:
 
 def as_array(item: Any, label: str) -> Any:
     """Lets a number or nested lists stand for an array that is only read."""
-    if is_array(item) and not isinstance(item, np.generic):
-        return item
+    if isinstance(item, type) or (is_array(item) and not isinstance(item, np.generic)):
+        return item  # a class is refused, by name, when it is viewed
     try:
         array = np.asarray(item)
     except (TypeError, ValueError, RuntimeError) as error:

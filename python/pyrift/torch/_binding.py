@@ -4,7 +4,7 @@ Anything may change between two steps. Addresses, gradients and numbers are foll
 every other change the binding is made anew, which costs one read of the state.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter, is_
@@ -28,6 +28,7 @@ from pyrift.torch._tensors import local, look_sound, remember_forms
 from pyrift.torch._watch import State
 
 _gradient_of = attrgetter("grad")
+_MOST_NAME_LENGTH = lib.RT_MOST_NAME_BYTES // 4  # a character takes up to 4 bytes
 
 
 def named_parameters(groups: Sequence[ParamGroup]) -> Iterator[tuple[Tensor, str, int]]:
@@ -38,7 +39,7 @@ def named_parameters(groups: Sequence[ParamGroup]) -> Iterator[tuple[Tensor, str
         given = group.get("param_names", ())
         for place, parameter in enumerate(group["params"]):
             name = given[place] if len(given) == len(group["params"]) else ""
-            if not name or name in taken:
+            if not name or name in taken or len(name) > _MOST_NAME_LENGTH:
                 name = f"param_groups[{index}][{place}]"
             if id(parameter) in names:
                 raise InvalidArgumentError(
@@ -165,22 +166,33 @@ class Binding:
         for handle in self._handles:
             handle.follow_stream()
 
-    def step(self, state: State) -> StepStats:
-        stats, gradients = self._stats, self._gradients
+    def step(self, state: State, report: Callable[[StepStats], None]) -> None:
+        """Ctrl-C cannot part librift's step from its record, so `report` may be told twice."""
+        stats = self._stats
+        stats.step = -1  # until the step has been taken
+        self._state.begin_step()
         try:
             if self.ranks.groups or len(self._handles) > 1:
                 step_together(self._handles, self.ranks, stats)
             else:
                 (only,) = self._handles
                 check(lib.rt_adam_step_with(only.pointer, only.gradients, only.count, 1, stats))
-            if not stats.skipped:
-                self._state.record_step(state, gradients.stepped)
-                self._announce_values()
-                for handle in self._handles:
-                    handle.finish()
+            self._record(state, report)
+        except BaseException:
+            if stats.step >= 0:
+                self._record(state, report)
+            raise
         finally:
-            gradients.copies.clear()
-        return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
+            self._gradients.held.clear()
+
+    def _record(self, state: State, report: Callable[[StepStats], None]) -> None:
+        stats = self._stats
+        if not stats.skipped:
+            self._state.record_step(state, self._gradients.stepped)
+            self._announce_values()
+            for handle in self._handles:
+                handle.finish()
+        report(StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0))
 
     def _announce_values(self) -> None:
         if self._has_stand_ins:

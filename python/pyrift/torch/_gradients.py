@@ -27,10 +27,12 @@ class Gradients:
         self._address_column = words[:: ffi.sizeof("rt_array") // words.itemsize]
         self._is_present: list[bool] | None = None
         self._addresses: list[int] = []
-        self.copies: list[Tensor] = []  # to be held until the step has been queued
+        # Gradients and their copies, until the step has been queued: a thread may clear a .grad.
+        self.held: list[Any] = []
 
     def read(self, gradients: list[Any]) -> bool:
         """Takes each parameter's `.grad`. False if one that is no member has a gradient."""
+        self.held = gradients.copy()
         is_present = list(map(is_not, gradients, repeat(None)))
         if is_present != self._is_present or not self._read_direct(gradients):
             return self._examine(gradients, is_present)
@@ -56,7 +58,7 @@ class Gradients:
         flat = member.flat_gradient(gradient, self._takes_sparse)
         self.table[row] = row_of(flat)
         if flat is not gradient:
-            self.copies.append(flat)
+            self.held.append(flat)
         return flat is gradient and not member.is_empty
 
     def _examine(self, gradients: list[Any], is_present: list[bool]) -> bool:

@@ -13,7 +13,9 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from pyrift._forks import watch_lock_of
 from pyrift._optimizer import StepStats
+from pyrift._parameters import check_count
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._autograd import outside_graphs
 from pyrift.torch._binding import Binding, named_parameters
@@ -53,6 +55,7 @@ class Optimizer(torch.optim.Optimizer):
     _rule: ClassVar[Rule]
     _maker: SlotMaker | None
     _successful_step_count = 0
+    _is_being_made = False
 
     def __init__(self, params: Any, extras: Extras, **hyperparameters: Any) -> None:
         for name in extras.keys() - DEFAULT_EXTRAS.keys():
@@ -61,7 +64,9 @@ class Optimizer(torch.optim.Optimizer):
         if self.shard_group is None:
             self.shard_group = group_of_enclosing_zero()
         self._start_unbound()
+        self._is_being_made = True
         super().__init__(params, **hyperparameters)
+        del self._is_being_made
         # With fused=True, torch's class asks GradScaler to leave the unscaling to it.
         vars(self).pop("_step_supports_amp_scaling", None)
         settings = list(map(self._rule.read, self.param_groups))
@@ -77,7 +82,8 @@ class Optimizer(torch.optim.Optimizer):
         return self._maker
 
     def _start_unbound(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        watch_lock_of(self)
         self._maker = None
         self._binding: Binding | None = None
         self._bound_extras: object = None
@@ -91,7 +97,18 @@ class Optimizer(torch.optim.Optimizer):
                 getattr(self, name),
             ):
                 raise InvalidArgumentError(f"{name} covers all groups: pass it to the optimizer")
+        if isinstance(param_group, dict) and isinstance(param_group.get("params"), list):
+            check_count(len(param_group["params"]))
+        # torch looks for repeats by going through every earlier group, which takes hours for
+        # 100,000 of them. The constructor looks once, at its end.
+        groups = self.param_groups
+        if not (self._is_being_made and len(groups) > 1):
+            super().add_param_group(param_group)
+            return
+        self.param_groups = groups[:1]
         super().add_param_group(param_group)
+        groups.append(self.param_groups[-1])
+        self.param_groups = groups
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,11 +139,15 @@ class Optimizer(torch.optim.Optimizer):
 
     @outside_graphs
     def _step(self) -> None:
+        def report(stats: StepStats) -> None:
+            self.last_step, self._successful_step_count = stats, stats.step
+            self.skipped_step_count = skipped_before + stats.skipped
+
         with self._lock:
-            stats = self.last_step = self._ready_binding().step(self.state)
-            self._successful_step_count = stats.step
-            self.skipped_step_count += stats.skipped
-        if stats.skipped and self.skipped_step_count.bit_count() == 1:
+            skipped_before = self.skipped_step_count
+            self._ready_binding().step(self.state, report)
+            was_skipped = self.skipped_step_count > skipped_before
+        if was_skipped and self.skipped_step_count.bit_count() == 1:
             warnings.warn(
                 f"skipped a step ({self.skipped_step_count} so far): a gradient was not finite, "
                 'or a result would overflow; on_nonfinite="raise" says which',
@@ -202,6 +223,7 @@ class Optimizer(torch.optim.Optimizer):
 
         own, maker = self.param_groups, self._slot_maker()
         with (
+            self._lock,  # or a step in another thread would write to state that has been freed
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_in, prepend=True),
         ):

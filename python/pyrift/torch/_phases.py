@@ -26,8 +26,13 @@ def step_together(handles: Sequence[Handle], ranks: Ranks, stats: Any) -> None:
         for handle in handles:
             note(lib.rt_adam_agree(handle.pointer, tally))
         ranks.add_up(tally.verdict)
-    for handle in handles:
-        note(lib.rt_adam_apply(handle.pointer, tally, stats))
+    try:
+        for handle in handles:
+            note(lib.rt_adam_apply(handle.pointer, tally, stats))
+    except BaseException:  # Ctrl-C must not part them; those that have written refuse
+        for handle in handles:
+            lib.rt_adam_apply(handle.pointer, tally, stats)
+        raise
     try:
         if errors:
             raise min(errors, key=lambda error: str(error).startswith("another participant"))

@@ -72,11 +72,14 @@ class Rule:
                 "capturable=True is not supported: a step waits for the norm"
             )
         numbers = {}
-        for key in self.numbers:
-            if key == "betas":
-                numbers["beta1"], numbers["beta2"] = map(float, group[key])
-            else:
-                numbers[_NATIVE_NAMES.get(key, key)] = float(group[key])
+        try:
+            for key in self.numbers:
+                if key == "betas":
+                    numbers["beta1"], numbers["beta2"] = map(float, group[key])
+                else:
+                    numbers[_NATIVE_NAMES.get(key, key)] = float(group[key])
+        except OverflowError:
+            raise InvalidArgumentError(f"{key} is too large for a float") from None
         slots = tuple(slot for slot, key in self.slots.items() if key is None or group[key])
         flags = {key: bool(group[key]) for key in self.flags}
         return Setting(self.native(group), slots, flags, numbers)

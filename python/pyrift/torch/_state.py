@@ -107,11 +107,14 @@ class BoundState:
             and self._seen_counts == self._counts.tobytes()
         )
 
+    def begin_step(self) -> None:
+        self._counts_before = self._counts.copy()
+
     def record_step(self, state: State, stepped: np.ndarray) -> None:
-        """`stepped` is 1 for each member that had a gradient."""
+        """`stepped` is 1 for each member that had a gradient. Doing it again changes nothing."""
         if self._unpublished is not None:
             self._publish(state, self._unpublished)
-        self._counts += stepped
+        np.add(self._counts_before, stepped, self._counts)
         self._seen_counts = self._counts.tobytes()
         self._watch.announce_write()
 
