@@ -2,4 +2,5 @@
 if host_machine.system() == 'linux'
   subdir('c')
   subdir('emulation')
+  subdir('stress')
 endif
