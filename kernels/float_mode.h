@@ -12,10 +12,18 @@ enum { RT_FLOAT_MODE_IEEE = 0x1f80, RT_FLOAT_MODE_FLUSH = 0x9fc0 };
 #define RT_READ_FLOAT_MODE(mode) __asm__ volatile("stmxcsr %0" : "=m"(mode) : : "memory")
 #define RT_WRITE_FLOAT_MODE(mode) __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory")
 #elif defined(__aarch64__)
-typedef uint64_t rt_float_mode;
+typedef uint64_t rt_float_mode; /* FPCR, and in the upper half the exception flags of FPSR */
 enum { RT_FLOAT_MODE_IEEE = 0, RT_FLOAT_MODE_FLUSH = 1 << 24 };
-#define RT_READ_FLOAT_MODE(mode) __asm__ volatile("mrs %0, fpcr" : "=r"(mode) : : "memory")
-#define RT_WRITE_FLOAT_MODE(mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory")
+#define RT_READ_FLOAT_MODE(mode)                                                                   \
+    __asm__ volatile("mrs %0, fpcr\n mrs x9, fpsr\n orr %0, %0, x9, lsl #32"                       \
+                     : "=r"(mode)                                                                  \
+                     :                                                                             \
+                     : "x9", "memory")
+#define RT_WRITE_FLOAT_MODE(mode)                                                                  \
+    __asm__ volatile("msr fpcr, %0\n msr fpsr, %1"                                                 \
+                     :                                                                             \
+                     : "r"((mode) & UINT32_MAX), "r"((mode) >> 32)                                 \
+                     : "memory")
 #else
 #error "librift runs on x86-64 and AArch64"
 #endif
