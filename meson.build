@@ -19,6 +19,12 @@ root = include_directories('.')
 
 # Results must not depend on what a compiler chooses to fuse.
 add_project_arguments('-ffp-contract=off', language: ['c', 'cpp'])
+# gcc would clear each span with `rep stos`, which takes longer than stepping a small tensor.
+quick_clearing = '-mmemset-strategy=vector_loop:256:noalign,libcall:-1:noalign'
+foreach language : ['c', 'cpp']
+  compiler = meson.get_compiler(language)
+  add_project_arguments(compiler.get_supported_arguments(quick_clearing), language: language)
+endforeach
 add_project_arguments('-DRT_VERSION="@0@"'.format(meson.project_version()), language: 'c')
 
 # A parent project's debug build would leave the loops unvectorised.

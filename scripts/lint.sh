@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 ruff check
 ruff format --check
 mypy
-git ls-files -z '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
+git ls-files -z '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' '*.metal' |
+    xargs -0 clang-format --dry-run --Werror
 
 # Neither language needs librift installed for this.
 (

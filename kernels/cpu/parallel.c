@@ -11,7 +11,7 @@
 typedef struct job {
     rt_range_function *run;
     const void *work;
-    uint64_t count, grain;
+    uint64_t count, shares;
     _Atomic uint64_t next;
     _Atomic int64_t busy_time; /* what one thread would have taken */
 } job;
@@ -22,14 +22,18 @@ static int64_t nanoseconds(clockid_t clock) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* Threads claim ranges as they go, so one that starts late or is descheduled holds up little. */
+/* Threads claim a share of what is left as they go, so one that starts late or is descheduled holds
+ * up little, and they all finish within a tile of each other. */
 static void work_on(void *shared, size_t thread) {
     (void)thread;
     job *job = shared;
     const int64_t start = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
-    for (uint64_t begin; (begin = atomic_fetch_add(&job->next, job->grain)) < job->count;) {
-        const uint64_t end = begin + job->grain;
-        job->run(job->work, begin, end < job->count ? end : job->count);
+    for (uint64_t begin = job->next; begin < job->count;) {
+        const uint64_t end = begin + (job->count - begin) / job->shares + 1;
+        if (atomic_compare_exchange_weak(&job->next, &begin, end)) {
+            job->run(job->work, begin, end);
+            begin = job->next;
+        }
     }
     job->busy_time += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - start;
 }
@@ -139,7 +143,7 @@ static void account_for(int64_t saved, int64_t now) {
 
 void rt_parallel_for(rt_range_function *run, const void *work, uint64_t count,
                      uint64_t useful_threads) {
-    enum { RANGES_PER_THREAD = 32 };
+    enum { SHARES_PER_THREAD = 8 };
     uint64_t threads = useful_threads > 1 ? (uint64_t)rt_parallel_threads() : 1;
     const int64_t start = threads > 1 ? nanoseconds(CLOCK_MONOTONIC) : 0;
     /* A count that was asked for is taken at its word. */
@@ -149,7 +153,7 @@ void rt_parallel_for(rt_range_function *run, const void *work, uint64_t count,
     }
     if (threads > useful_threads)
         threads = useful_threads;
-    job job = {run, work, count, count / (threads * RANGES_PER_THREAD) + 1, 0, 0};
+    job job = {run, work, count, threads * SHARES_PER_THREAD, 0, 0};
     run_on_threads(&job, (int32_t)threads);
     const int64_t end = nanoseconds(CLOCK_MONOTONIC);
     account_for(job.busy_time - (end - start), end);
