@@ -7,15 +7,15 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import numpy as np
-from jax.extend.core import find_top_trace, take_current_trace
+from jax.extend.core import get_opaque_trace_state
 
 import pyrift
 from pyrift.errors import InvalidArgumentError, RiftError
 from pyrift.jax._mirror import Mirror
 from pyrift.jax._trees import Group, sort_into
 
-with take_current_trace():
-    _EAGER = find_top_trace(())
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
 class Optimizer:
@@ -146,7 +146,7 @@ class Optimizer:
     def _open(self) -> Mirror:
         if self._mirror is None:
             raise InvalidArgumentError("the optimizer is closed")
-        if find_top_trace(()) is not _EAGER:  # it would act once, as the function is traced
+        if get_opaque_trace_state() != _EAGER:  # it would act once, as the function is traced
             raise InvalidArgumentError(
                 "the optimizer cannot be used under jit, grad, vmap or scan: "
                 "return the gradients from the traced function, and step outside it"
