@@ -114,6 +114,8 @@ def load_checkpoint(
 
 
 def _check_arguments(path: str | os.PathLike[str], optimizer: object, rng: object) -> Path:
+    if hasattr(optimizer, "save_checkpoint") and not isinstance(optimizer, Optimizer):
+        raise InvalidArgumentError("use this optimizer's own save_checkpoint and load_checkpoint")
     _check_type("optimizer", optimizer, Optimizer)
     _check_type("rng", rng, np.random.Generator)
     return path_of(path, "path")

@@ -176,7 +176,7 @@ def _to_json(name: str, value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):  # an array or a scalar of any library
         value = value.tolist()
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
