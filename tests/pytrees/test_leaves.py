@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from pyrift import InvalidArgumentError, NonFiniteError
-from pyrift.jax import SGD, Adam
+from pyrift.jax import SGD, Adam, Group
 from tests.pytrees.trees import PLACES, bits, everything, mesh, random_tree
 
 GRID = np.arange(32, dtype=np.float32).reshape(4, 8)
@@ -126,6 +126,17 @@ def test_other_leaves_are_carried_along_even_through_donation():
     assert len(tree["count"].devices()) == 4
 
 
+@pytest.mark.parametrize("place", ["uncommitted", "last device", "rows", "explicit rows"])
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_keys_stay_where_they_were_whatever_mesh_is_set(place, generator):
+    keys = PLACES[place](jax.random.split(jax.random.key(7, impl=generator), 4))
+    tree = [keys, jnp.ones(2)]
+    with jax.set_mesh(jax.make_mesh((2,), ("other",), (AxisType.Explicit,))):
+        new, _ = descend(tree, [None, np.ones(2)])
+    assert (new.dtype, new.sharding, new.committed) == (keys.dtype, keys.sharding, keys.committed)
+    assert bits(jax.random.key_data(new)) == bits(jax.random.key_data(keys))
+
+
 @pytest.mark.parametrize("dtype", [jnp.int32, jnp.complex64, jnp.float8_e4m3fn])
 def test_a_gradient_for_a_leaf_that_cannot_be_trained_is_refused(dtype):
     tree = {"odd": jnp.ones(2, dtype), "w": jnp.ones(2)}
@@ -139,7 +150,8 @@ def test_an_equinox_model_trains_and_keeps_its_settings():
     loss_and_gradients = equinox.filter_jit(
         equinox.filter_value_and_grad(lambda model: (model(jnp.ones(2))[0] - 3) ** 2)
     )
-    optimizer = SGD(model, learning_rate=0.02)
+    vectors = Group(lambda name, leaf: leaf.ndim < 2, weight_decay=0)
+    optimizer = SGD(model, groups=[vectors], learning_rate=0.02)
     for _ in range(50):
         loss, gradients = loss_and_gradients(model)
         model, _ = optimizer.step(gradients)
@@ -274,6 +286,7 @@ def test_bad_gradients_are_refused_by_cause(change, message):
     ("leaf", "message"),
     [
         (deleted, "'w'.*deleted"),
+        (unreduced, "'w'.*unreduced"),
         (lambda: jax.ShapeDtypeStruct((2,), "f"), "'w'.*ShapeDtypeStruct is not"),
         (lambda: np.ma.ones(2), "'w'.*mask"),
         (lambda: jnp.arange(2), "at least one parameter"),

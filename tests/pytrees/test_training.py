@@ -187,6 +187,20 @@ def test_checkpoints_pass_to_and_from_numpy(tmp_path):
     assert everything(optimizer) == (bits(np.float32([3, 4])), before[1])
 
 
+def test_a_checkpoints_metadata_takes_jax_arrays(tmp_path):
+    optimizer, metadata = SGD(jnp.ones(2)), {"loss": jnp.float32(0.25), "key": jnp.uint32([0, 7])}
+    optimizer.save_checkpoint(tmp_path / "file", batch_position=jnp.int32(3), metadata=metadata)
+    saved = optimizer.load_checkpoint(tmp_path / "file")
+    assert (saved.batch_position, saved.metadata) == (3, {"loss": 0.25, "key": [0, 7]})
+
+
+@pytest.mark.parametrize("function", [pyrift.save_checkpoint, pyrift.load_checkpoint])
+def test_the_cores_checkpoint_functions_point_to_the_methods(function, tmp_path):
+    optimizer = SGD(jnp.ones(2))
+    with pytest.raises(InvalidArgumentError, match="optimizer's own save_checkpoint"):
+        function(tmp_path / "file", optimizer.parameters, optimizer)
+
+
 def test_values_and_state_can_be_moved_to_another_optimizer():
     optimizer, other = Adam(random_tree(0)), Adam(random_tree(1))
     other.parameters, _ = optimizer.step(random_tree(2))
@@ -210,6 +224,15 @@ def test_bad_new_values_change_nothing(scale, message):
     assert bits(optimizer.step(jax.tree.map(jnp.zeros_like, random_tree(0)))[0]) == bits(
         random_tree(0)
     )
+
+
+@pytest.mark.parametrize("subtree", [None, {"w": np.ones(2)}])
+def test_an_untrained_leaf_can_be_replaced_but_only_by_a_leaf(subtree):
+    optimizer = SGD({"count": jnp.int32(0), "w": jnp.ones(())})
+    optimizer.parameters = {"count": jnp.int32(1), "w": jnp.ones(())}
+    with pytest.raises(InvalidArgumentError, match="'count' cannot change from a leaf"):
+        optimizer.parameters = {"count": subtree, "w": jnp.zeros(())}
+    assert optimizer.parameters == {"count": 1, "w": 1}
 
 
 def test_threads_take_turns():

@@ -31,16 +31,6 @@ class Leaf:
         return self._kept
 
 
-class KeyLeaf(Leaf):
-    """Random keys have no form in NumPy. A copy outlives the donation of what is handed out."""
-
-    def __init__(self, original: Any) -> None:
-        super().__init__(original.copy())
-
-    def publish(self) -> Any:
-        return self._kept.copy()
-
-
 class HostLeaf(Leaf):
     """A NumPy array, or a number."""
 
@@ -95,6 +85,17 @@ class DeviceLeaf(HostLeaf):
         )
 
 
+class KeyLeaf(DeviceLeaf):
+    """Random keys, kept as their bits. A copy made by JAX would follow whichever mesh is set."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(jax.random.key_data(original))
+        self._generator = jax.random.key_impl(original)
+
+    def publish(self) -> Any:
+        return jax.random.wrap_key_data(super().publish(), impl=self._generator)
+
+
 def mirror(original: Any, name: str) -> Leaf:
     try:
         return _class_for(original)(original)
@@ -122,8 +123,16 @@ def _refuse_unreachable(array: Any) -> None:
         raise TypeError("it is a tracer; pyrift runs outside jit, grad, vmap and scan")
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("its mask would be ignored")
+    if isinstance(array, jax.Array):
+        _refuse_unreduced(array)
     if isinstance(array, ConcreteArray) and not array.is_fully_addressable:
         raise ValueError("it is not fully addressable: some of it belongs to another process")
+
+
+def _refuse_unreduced(array: Any) -> None:
+    """JAX 0.10.0 would pass off one device's part of the sum as the whole."""
+    if array.aval.sharding.spec.unreduced:
+        raise ValueError("it is unreduced; sum it with jax.reshard")
 
 
 def start_fetching(arrays: list[Any]) -> None:
@@ -138,6 +147,7 @@ def fetch(gradient: Any, name: str) -> Any:
     """The gradient on the host, or None if there is none. On the CPU platform nothing is copied."""
     try:
         if type(gradient) is ConcreteArray:
+            _refuse_unreduced(gradient)
             return np.asarray(gradient)
         _refuse_unreachable(gradient)
     except _NO_HOST_COPY as error:

@@ -70,6 +70,9 @@ class Mirror:
         leaves = list(map(mirror, originals, self.names))
         for name, leaf in zip(self.names, leaves, strict=True):
             _check_replacement(name, self.values.get(name), leaf.value)
+        for name, original in zip(self.names, originals, strict=True):
+            if not jax.tree_util.all_leaves([original]):
+                raise InvalidArgumentError(f"{name!r} cannot change from a leaf to a subtree")
         self.forget_published()
         for index, (old, new) in enumerate(zip(self._leaves, leaves, strict=True)):
             if old.value is None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from pyrift.errors import InvalidArgumentError
@@ -43,7 +44,11 @@ def sort_into(
     """Each group's names and overrides. A leaf joins the first that selects it, or a last one."""
     if not isinstance(groups, Sequence) or not all(isinstance(each, Group) for each in groups):
         raise InvalidArgumentError("groups must be a list of pyrift.jax.Group")
-    members, remaining = [], dict(leaves)
+    members = []
+    # A function that asks for `leaf.ndim` has to get past a dropout rate.
+    remaining = {
+        name: np.float64(leaf) if isinstance(leaf, float) else leaf for name, leaf in leaves.items()
+    }
     for index, group in enumerate(groups):
         names = [name for name, leaf in remaining.items() if group.selects(name, leaf)]
         if not names:
