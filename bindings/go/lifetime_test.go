@@ -28,7 +28,7 @@ func TestUseAfterClose(t *testing.T) {
 }
 
 // isCollected waits for the collector, which also gives it time to panic at a forgotten Pinner.
-func isCollected(memory weak.Pointer[float32]) bool {
+func isCollected[V any](memory weak.Pointer[V]) bool {
 	for range 1000 {
 		runtime.GC()
 		if time.Sleep(time.Millisecond); memory.Value() == nil {
@@ -73,6 +73,19 @@ func TestAnOptimizerKeepsItsSlices(t *testing.T) {
 	runtime.GC()
 	runtime.GC()
 	wantEqual(t, value.Value() != nil && gradient.Value() != nil, true)
+}
+
+func TestACopyOutlivesTheOriginal(t *testing.T) {
+	original := must(rift.NewAdam([]parameter{rift.NewParameter("w", random(0, 2))}))
+	copied := *original
+	wantEqual(t, isCollected(weak.Make(original)), true)
+	wantEqual(t, isCollected(weak.Make(new([4]int))), true) // a round more, for the cleanups
+	if _, err := copied.Step(); err != nil {
+		t.Fatal(err)
+	}
+	second := copied
+	succeed(second.Close())
+	wantError(t, copied.Close(), rift.ErrClosed, "")
 }
 
 type weight float32

@@ -33,10 +33,13 @@ func NewParameter[T Float](name string, value []T) Parameter[T] {
 // An Optimizer updates a fixed list of parameters. It borrows their slices until [Optimizer.Close],
 // and the caller reads and writes them between calls. Goroutines may share one: calls take turns.
 type Optimizer[T Float] struct {
-	native *native
+	handle *handle
 }
 
-// native is apart from Optimizer so that it can be released once that is unreachable.
+// A handle is shared by an Optimizer and its copies. Once the last of them is unreachable, so is
+// the handle, and what it points at is released.
+type handle struct{ native *native }
+
 type native struct {
 	turn   sync.Mutex
 	adam   *C.rt_adam // nil once closed
@@ -101,10 +104,10 @@ func newOptimizer[T Float](
 		n.bound.Unpin()
 		return nil, err
 	}
-	o := &Optimizer[T]{n}
+	h := &handle{n}
 	// The runtime panics if it collects a Pinner that still holds something.
-	runtime.AddCleanup(o, func(n *native) { _ = n.use((*native).release) }, n)
-	return o, nil
+	runtime.AddCleanup(h, func(n *native) { _ = n.use((*native).release) }, n)
+	return &Optimizer[T]{h}, nil
 }
 
 func (n *native) add(list *C.rt_parameter_list, name, group string, value, gradient C.rt_array) error {
@@ -156,11 +159,11 @@ func (n *native) create(list *C.rt_parameter_list, defaults ruleDefaults, option
 
 // use gives f its turn with an optimizer that is open, and stays so meanwhile.
 func (o *Optimizer[T]) use(f func(*native) error) error {
-	if o == nil || o.native == nil {
+	if o == nil || o.handle == nil {
 		return ErrClosed
 	}
-	defer runtime.KeepAlive(o)
-	return o.native.use(f)
+	defer runtime.KeepAlive(o.handle)
+	return o.handle.native.use(f)
 }
 
 func (n *native) use(f func(*native) error) error {
