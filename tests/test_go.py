@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests import builds
+from tests.make_abi import HEADER
 from tests.test_docs import snippets
 
 MODULE = builds.ROOT / "bindings" / "go"
@@ -46,7 +47,8 @@ def project(installed_library, tmp_path_factory):
 
 
 def test_the_package_is_clean_under_cgocheck2_and_race(environment):
-    checked = environment | {"GOEXPERIMENT": "cgocheck2"}
+    # Some tests insist on several threads, which would spin for each other on a busy machine.
+    checked = environment | {"GOEXPERIMENT": "cgocheck2", "OMP_WAIT_POLICY": "passive"}
     output = builds.run("go", "test", "-race", "-count=1", "-v", ".", cwd=MODULE, **checked)
     assert "--- PASS: TestVectorsFloat32/loss/" in output
 
@@ -77,9 +79,29 @@ def test_an_unusable_instruction_set_is_an_error(project):
     assert re.search("rift: unavailable: .*RIFT_ISA", result.stdout)
 
 
-def test_the_shim_converts_no_argument():
+def compile_shim(include):
     strict = "-Wall", "-Wextra", "-Wconversion", "-Werror", "-Wno-unused-function"
-    builds.run("cc", *strict, "-fsyntax-only", "-Icapi", "-xc", MODULE / "shim.h")
+    return builds.attempt("cc", *strict, "-fsyntax-only", f"-I{include}", "-xc", MODULE / "shim.h")
+
+
+def test_the_shim_fits_the_header():
+    result = compile_shim(HEADER.parent)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("int64_t ignore_index", "int32_t ignore_index"),
+        ("double delta", "float delta"),
+        ("double peak, int64_t warmup_steps", "int64_t warmup_steps, double peak"),
+        ("uint64_t *bytes", "int64_t *bytes"),
+        ("RT_ABI_VERSION = 1", "RT_ABI_VERSION = 2"),
+    ],
+)
+def test_the_shim_does_not_fit_a_changed_header(tmp_path, old, new):
+    (tmp_path / "rift.h").write_text(HEADER.read_text().replace(old, new))
+    assert "shim.h" in compile_shim(tmp_path).stdout
 
 
 def test_the_step_timer_answers_each_line(environment):

@@ -4,10 +4,7 @@ package rift
 // #include "shim.h"
 import "C"
 
-import (
-	"fmt"
-	"math"
-)
+import "fmt"
 
 // errABI is what every call returns if the library that was loaded does not fit the header.
 var errABI = func() error {
@@ -34,8 +31,8 @@ func InstructionSet() (string, error) {
 // Calls that are large enough for several threads share one set of them, and so take turns. With a
 // count of 1 every call stays on its goroutine, and any number run side by side.
 func SetThreadCount(count int) error {
-	if count < 0 || count > math.MaxInt32 {
-		return refuse("the thread count is %d; it must be in [0, %d]", count, math.MaxInt32)
+	if int(int32(count)) != count {
+		return refuse("the thread count is %d, which is out of range", count)
 	}
 	return run(0, func() C.go_outcome { return C.go_set_thread_count(C.int32_t(count)) })
 }

@@ -92,7 +92,10 @@ func (n *native) readEntry(index C.uint64_t, into State) error {
 	array, _ := t.describe(into[key])
 	var l loan
 	defer l.Unpin()
-	return check(C.go_adam_read_state(n.adam, entry.key, l.pointerTo(array)))
+	destination := l.pointerTo(array)
+	return run(l.elements, func() C.go_outcome {
+		return C.go_adam_read_state(n.adam, entry.key, destination)
+	})
 }
 
 // LoadState replaces the whole state with a copy of state, converted to the optimizer's precision.

@@ -2,7 +2,6 @@ package rift_test
 
 import (
 	"fmt"
-	"math"
 	"os"
 	"runtime"
 	"sync"
@@ -89,8 +88,8 @@ func TestThreadCount(t *testing.T) {
 		values = append(values, w.Value)
 	}
 	wantEqual(t, values[0], values[1])
-	wantRefusal(t, rift.SetThreadCount(-1), "thread count")
-	wantRefusal(t, rift.SetThreadCount(math.MaxInt32+1), "thread count")
+	wantRefusal(t, rift.SetThreadCount(-1), "is -1; it must be in [0, 1024]")
+	wantRefusal(t, rift.SetThreadCount(1<<32+1), "is 4294967297")
 }
 
 func threadsInProcess() int { return len(must(os.ReadDir("/proc/self/task"))) }
@@ -114,7 +113,7 @@ func TestCallingThreadsKeepNoTeams(t *testing.T) {
 		locked.Wait()
 		turn.Lock()
 		before := threadsInProcess()
-		for _, size := range []int{1<<15 - 1, 1<<16 - 1, 1 << 16, 1 << 17} {
+		for _, size := range []int{1<<15 - 1, 1<<16 - 1, 1 << 16, large} {
 			callEverything(size)
 		}
 		if threadsInProcess() > before {
