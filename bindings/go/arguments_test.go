@@ -76,6 +76,7 @@ func TestLossesOfNothing(t *testing.T) {
 		wantEqual(t, must(rift.MSE(none, none, none, rift.LossOption{})), 0)
 		wantEqual(t, must(rift.CrossEntropy(none, none, nil, math.MaxInt)), 0)
 		wantEqual(t, must(rift.GaussianKL(none, none, none, none, math.MaxInt)), 0)
+		wantEqual(t, must(rift.InfoNCE(none, none, 0, 1)), 0)
 	}
 	wantEqual(t, must(rift.CrossEntropy(nil, []float64{1, 2}, []int{-100}, 2)), 0)
 }

@@ -87,7 +87,8 @@ func evaluate(
 	call func(*lossCall) C.go_outcome,
 ) (float64, error) {
 	size := int(inputs[0].size)
-	if columns < 1 || size%columns != 0 {
+	rows := size / max(1, columns)
+	if columns < 0 || rows*columns != size {
 		return 0, refuse("%s cannot make rows of %d columns from %d elements", name, columns, size)
 	}
 	c := &lossCall{loss: new(C.rt_loss), ignoreIndex: -100, value: new(C.double)}
@@ -95,7 +96,7 @@ func evaluate(
 	if err := run(0, func() C.go_outcome { return C.go_loss_init(c.loss) }); err != nil {
 		return 0, err
 	}
-	c.loss.rows, c.loss.columns = C.uint64_t(size/columns), C.uint64_t(columns)
+	c.loss.rows, c.loss.columns = C.uint64_t(rows), C.uint64_t(columns)
 	wanted := slices.ContainsFunc(gradients, func(g C.rt_array) bool { return g.data != nil })
 	for i := 0; wanted && i < len(gradients); i++ {
 		c.loss.gradients[i] = c.required(gradients[i])
