@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use crate::float::{Element, Float};
 use crate::sys::rt_array;
 
-/// Floats that a call reads: a reference to a slice, array, `Vec` or boxed slice of any [`Float`].
+/// Floats that a call reads: a reference, shared or mutable, to a slice, array, `Vec` or boxed slice
+/// of any [`Float`].
 ///
 /// Calls convert for themselves. Name this type only to put different types in one list:
 ///
@@ -44,6 +45,12 @@ macro_rules! convert_from {
             }
         }
 
+        impl<'a, T: Float $(, const $length: usize)?> From<&'a mut $container> for Slice<'a> {
+            fn from(elements: &'a mut $container) -> Self {
+                Self::from(&*elements)
+            }
+        }
+
         impl<'a, T: Float $(, const $length: usize)?> From<&'a mut $container> for SliceMut<'a> {
             fn from(elements: &'a mut $container) -> Self {
                 Self(writable::<T>(elements), PhantomData)
@@ -56,6 +63,15 @@ convert_from!([T]);
 convert_from!([T; N], N);
 convert_from!(Vec<T>);
 convert_from!(Box<[T]>);
+
+// What comes of iterating over a borrowed list of slices.
+convert_from!(&mut [T]);
+
+impl<'a, T: Float> From<&'a &[T]> for Slice<'a> {
+    fn from(elements: &'a &[T]) -> Self {
+        Self::from(*elements)
+    }
+}
 
 impl<'a> From<SliceMut<'a>> for Slice<'a> {
     fn from(slice: SliceMut<'a>) -> Self {

@@ -27,6 +27,22 @@ fn clipping_takes_mixed_types_and_nothing_at_all() -> Result<()> {
 }
 
 #[test]
+fn lists_of_slices_and_mutable_borrows_are_taken_as_they_are() -> Result<()> {
+    let mut flat = [6.0_f32, 8.0];
+    let shared: Vec<&[f32]> = flat.chunks(1).collect();
+    assert_eq!(rift::global_gradient_norm(&shared)?, 10.0);
+
+    let mut unique: Vec<&mut [f32]> = flat.chunks_mut(1).collect();
+    rift::clip_gradient_norm(&mut unique, 5.0)?;
+    let mut accumulator = GradientAccumulator::<f32>::new([1, 1]);
+    accumulator.add(&unique, 1.0)?;
+    assert_eq!(rift::global_gradient_norm(accumulator.take_mean()?)?, 5.0);
+    assert_eq!(rift::losses::mae(&mut flat, &[0.0_f32; 2]).sum()?, 7.0);
+    assert_eq!(flat, [3.0, 4.0]);
+    Ok(())
+}
+
+#[test]
 fn an_accumulator_survives_bad_input_and_starts_afresh() -> Result<()> {
     let mut accumulator = GradientAccumulator::<f32>::new([1, 1]);
     for gradient in [[2.0_f32], [8.0]] {
