@@ -6,7 +6,8 @@ import "C"
 import "math"
 
 // A Hyperparameter is an [Option] that can also be given to a group, with [InGroup], and changed
-// between steps, with [Optimizer.Set]. One that the rule does not have is refused.
+// between steps, with [Optimizer.Set]. One that the rule does not have is refused, though a
+// constructor lets it be 0 or false.
 type Hyperparameter struct {
 	name  string
 	value float64

@@ -8,7 +8,7 @@ use crate::slice::thread_safe;
 use crate::sys;
 
 /// A rule and its options, which are checked when an [`Optimizer`](crate::Optimizer) is made. One
-/// that is out of range, or belongs to another rule, is an error then.
+/// that is out of range is an error then, and so is one of another rule that is not 0 or `false`.
 ///
 /// ```
 /// use rift::{OnNonFinite, Options, StatePrecision, StateStorage};

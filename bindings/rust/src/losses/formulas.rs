@@ -71,7 +71,7 @@ impl<'a> Loss<'a, CrossEntropy<'a>> {
     }
 
     /// The label of rows that give 0 and a zero gradient, and that the mean does not count. It is
-    /// -100 by default.
+    /// -100 by default, and means nothing to [`soft_cross_entropy`], which has no labels.
     pub fn ignore_index(mut self, label: i64) -> Self {
         self.formula.ignore_index = label;
         self
