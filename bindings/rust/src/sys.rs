@@ -24,6 +24,10 @@ pub const RT_BACKEND_CPU: i32 = 0;
 pub const RT_BACKEND_CUDA: i32 = 1;
 pub const RT_BACKEND_METAL: i32 = 2;
 
+pub const RT_MOST_PARAMETERS: i32 = 16777216;
+pub const RT_MOST_NAME_BYTES: i32 = 4096;
+pub const RT_MOST_THREADS: i32 = 1024;
+
 pub type rt_dtype = i32;
 
 pub const RT_FLOAT32: i32 = 0;
