@@ -117,7 +117,8 @@ def _check_arguments(path: str | os.PathLike[str], optimizer: object, rng: objec
     if hasattr(optimizer, "save_checkpoint") and not isinstance(optimizer, Optimizer):
         raise InvalidArgumentError("use this optimizer's own save_checkpoint and load_checkpoint")
     _check_type("optimizer", optimizer, Optimizer)
-    _check_type("rng", rng, np.random.Generator)
+    if rng is not None:  # naming the class imports its package, which takes time and memory
+        _check_type("rng", rng, np.random.Generator)
     return path_of(path, "path")
 
 
