@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 
@@ -64,6 +65,7 @@ def test_the_pages_program_trains(project, environment):
     assert builds.run("go", "run", "./page", cwd=project, **environment) == "[3.00 -1.00]\n"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 def test_a_library_of_another_abi_is_refused(project, tmp_path):
     source, library = tmp_path / "other.c", tmp_path / "other.so"
     source.write_text("unsigned rt_abi_version(void) { return 99; }")

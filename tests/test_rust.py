@@ -106,6 +106,7 @@ def test_the_training_loop_in_the_manual(dependent, environment):
     run("cargo", "run", "-r", "--example=manual", cwd=crate, CARGO_TARGET_DIR=target, **environment)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 def test_a_library_of_another_abi_is_refused(dependent, tmp_path):
     source, library = tmp_path / "next.c", tmp_path / "next.so"
     source.write_text("unsigned rt_abi_version(void) { return 99; }")
