@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 python3 -m venv build/metal
 source build/metal/bin/activate
-pip install --quiet -Csetup-args=-Dmetal=enabled . pytest "mlx>=0.32" "torch>=2.13"
+pip install --quiet --config-settings=setup-args=-Dmetal=enabled . pytest "mlx>=0.32" "torch>=2.13"
 
 info=$(python -m pyrift info)
 echo "$info"
