@@ -1,5 +1,8 @@
 """Real MLX and torch MPS arrays. Away from a Mac, MLX's are host arrays, and move the same way."""
 
+import copy
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ import pyrift
 import pyrift.torch
 from pyrift._libraries import library_of
 from pyrift._views import METAL
+from tests import builds
 from tests.model import random_arrays
 
 mx = pytest.importorskip("mlx.core")
@@ -58,6 +62,29 @@ def test_mlx_gradients_of_any_layout(dtype):
     assert base.T.tolist() == [[0, 2, 4, 6, 8, 10], [1, 3, 4, 4, 4, 4]]
 
 
+def test_which_copies_of_an_mlx_array_change_with_it():
+    value = mx.zeros(4)
+    shared = [copy.deepcopy(value), value[:], value.reshape(-1), value.astype(value.dtype)]
+    snapshot = mx.array(value)
+    mx.eval(shared, snapshot)
+    pyrift.SGD([value], learning_rate=1, maximum_gradient_norm=None).step([mx.ones(4)])
+    assert [array.tolist() for array in shared] == [[-1] * 4] * 4
+    assert snapshot.tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_mlx_arrays_resume_from_a_checkpoint(dtype, tmp_path):
+    first, second = mx.ones((3, 2), dtype).T, mx.zeros((3, 2), dtype).T
+    gradients = [mx.arange(6, dtype=dtype).reshape(2, 3)]
+    saved, resumed = (pyrift.SGD([v], learning_rate=0.25, momentum=0.5) for v in (first, second))
+    saved.step(gradients)
+    pyrift.save_checkpoint(tmp_path / "run", {"w": first}, saved)
+    pyrift.load_checkpoint(tmp_path / "run", {"w": second}, resumed)
+    saved.step(gradients)
+    resumed.step(gradients)
+    assert second.tolist() == first.tolist() != [[1] * 3] * 2
+
+
 def test_an_mps_tensor_is_on_metal_and_its_data_ptr_is_not_taken_for_an_address():
     with FakeTensorMode():
         tensor = torch.empty(4, device="mps")
@@ -73,6 +100,35 @@ def test_the_drop_in_refuses_mps_tensors():
         weight = torch.empty(0, device="mps", requires_grad=True)
         weight.grad = torch.empty(0, device="mps")
         pyrift.torch.AdamW([weight]).step()
+
+
+def test_torch_clips_where_the_backend_is_unavailable():
+    program = """if True:
+        import pyrift.torch, torch
+        assert not pyrift.backend_available("cpu")
+        weight = torch.zeros(2, requires_grad=True)
+        weight.grad = torch.tensor([3.0, 4.0])
+        assert pyrift.torch.clip_grad_norm_(weight, 1) == 5
+        assert torch.allclose(weight.grad, torch.tensor([0.6, 0.8]))
+    """
+    builds.run(sys.executable, "-c", program, RIFT_ISA="abacus")
+
+
+def test_the_norm_of_float32_gradients_reaches_their_device_as_float32():
+    """MPS has no float64."""
+    moved = []
+
+    class NoteMoves(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to and isinstance(args[1], torch.device):
+                moved.append(args[0].dtype)
+            return function(*args, **kwargs or {})
+
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad = torch.tensor([3.0, 4.0])
+    with NoteMoves():
+        pyrift.torch.clip_grad_norm_(weight, 1)
+    assert moved == [torch.float32]
 
 
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs torch's MPS")
