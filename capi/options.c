@@ -44,10 +44,12 @@ static const struct {
     [RT_MAXIMUM_GRADIENT_NORM] = FIELD(maximum_gradient_norm, limit),
 };
 
-static rt_status initialise(rt_adam_options *options, uint64_t size, rt_adam_options defaults) {
+static rt_status initialise(rt_adam_options *options, uint64_t size, rt_rule rule) {
     RT_REQUIRE(options);
     RT_TRY(
         rt_check_struct_size("rt_adam_options", size, RT_SIZE_THROUGH(rt_adam_options, reserved)));
+    rt_adam_options defaults = rt_find_rule(rule)->defaults;
+    defaults.rule = rule;
     defaults.page_size = 4096;
     defaults.group_count = 1;
     options->struct_size = size;
@@ -56,36 +58,19 @@ static rt_status initialise(rt_adam_options *options, uint64_t size, rt_adam_opt
 }
 
 rt_status rt_adam_options_init(rt_adam_options *options, uint64_t struct_size) {
-    return initialise(options, struct_size,
-                      (rt_adam_options){.rule = RT_RULE_ADAM,
-                                        .maximum_gradient_norm = 1,
-                                        .learning_rate = 1e-3,
-                                        .beta1 = 0.9,
-                                        .beta2 = 0.999,
-                                        .epsilon = 1e-8});
+    return initialise(options, struct_size, RT_RULE_ADAM);
 }
 
 rt_status rt_adamw_options_init(rt_adam_options *options, uint64_t struct_size) {
-    RT_TRY(rt_adam_options_init(options, struct_size));
-    options->rule = RT_RULE_ADAMW;
-    options->weight_decay = 0.01;
-    return RT_OK;
+    return initialise(options, struct_size, RT_RULE_ADAMW);
 }
 
 rt_status rt_sgd_options_init(rt_adam_options *options, uint64_t struct_size) {
-    return initialise(options, struct_size,
-                      (rt_adam_options){.rule = RT_RULE_SGD,
-                                        .maximum_gradient_norm = INFINITY,
-                                        .learning_rate = 1e-3});
+    return initialise(options, struct_size, RT_RULE_SGD);
 }
 
 rt_status rt_rmsprop_options_init(rt_adam_options *options, uint64_t struct_size) {
-    return initialise(options, struct_size,
-                      (rt_adam_options){.rule = RT_RULE_RMSPROP,
-                                        .maximum_gradient_norm = INFINITY,
-                                        .learning_rate = 1e-2,
-                                        .alpha = 0.99,
-                                        .epsilon = 1e-8});
+    return initialise(options, struct_size, RT_RULE_RMSPROP);
 }
 
 static bool rule_has(const rt_rule_row *rule, rt_option option) {

@@ -90,6 +90,9 @@ static double bound_rmsprop(const rt_constants *k, unsigned uses, double gradien
 
 #define SLOT(name, needed_by, is_square) {#name, #name "_scale", needed_by, is_square}
 
+#define ADAM_DEFAULTS                                                                              \
+    .learning_rate = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8, .maximum_gradient_norm = 1
+
 #define ADAM_ROW                                                                                   \
     .formula = RT_FORMULA_ADAM,                                                                    \
     .options = 1 << RT_BETA1 | 1 << RT_BETA2 | 1 << RT_EPSILON | 1 << RT_AMSGRAD,                  \
@@ -98,12 +101,16 @@ static double bound_rmsprop(const rt_constants *k, unsigned uses, double gradien
     .first_moment = 0, .second_moment = 1, .prepare = prepare_adam, .bound = bound_adam
 
 static const rt_rule_row rules[] = {
-    [RT_RULE_ADAM] = {.name = "Adam", ADAM_ROW},
-    [RT_RULE_ADAMW] = {.name = "AdamW", .decouples_decay = true, ADAM_ROW},
+    [RT_RULE_ADAM] = {.name = "Adam", ADAM_ROW, .defaults = {ADAM_DEFAULTS}},
+    [RT_RULE_ADAMW] = {.name = "AdamW",
+                       .decouples_decay = true,
+                       ADAM_ROW,
+                       .defaults = {ADAM_DEFAULTS, .weight_decay = 0.01}},
     [RT_RULE_SGD] = {.name = "SGD",
                      .formula = RT_FORMULA_SGD,
                      .options = 1 << RT_MOMENTUM | 1 << RT_DAMPENING | 1 << RT_NESTEROV,
                      .slots = {SLOT(momentum_buffer, RT_MOMENTUM, false)},
+                     .defaults = {.learning_rate = 1e-3, .maximum_gradient_norm = INFINITY},
                      .find_conflict = find_sgd_conflict,
                      .prepare = prepare_sgd,
                      .bound = bound_sgd},
@@ -116,6 +123,10 @@ static const rt_rule_row rules[] = {
                          .slots = {SLOT(square_avg, RT_ALWAYS, true),
                                    SLOT(momentum_buffer, RT_MOMENTUM, false),
                                    SLOT(grad_avg, RT_CENTERED, false)},
+                         .defaults = {.learning_rate = 1e-2,
+                                      .alpha = 0.99,
+                                      .epsilon = 1e-8,
+                                      .maximum_gradient_norm = INFINITY},
                          .prepare = prepare_rmsprop,
                          .bound = bound_rmsprop},
 };

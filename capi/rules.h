@@ -1,4 +1,4 @@
-/* What the host knows of each rule: its options, its slots, its constants and its bounds. */
+/* What the host knows of each rule: its options, defaults, slots, constants and bounds. */
 #ifndef RT_RULES_H
 #define RT_RULES_H
 
@@ -47,6 +47,7 @@ typedef struct rt_rule_row {
     int first_moment, second_moment; /* the slots of rt_bounds.ratio; equal if there are none */
     uint32_t options;                /* a bit per rt_option, beyond those of every rule */
     rt_slot_row slots[RT_SLOT_LIMIT];
+    rt_adam_options defaults; /* of those options and of every rule's, where they are not 0 */
     /* Says what is wrong with a combination of options. May be NULL. */
     const char *(*find_conflict)(const double *options);
     /* Fills in the rule's own constants for a parameter's step number `count`. */
