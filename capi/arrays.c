@@ -28,13 +28,12 @@ rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, 
 
 rt_status rt_check_memory(rt_queue *queue, const rt_array *array, uint64_t size, bool may_be_pinned,
                           rt_label label) {
-    const uint64_t most_elements = UINT64_C(1) << 48;
     if (!array->data)
         return RT_OK;
     if (array->size != size)
         return RT_REFUSE("%s has %" PRIu64 " elements, not %" PRIu64, rt_describe(label).text,
                          array->size, size);
-    if (size > most_elements)
+    if (size > RT_MOST_ELEMENTS)
         return RT_REFUSE("%s has more than 2^48 elements", rt_describe(label).text);
     if (size == 0)
         return RT_OK;
@@ -96,7 +95,7 @@ static rt_status fetch(rt_queue *queue, rt_array part, double *numbers) {
     double stored[FETCH_SIZE];
     RT_TRY(rt_queue_copy(queue, stored, part.data, part.size * rt_dtype_size(part.dtype)));
     rt_queue *host = NULL;
-    RT_TRY(rt_queue_borrow((rt_device){RT_BACKEND_CPU, 0}, NULL, &host));
+    RT_TRY(rt_queue_borrow_host(&host));
     const rt_status status =
         rt_convert_slot(host, (rt_stored_slot){.elements = {numbers, part.size, RT_FLOAT64}},
                         (rt_stored_slot){.elements = {stored, part.size, part.dtype}}, 0, false);
@@ -137,10 +136,9 @@ rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtyp
 }
 
 rt_status rt_zero_arrays(rt_queue *queue, const rt_array *arrays, uint64_t count) {
-    for (const rt_array *array = arrays; array < arrays + count; array++)
-        if (array->data)
-            rt_queue_push(queue, &(rt_span){.operands[RT_VALUE] = array->data,
-                                            .size = array->size,
-                                            .formats[RT_VALUE] = (rt_format)array->dtype});
+    for (uint64_t i = 0; i < count; i++) {
+        const rt_span span = rt_span_of_array(&arrays[i], 0);
+        rt_queue_push(queue, &span);
+    }
     return rt_queue_apply(queue, RT_FORMULA_BLEND, &(rt_constants){0}, 1);
 }

@@ -4,6 +4,8 @@
 
 #include "capi/queue.h"
 
+#define RT_MOST_ELEMENTS (UINT64_C(1) << 48)
+
 /* What to call an array: "the gradient of 'bias'", or "gradient 3" if it has no name. */
 typedef struct rt_label {
     const char *role;

@@ -96,10 +96,9 @@ rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gr
     RT_TRY(check_moved(optimizer, "gradient", gradients, optimizer->gradients, &gradients_moved));
     if (gradients_moved)
         RT_TRY(check_gradients_apart(optimizer, gradients));
-    const bool has_bound_state = optimizer->settings.state_storage == RT_STATE_BOUND;
     if (values_moved)
         RT_TRY(rt_hold_regions(optimizer, values, gradients,
-                               has_bound_state ? optimizer->storage.pieces : NULL));
+                               rt_has_bound_state(optimizer) ? optimizer->storage.pieces : NULL));
     else if (gradients_moved)
         RT_TRY(check_clear_of(optimizer, gradients, optimizer->held, optimizer->held_count));
     memcpy(optimizer->values, values, count * sizeof *values);

@@ -21,12 +21,11 @@ unsigned rt_needed_fields(const rt_adam *optimizer, uint64_t tensor, unsigned sl
 }
 
 unsigned rt_possible_fields(const rt_adam *optimizer, uint64_t tensor) {
-    const rt_group *group = &optimizer->settings.groups[optimizer->tensors[tensor].group];
-    return rt_needed_fields(optimizer, tensor, group->slots);
+    return rt_needed_fields(optimizer, tensor, rt_group_of(optimizer, tensor)->slots);
 }
 
 bool rt_has_field(const rt_adam *optimizer, uint64_t tensor, int field) {
-    if (optimizer->settings.state_storage == RT_STATE_BOUND)
+    if (rt_has_bound_state(optimizer))
         return optimizer->storage.pieces[tensor].fields[field] != NULL;
     return rt_possible_fields(optimizer, tensor) >> field & 1;
 }

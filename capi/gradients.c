@@ -49,13 +49,6 @@ static rt_status check_limit(const char *name, double limit) {
     return RT_OK;
 }
 
-static rt_span span_of(const rt_array *array, unsigned uses) {
-    return (rt_span){.operands[RT_VALUE] = array->data,
-                     .size = array->data ? array->size : 0,
-                     .uses = (uint8_t)uses,
-                     .formats[RT_VALUE] = (rt_format)array->dtype};
-}
-
 static bool is_lost_in_float(double factor) { return factor != 0 && factor < FLT_MIN; }
 
 static rt_status measure_norm(const call *call, double *norm) {
@@ -85,7 +78,7 @@ static rt_status clip_norm(const call *call) {
         return fail_at_norm(call);
     const rt_constants k = {.first_keep = rt_clip_scale(norm, call->argument)};
     for (uint64_t i = 0; k.first_keep != 1 && i < call->set.count; i++) {
-        rt_span span = span_of(&call->set.arrays[i], RT_READS_VALUE);
+        rt_span span = rt_span_of_array(&call->set.arrays[i], RT_READS_VALUE);
         span.exact = is_lost_in_float(k.first_keep);
         rt_queue_push(call->queue, &span);
     }
@@ -105,7 +98,7 @@ static rt_status clip_value(const call *call) {
         if (!isfinite(call->extents[i].largest))
             return fail_at_norm(call);
     for (uint64_t i = 0; i < count; i++) {
-        const rt_span span = span_of(&call->set.arrays[i], RT_READS_VALUE);
+        const rt_span span = rt_span_of_array(&call->set.arrays[i], RT_READS_VALUE);
         if (call->extents[i].largest > call->argument)
             rt_queue_push(call->queue, &span);
     }
@@ -130,8 +123,9 @@ static rt_status accumulate(const call *call) {
     const rt_constants k = {.first_keep = held / total, .first_gain = weight / total};
     for (uint64_t i = 0; i < call->set.count; i++) {
         const rt_array *addend = &call->addends[i];
-        rt_span span = span_of(&call->set.arrays[i], (held > 0 ? RT_READS_VALUE : 0) |
-                                                         (addend->data ? RT_READS_GRADIENT : 0));
+        rt_span span =
+            rt_span_of_array(&call->set.arrays[i], (held > 0 ? RT_READS_VALUE : 0) |
+                                                       (addend->data ? RT_READS_GRADIENT : 0));
         span.operands[RT_GRADIENT] = addend->data;
         span.formats[RT_GRADIENT] = (rt_format)addend->dtype;
         span.exact = is_lost_in_float(k.first_keep) || is_lost_in_float(k.first_gain);

@@ -110,12 +110,11 @@ static rt_status admit_total(run *run) {
 }
 
 static rt_status describe_job(run *run) {
-    const uint64_t most_elements = UINT64_C(1) << 48;
     const rt_loss *loss = &run->loss;
     rt_loss_job *job = &run->job;
     if (loss->reduction < RT_REDUCTION_MEAN || loss->reduction > RT_REDUCTION_NONE)
         return RT_REFUSE("%" PRId32 " is not a reduction", loss->reduction);
-    if (loss->rows > most_elements / (loss->columns ? loss->columns : 1))
+    if (loss->rows > RT_MOST_ELEMENTS / (loss->columns ? loss->columns : 1))
         return RT_REFUSE("%" PRIu64 " rows of %" PRIu64 " are more than 2^48 elements", loss->rows,
                          loss->columns);
     if (job->formula == RT_LOSS_INFO_NCE && loss->rows != loss->columns)

@@ -24,8 +24,8 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->by_name = calloc(count, sizeof(rt_named_tensor));
     optimizer->values = calloc(3 * count, sizeof(rt_array));
     optimizer->extents = calloc((RT_SLOT_LIMIT + 2) * count, sizeof(rt_extent));
-    const bool has_bound_state = optimizer->settings.state_storage == RT_STATE_BOUND;
-    const uint64_t most_regions = has_bound_state ? (1 + RT_ARRAY_FIELDS) * count : count;
+    const uint64_t most_regions =
+        rt_has_bound_state(optimizer) ? (1 + RT_ARRAY_FIELDS) * count : count;
     optimizer->held = calloc(most_regions, sizeof(rt_region));
     optimizer->regions = calloc(most_regions, sizeof(rt_region));
     optimizer->constants = calloc(count, sizeof(rt_constants));
@@ -127,7 +127,7 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
     RT_TRY(take_parameters(optimizer, list));
     RT_TRY(rt_queue_open(&optimizer->queue, list->items[0]->parameter.device, options->stream));
     RT_TRY(bind_as_added(optimizer));
-    if (optimizer->settings.state_storage != RT_STATE_BOUND) {
+    if (!rt_has_bound_state(optimizer)) {
         RT_TRY(check_finite(optimizer, "value", optimizer->values));
         RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
     }

@@ -82,6 +82,14 @@ static inline bool rt_is_checked(const rt_adam *optimizer) {
     return optimizer->settings.validation != RT_VALIDATION_NONE;
 }
 
+static inline bool rt_has_bound_state(const rt_adam *optimizer) {
+    return optimizer->settings.state_storage == RT_STATE_BOUND;
+}
+
+static inline const rt_group *rt_group_of(const rt_adam *optimizer, uint64_t tensor) {
+    return &optimizer->settings.groups[optimizer->tensors[tensor].group];
+}
+
 /* The RT_USES_SLOT bits of a tensor in the step that was last planned. */
 static inline unsigned rt_slots_used(const rt_adam *optimizer, uint64_t tensor) {
     return optimizer->group_plans[optimizer->tensors[tensor].group].uses;

@@ -125,12 +125,10 @@ void rt_queue_push(rt_queue *queue, const rt_span *span) {
 
 void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,
                                uint64_t row) {
-    if (array->data)
-        rt_queue_push(queue, &(rt_span){.operands[RT_VALUE] = array->data,
-                                        .size = array->size,
-                                        .row = (uint32_t)row,
-                                        .measurement = (uint8_t)measurement,
-                                        .formats[RT_VALUE] = (rt_format)array->dtype});
+    rt_span span = rt_span_of_array(array, 0);
+    span.row = (uint32_t)row;
+    span.measurement = (uint8_t)measurement;
+    rt_queue_push(queue, &span);
 }
 
 static uint64_t tile_count(const rt_span *span) {

@@ -29,6 +29,10 @@ void rt_queue_close(rt_queue *queue);
 rt_status rt_queue_borrow(rt_device device, void *stream, rt_queue **queue);
 void rt_queue_return(rt_queue *queue);
 
+static inline rt_status rt_queue_borrow_host(rt_queue **queue) {
+    return rt_queue_borrow((rt_device){RT_BACKEND_CPU, 0}, NULL, queue);
+}
+
 /* Turns the outcome of a call to the queue's backend into a status and a message. */
 rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome);
 
@@ -36,6 +40,14 @@ rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome);
 rt_status rt_queue_synchronize(rt_queue *queue);
 
 rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t bytes);
+
+/* A span with the array as its value. That of an absent array is empty, and is never run. */
+static inline rt_span rt_span_of_array(const rt_array *array, unsigned uses) {
+    return (rt_span){.operands[RT_VALUE] = array->data,
+                     .size = array->data ? array->size : 0,
+                     .uses = (uint8_t)uses,
+                     .formats[RT_VALUE] = (rt_format)array->dtype};
+}
 
 /* Adds a span to the next batch, which any of the three calls below runs and empties. */
 void rt_queue_push(rt_queue *queue, const rt_span *span);

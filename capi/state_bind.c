@@ -19,9 +19,8 @@ static rt_status take_entry(const candidate *candidate, const char *text, uint64
     const rt_array *array = &candidate->arrays[entry];
     rt_state_key *key = &candidate->keys[entry];
     RT_TRY(rt_parse_state_key(optimizer, text, key));
-    int64_t count = 0;
     if (key->field == RT_STEP_FIELD)
-        return rt_read_count(text, array, &count);
+        return rt_check_count(text, array);
     if (!(rt_possible_fields(optimizer, key->tensor) >> key->field & 1))
         return rt_refuse_state_key(text);
     const rt_array shape = rt_state_shape(optimizer, *key);
@@ -45,7 +44,7 @@ static void commit(const candidate *candidate) {
     for (uint64_t i = 0; i < candidate->count; i++) {
         const rt_state_key key = candidate->keys[i];
         if (key.field == RT_STEP_FIELD)
-            memcpy(rt_count_of(optimizer, key.tensor), candidate->arrays[i].data, sizeof(int64_t));
+            *rt_count_of(optimizer, key.tensor) = rt_count_or(&candidate->arrays[i], 0);
         else
             optimizer->tensors[key.tensor].bounds = RT_UNKNOWN_BOUNDS;
     }
@@ -70,7 +69,7 @@ static rt_status bind_state(rt_adam *optimizer, const char *const *keys, const r
                             uint64_t count) {
     RT_REQUIRE(keys);
     RT_REQUIRE(arrays);
-    if (optimizer->settings.state_storage != RT_STATE_BOUND)
+    if (!rt_has_bound_state(optimizer))
         return RT_REFUSE("only an optimizer with RT_STATE_BOUND takes the caller's state");
     if (count > 1 + RT_FIELD_COUNT * optimizer->count)
         return RT_REFUSE("%" PRIu64 " entries are more than the state has", count);
@@ -93,9 +92,9 @@ rt_status rt_adam_bind_state(rt_adam *optimizer, const char *const *keys, const 
 }
 
 rt_status rt_check_state_is_bound(const rt_adam *optimizer, uint64_t tensor) {
-    const rt_settings *settings = &optimizer->settings;
-    const double *options = settings->groups[optimizer->tensors[tensor].group].options;
-    unsigned needed = rt_needed_fields(optimizer, tensor, rt_needed_slots(settings->rule, options));
+    const unsigned slots =
+        rt_needed_slots(optimizer->settings.rule, rt_group_of(optimizer, tensor)->options);
+    unsigned needed = rt_needed_fields(optimizer, tensor, slots);
     for (int field = 0; optimizer->values[tensor].size > 0 && needed != 0; field++, needed >>= 1)
         if (needed & 1 && !optimizer->storage.pieces[tensor].fields[field])
             return RT_REFUSE(

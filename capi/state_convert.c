@@ -72,7 +72,7 @@ rt_status rt_decode_state(const rt_array *slot, const rt_array *scales, const rt
     RT_REQUIRE(scales);
     RT_REQUIRE(numbers);
     rt_queue *host = NULL;
-    RT_TRY(rt_queue_borrow((rt_device){RT_BACKEND_CPU, 0}, NULL, &host));
+    RT_TRY(rt_queue_borrow_host(&host));
     const rt_status status = decode(host, (rt_stored_slot){*slot, *scales}, numbers);
     rt_queue_return(host);
     return status;

@@ -109,7 +109,7 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
         return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so the state may "
                                         "be torn");
     if (key.field == RT_STEP_FIELD) {
-        memcpy(destination->data, host_run(optimizer, key), sizeof(int64_t));
+        memcpy(destination->data, rt_count_of(optimizer, key.tensor), sizeof(int64_t));
         return RT_OK;
     }
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, key.tensor) {

@@ -23,11 +23,15 @@ rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_stat
     return rt_refuse_state_key(text);
 }
 
-rt_status rt_read_count(const char *text, const rt_array *array, int64_t *count) {
-    *count = -1;
+int64_t rt_count_or(const rt_array *array, int64_t otherwise) {
+    int64_t count = otherwise;
     if (array->data && array->dtype == RT_INT64 && array->size == 1)
-        memcpy(count, array->data, sizeof *count);
-    if (*count < 0)
+        memcpy(&count, array->data, sizeof count);
+    return count;
+}
+
+rt_status rt_check_count(const char *text, const rt_array *array) {
+    if (rt_count_or(array, -1) < 0)
         return RT_REFUSE("the state's '%.200s' must be one int64 of at least 0", text);
     return RT_OK;
 }

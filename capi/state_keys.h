@@ -13,7 +13,9 @@ typedef struct rt_state_key {
 rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key);
 rt_status rt_refuse_state_key(const char *text);
 
-rt_status rt_read_count(const char *text, const rt_array *array, int64_t *count);
+/* The one int64 that an array holds, if that is what it holds. */
+int64_t rt_count_or(const rt_array *array, int64_t otherwise);
+rt_status rt_check_count(const char *text, const rt_array *array);
 
 static inline int64_t *rt_count_of(rt_adam *optimizer, uint64_t tensor) {
     return tensor == optimizer->count ? &optimizer->step_count

@@ -49,9 +49,8 @@ static rt_status match_entry(const load *load, const char *text, rt_array array)
     if (!array.data && array.size > 0)
         return RT_REFUSE("the state's '%.200s' is null", text);
     *source = (rt_array){array.data ? array.data : &nowhere, array.size, array.dtype};
-    int64_t count = 0;
     if (key.field == RT_STEP_FIELD)
-        return rt_read_count(text, source, &count);
+        return rt_check_count(text, source);
     if (!can_convert(optimizer, key.field, array.dtype))
         return RT_REFUSE("the state's '%.200s' is not of a type that can be loaded; a slot takes "
                          "float32, the other floats, or its own kind of 8-bit blocks",
@@ -126,13 +125,6 @@ static rt_status copy_field(const load *load, rt_state_key key) {
     return RT_OK;
 }
 
-static int64_t count_or(const rt_array *array, int64_t otherwise) {
-    int64_t count = otherwise;
-    if (array->data)
-        (void)rt_read_count("", array, &count); /* it has been checked */
-    return count;
-}
-
 static rt_status copy_in(const load *load) {
     rt_adam *optimizer = load->optimizer;
     optimizer->queue.write_lost = true; /* until the last copy has arrived */
@@ -142,10 +134,10 @@ static rt_status copy_in(const load *load) {
                 RT_TRY(copy_field(load, (rt_state_key){i, field}));
     optimizer->queue.write_lost = false;
 
-    optimizer->step_count = count_or(source_of(load, optimizer->count, RT_STEP_FIELD), 0);
+    optimizer->step_count = rt_count_or(source_of(load, optimizer->count, RT_STEP_FIELD), 0);
     for (uint64_t i = 0; i < optimizer->count; i++) {
         rt_tensor *tensor = &optimizer->tensors[i];
-        tensor->step_count = count_or(source_of(load, i, RT_STEP_FIELD), optimizer->step_count);
+        tensor->step_count = rt_count_or(source_of(load, i, RT_STEP_FIELD), optimizer->step_count);
         tensor->bounds = RT_UNKNOWN_BOUNDS;
     }
     rt_forget_listing(optimizer);
@@ -174,7 +166,7 @@ static rt_status load_state(rt_adam *optimizer, const char *const *keys, const r
     RT_REQUIRE(arrays);
     RT_TRY(rt_storage_check_owner(&optimizer->storage));
     load load = {.optimizer = optimizer};
-    RT_TRY(rt_queue_borrow((rt_device){RT_BACKEND_CPU, 0}, NULL, &load.host));
+    RT_TRY(rt_queue_borrow_host(&load.host));
     const rt_status status = check_and_copy(&load, keys, arrays, count);
     rt_queue_return(load.host);
     free(load.sources);

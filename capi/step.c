@@ -40,7 +40,7 @@ rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t 
     };
     if (gradients)
         RT_TRY(rt_take_passed_gradients(optimizer, gradients, count));
-    if (optimizer->settings.state_storage == RT_STATE_BOUND)
+    if (rt_has_bound_state(optimizer))
         FOR_EACH_STEPPED(i, &optimizer->step)
             RT_TRY(rt_check_state_is_bound(optimizer, i));
     return check_ready(&optimizer->step);
@@ -48,7 +48,7 @@ rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t 
 
 static bool checks_value(const rt_adam *optimizer, uint64_t tensor) {
     const rt_settings *settings = &optimizer->settings;
-    const double *options = settings->groups[optimizer->tensors[tensor].group].options;
+    const double *options = rt_group_of(optimizer, tensor)->options;
     return settings->validation == RT_VALIDATION_FULL ||
            (!settings->rule->decouples_decay && options[RT_WEIGHT_DECAY] != 0);
 }
@@ -125,9 +125,8 @@ static rt_status fail_at_misfit(const rt_step *step) {
     }
     double gradient = 0;
     RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
-    const char *role = misfit.operand == RT_VALUE
-                           ? "value"
-                           : optimizer->settings.rule->slots[misfit.operand - RT_SLOT].name;
+    const char *role =
+        misfit.operand == RT_VALUE ? "value" : rt_field_name(optimizer, misfit.operand - RT_SLOT);
     const char *type = optimizer->values[i].dtype == RT_FLOAT64 ? "float64" : "float32";
     if (misfit.operand != RT_VALUE && optimizer->settings.state_precision != RT_PRECISION_FLOAT32)
         type = "float32's range";

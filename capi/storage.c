@@ -130,7 +130,7 @@ rt_status rt_storage_create(rt_adam *optimizer, const char *spill) {
     storage->first_piece = calloc(optimizer->count + 1, sizeof *storage->first_piece);
     if (!storage->first_piece)
         return RT_OUT_OF_MEMORY();
-    if (optimizer->settings.state_storage == RT_STATE_BOUND)
+    if (rt_has_bound_state(optimizer))
         return await_binding(optimizer);
     for (uint64_t i = 0; i < optimizer->count; i++) {
         const uint64_t size = optimizer->values[i].size;
