@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "capi/rift.h"
+#include "kernels/batch.h"
 
 typedef enum rt_loss_formula {
     RT_LOSS_MSE,
@@ -75,18 +75,12 @@ typedef struct rt_loss_job {
     rt_loss_tally *tallies; /* one per tile; NULL if nobody wants their sum */
 } rt_loss_job;
 
-#ifdef __CUDACC__
-#define RT_ANYWHERE __host__ __device__
-#else
-#define RT_ANYWHERE
-#endif
-
 /* The mean of nothing is 0. */
-static inline RT_ANYWHERE double rt_share_of(const rt_loss_job *job, double sum) {
+RT_EVERYWHERE double rt_share_of(const rt_loss_job *job, double sum) {
     return job->divisor == 0 ? 0 : sum / job->divisor;
 }
 
-static inline RT_ANYWHERE void rt_store_total(const rt_loss_job *job, double sum) {
+RT_EVERYWHERE void rt_store_total(const rt_loss_job *job, double sum) {
     if (!job->total.data || job->stage != RT_STAGE_EVALUATE)
         return;
     if (job->total.dtype == RT_FLOAT64)

@@ -6,7 +6,7 @@
 
 namespace {
 
-template <class S> struct Format {
+template <class S> struct FloatLayout {
     static constexpr int fraction_bits = is_single<S> ? 23 : 52, bias = is_single<S> ? 127 : 1023;
     // Adding this rounds to a whole number, and leaves it in the lowest bits.
     static constexpr S rounder = S(3) * S(uint64_t(1) << (fraction_bits - 1));
@@ -17,14 +17,14 @@ template <class S> struct Format {
 
 template <class S> RT_INLINE Lanes<S> lowest_bits_as_exponent(Lanes<S> x) {
     using Bits = typename Lanes<S>::Bits;
-    constexpr int shift = Format<S>::fraction_bits;
+    constexpr int shift = FloatLayout<S>::fraction_bits;
     return {Register<S>(Bits(x.low) << shift), Register<S>(Bits(x.high) << shift)};
 }
 
 // Also right for positive `x` up to bias * ln 2. Results below the least normal number may be 0.
 template <class S> RT_INLINE Lanes<S> exponential_of_nonpositive(Lanes<S> x) {
     using T = Lanes<S>;
-    using F = Format<S>;
+    using F = FloatLayout<S>;
     constexpr int degree = is_single<S> ? 6 : 12;
     x = at_least(x, T(-F::bias * M_LN2));
     const T biased = multiply_add(x, T(M_LOG2E), T(F::rounder + F::bias));
@@ -36,7 +36,7 @@ template <class S> RT_INLINE Lanes<S> exponential_of_nonpositive(Lanes<S> x) {
 // As a square, which overflows just where it should.
 template <class S> RT_INLINE Lanes<S> exponential(Lanes<S> x) {
     using T = Lanes<S>;
-    const T root = exponential_of_nonpositive(at_most(T(0.5) * x, T(Format<S>::bias * M_LN2)));
+    const T root = exponential_of_nonpositive(at_most(T(0.5) * x, T(FloatLayout<S>::bias * M_LN2)));
     return root * root;
 }
 
@@ -51,7 +51,7 @@ template <int First, int Last, class T> RT_INLINE T odd_series(T square) {
 // For finite `x` of at least 0. With 1 + x = 2^twos * (1 + f), log(1 + f) = 2 atanh(f / (2 + f)).
 template <class S> RT_INLINE Lanes<S> log_one_plus(Lanes<S> x) {
     using T = Lanes<S>;
-    using F = Format<S>;
+    using F = FloatLayout<S>;
     using Real = typename T::Real;
     using Bits = typename T::Bits;
     constexpr int degree = is_single<S> ? 9 : 21;

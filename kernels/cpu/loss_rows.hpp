@@ -51,7 +51,7 @@ template <class Formula, class S> class RowLoop {
     // A lane adds up a run on its own, which bounds the rounding of a long row.
     static constexpr uint64_t run_size = 128 * width;
     // A group of rows is still in cache when it is read for the second time.
-    static constexpr uint64_t group_size = 1 << 15;
+    static constexpr uint64_t elements_per_group = 1 << 15;
 
     const rt_loss_job &job;
     const Settings<T> k;
@@ -245,7 +245,7 @@ template <class Formula, class S> class RowLoop {
 
     RT_INLINE double run(uint64_t tile) {
         const auto [rows, columns] = tile_of_loss(job, tile);
-        const uint64_t most = at_most(group_size / (job.columns + 1) + 1, width);
+        const uint64_t most = at_most(elements_per_group / (job.columns + 1) + 1, width);
         for (uint64_t row = rows.begin; row < rows.end; row += most)
             run_group(tile, {row, at_most(row + most, rows.end)}, columns);
         return sum.total();

@@ -146,19 +146,19 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
         job.inputs[0].dtype = job.outputs[0].dtype = Known;
     using Work = RowWork<Formula, T>;
     using Summary = typename Work::Summary;
-    constexpr uint64_t least_grouped = 128; // in a shorter row, the ends would be most of the work
+    constexpr uint64_t least_packed = 128; // in a shorter row, the ends would be most of the work
     const Settings<T> k(job);
     const Team team(job.team_size);
     const LossTile tile = tile_of_loss(job, blockIdx.x);
     const uint64_t size = tile.columns.end - tile.columns.begin;
     const bool joins = job.parts > 1 && job.stage == RT_STAGE_EVALUATE;
-    const bool grouped = size >= least_grouped && are_in_step<T>(job);
+    const bool packed = size >= least_packed && are_in_step<T>(job);
     double sum = 0;
     for (uint64_t first = tile.rows.begin; first < tile.rows.end; first += blockDim.x / team.size) {
         const uint64_t row = first + threadIdx.x / team.size;
         const bool has_row = row < tile.rows.end;
         const Work work = {
-            job, k, team, row, {job, row * job.columns + tile.columns.begin, size, grouped}};
+            job, k, team, row, {job, row * job.columns + tile.columns.begin, size, packed}};
         Facts<T> facts = {};
         Summary summary;
         if (joins) {

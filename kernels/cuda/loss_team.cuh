@@ -9,19 +9,19 @@
 namespace {
 
 // Elements that move in one access.
-template <class T, int Size> struct alignas(Size * sizeof(T)) Group {
+template <class T, int Size> struct alignas(Size * sizeof(T)) Packet {
     static constexpr int size = Size;
-    using Halves = Group<uint16_t, Size>;
+    using Halves = Packet<uint16_t, Size>;
     T of[Size];
 
     // Gives the bits as they are stored, so that nothing waits for them before `decode`.
-    static RT_INLINE Group fetch(const rt_array &array, uint64_t at) {
+    static RT_INLINE Packet fetch(const rt_array &array, uint64_t at) {
         if (!is_narrow<T>(array))
-            return *reinterpret_cast<const Group *>(typed<T>(array) + at);
-        Group group = {};
+            return *reinterpret_cast<const Packet *>(typed<T>(array) + at);
+        Packet packet = {};
         const Halves halves = *reinterpret_cast<const Halves *>(typed<uint16_t>(array) + at);
-        memcpy(&group, &halves, sizeof halves);
-        return group;
+        memcpy(&packet, &halves, sizeof halves);
+        return packet;
     }
 
     RT_INLINE void decode(const rt_array &array) {
@@ -47,7 +47,7 @@ template <class T, int Size> struct alignas(Size * sizeof(T)) Group {
     RT_INLINE void stream_to(T *to) const {
         if constexpr (Size == 1)
             *to = of[0];
-        else if constexpr (sizeof(Group) == sizeof(int4))
+        else if constexpr (sizeof(Packet) == sizeof(int4))
             __stcs(reinterpret_cast<int4 *>(to), same_bits<int4>(*this));
         else
             __stcs(reinterpret_cast<long long *>(to), same_bits<long long>(*this));
@@ -69,28 +69,28 @@ template <class T, int Size> struct alignas(Size * sizeof(T)) Group {
     }
 };
 
-template <class T> constexpr unsigned group_size = 16 / sizeof(T);
+template <class T> constexpr unsigned packet_size = 16 / sizeof(T);
 
-// How many elements come before the array's first whole group.
+// How many elements come before the array's first whole packet.
 template <class T> RT_INLINE unsigned lead_of(const rt_array &array) {
     const uintptr_t address = uintptr_t(array.data);
     return -(is_narrow<T>(array) ? address / sizeof(uint16_t) : address / sizeof(T)) %
-           group_size<T>;
+           packet_size<T>;
 }
 
-// Part of the job's arrays: whole groups, and the single elements on either side of them.
+// Part of the job's arrays: whole packets, and the single elements on either side of them.
 template <class T> struct Stretch {
-    uint64_t begin, head, groups, singles;
+    uint64_t begin, head, packets, singles;
 
-    RT_INLINE Stretch(const rt_loss_job &job, uint64_t begin, uint64_t size, bool grouped)
+    RT_INLINE Stretch(const rt_loss_job &job, uint64_t begin, uint64_t size, bool packed)
         : begin(begin) {
-        head = grouped ? at_most((lead_of<T>(job.inputs[0]) - begin) % group_size<T>, size) : size;
-        groups = (size - head) / group_size<T>;
-        singles = size - groups * group_size<T>;
+        head = packed ? at_most((lead_of<T>(job.inputs[0]) - begin) % packet_size<T>, size) : size;
+        packets = (size - head) / packet_size<T>;
+        singles = size - packets * packet_size<T>;
     }
 };
 
-// Whether the array is absent, or has its groups where the first input has.
+// Whether the array is absent, or has its packets where the first input has.
 template <class T> RT_INLINE bool is_in_step(const rt_loss_job &job, const rt_array &array) {
     return !array.data || lead_of<T>(array) == lead_of<T>(job.inputs[0]);
 }
@@ -143,15 +143,15 @@ struct Team {
         return value;
     }
 
-    // Calls visit(index, one Group per input) for every element, with several loads in flight.
+    // Calls visit(index, one Packet per input) for every element, with several loads in flight.
     template <int Inputs, bool Backwards, class T, class Visitor>
     RT_INLINE void walk(const rt_loss_job &job, const Stretch<T> &stretch, Visitor visit) const {
-        sweep<Inputs, Group<T, group_size<T>>>(job, stretch.groups, visit, [&](uint64_t i) {
+        sweep<Inputs, Packet<T, packet_size<T>>>(job, stretch.packets, visit, [&](uint64_t i) {
             return stretch.begin + stretch.head +
-                   (Backwards ? stretch.groups - 1 - i : i) * group_size<T>;
+                   (Backwards ? stretch.packets - 1 - i : i) * packet_size<T>;
         });
-        sweep<Inputs, Group<T, 1>>(job, stretch.singles, visit, [&](uint64_t i) {
-            return stretch.begin + i + (i < stretch.head ? 0 : stretch.groups * group_size<T>);
+        sweep<Inputs, Packet<T, 1>>(job, stretch.singles, visit, [&](uint64_t i) {
+            return stretch.begin + i + (i < stretch.head ? 0 : stretch.packets * packet_size<T>);
         });
     }
 
