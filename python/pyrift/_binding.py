@@ -1,16 +1,35 @@
 """Keeps an optimizer's handle pointed at its parameters' present arrays, and those alive."""
 
 import operator
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 from pyrift._libraries import Library, library_of
 from pyrift._native import check, encode, ffi, lib, new_struct, query
 from pyrift._parameters import Collected, Parameter, view_of_value
 from pyrift._tables import GradientTable, Layouts
-from pyrift._views import View
+from pyrift._views import Device, View
 from pyrift.errors import InvalidArgumentError
 
 _value_of, _gradient_of = operator.attrgetter("_value"), operator.attrgetter("_gradient")
+
+
+def create_native(
+    device: Device, parameters: Iterable[tuple[str, Any, Any, int, bool]], options: Any
+) -> Any:
+    """An rt_adam, from each parameter's name, value, gradient, group and `is_replica`."""
+    listed = query("rt_parameter_list*", lib.rt_parameter_list_create)
+    try:
+        added = new_struct("rt_parameter", device=device)
+        for name, value, gradient, group, is_replica in parameters:
+            added.name = _text = encode(name, "a parameter's name")
+            added.value, added.gradient = value, gradient
+            added.group, added.is_replica = group, is_replica
+            check(lib.rt_parameter_list_add(listed, added))
+        return query("rt_adam*", lib.rt_adam_create, listed, options)
+    finally:
+        lib.rt_parameter_list_release(listed)
 
 
 class Binding:
@@ -38,19 +57,9 @@ class Binding:
         self._hold(self._read_gradients(self.layouts), epoch)
 
     def create_handle(self, options: Any) -> Any:
-        names = [encode(name, "a parameter's name") for name in self.names]
-        parameter_list = query("rt_parameter_list*", lib.rt_parameter_list_create)
-        try:
-            parameter = new_struct("rt_parameter", device=self.device)
-            for index, name in enumerate(names):
-                parameter.name = name
-                parameter.value = self._value_table[index]
-                parameter.gradient = self.bound.table[index]
-                parameter.group = self._group_indices[index]
-                check(lib.rt_parameter_list_add(parameter_list, parameter))
-            return query("rt_adam*", lib.rt_adam_create, parameter_list, options)
-        finally:
-            lib.rt_parameter_list_release(parameter_list)
+        arrays = self._value_table, self.bound.table
+        parameters = zip(self.names, *arrays, self._group_indices, repeat(False))
+        return create_native(self.device, parameters, options)
 
     def has_moved(self) -> bool:
         """Whether an array was given other memory in place, which may have freed the old."""

@@ -10,7 +10,7 @@ from pyrift._libraries import Library, library_of
 from pyrift._native import check, encode, ffi, lib
 from pyrift._parameters import Parameters, collect, value_of, view_of_value
 from pyrift._streams import Ordered
-from pyrift._views import HOST, View, inverse, numpy_type
+from pyrift._views import HOST, View, numpy_type
 from pyrift.errors import CheckpointError, InvalidArgumentError
 
 
@@ -30,8 +30,7 @@ class Value(NamedTuple):
         else:
             flat = np.empty(view.size, numpy_type(view.dtype))
             self._copy(ffi.from_buffer(flat), view.pointer)
-        shaped = flat.reshape([view.shape[axis] for axis in view.order])
-        return np.asarray(shaped.transpose(inverse(view.order)), order="C")
+        return np.asarray(view.shaped(flat), order="C")
 
     def in_memory_order(self, name: str, saved: np.ndarray) -> np.ndarray:
         """What `overwrite` takes."""

@@ -81,8 +81,8 @@ class Library:
         """The same for arrays that need not be writable."""
         return self.plain_rows(arrays, device)
 
-    def plain(self, array: Any) -> tuple[int, str, Device] | None:
-        """The same for one array, which may also be int64: its address, type and device."""
+    def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
+        """The address, type and device of one such array, which may also be int64."""
         return None
 
     def note_write(self, array: Any) -> None:
@@ -152,7 +152,7 @@ class NumPy(Library):
         addresses = ffi.unpack(ffi.cast(_ADDRESSES, pointers), len(arrays))
         return list(zip(addresses, map(_size_of, arrays), codes, strict=True))
 
-    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+    def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
         dtype = name_of_type(array.dtype)
         if dtype in _PLAIN_TYPES and type(array) is np.ndarray and array.flags.carray:
             return int(ffi.cast(_ADDRESS, ffi.from_buffer(array))), dtype, HOST
@@ -180,7 +180,7 @@ class CuPy(Library):
         addresses = list(map(attrgetter("data.ptr"), arrays))
         return _rows(addresses, map(_size_of, arrays), _codes_of(arrays, _code_of_numpy_type))
 
-    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+    def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
         dtype, data = name_of_type(array.dtype), array.data
         if dtype in _PLAIN_TYPES and array.flags.c_contiguous and data.ptr and not data.ptr % 8:
             return data.ptr, dtype, Device(lib.RT_BACKEND_CUDA, data.device_id)
@@ -256,7 +256,7 @@ class Torch(Library):
             return None
         return _rows(addresses, map(tensor.numel, arrays), _codes_of(arrays, self._types.get))
 
-    def plain(self, array: Any) -> tuple[int, str, Device] | None:
+    def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
         dtype = self._names.get(array.dtype)
         if not dtype or array.layout is not self._torch.strided or not array.is_contiguous():
             return None

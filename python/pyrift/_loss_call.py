@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyrift._libraries import Library, library_of, view_of
+from pyrift._memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._native import check, choose, ffi, lib, number
 from pyrift._overlap import find_overlap
 from pyrift._parameters import is_array
@@ -31,12 +32,11 @@ _LOSS, _DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
 LOSS_SIZE = ffi.sizeof("rt_loss")
 _ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _NO_GRADIENTS = (ABSENT, ABSENT)
-WORTH_HUGE_PAGES = 1 << 20  # elements
 
 
 def find(name: str, item: Any) -> Found:
     """Numbers and nested lists stand for NumPy arrays."""
-    plain = library_of(item).plain(item)
+    plain = library_of(item).locate_plain(item)
     if plain:
         return item, plain[0], item.shape, plain[1], plain[2]
     if not is_array(item) or isinstance(item, np.generic):
@@ -47,7 +47,7 @@ def find(name: str, item: Any) -> Found:
     view = view_of(item, name)
     if not view.is_float and "int" not in view.dtype and not view.dtype.startswith("bool"):
         raise InvalidArgumentError(f"{name} is {view.dtype}; it must hold real numbers")
-    in_order = view.is_aligned and view.is_dense_in(tuple(range(len(view.shape))))
+    in_order = view.is_aligned and view.is_c_ordered
     address = (view.address if view.size else view.item_size) if in_order else 0
     return item, address, view.shape, view.dtype, view.device
 
@@ -198,7 +198,7 @@ class Call:
 
     def _check_out(self, name: str, out: Any) -> Found:
         library = library_of(out)
-        plain = library.plain(out)
+        plain = library.locate_plain(out)
         if not plain and not view_of(out, name).can_be_written:
             raise InvalidArgumentError(f"{name} is read-only or broadcast, but has to be written")
         found = (out, plain[0], out.shape, plain[1], plain[2]) if plain else find(name, out)
@@ -240,16 +240,12 @@ class Call:
         )
 
 
-def advise_huge_pages(array: Any, address: int) -> None:
-    """NumPy does this for what it allocates, but torch does not."""
-    check(lib.rt_advise_huge_pages(ffi.cast("void*", address), array.nbytes))
-
-
 def _overlap(one: Found, other: Found) -> bool:
     """Of two arrays of one shape."""
-    if one[1] and other[1] and one[3] == other[3] and one[3] in NATIVE_TYPES:
-        return abs(one[1] - other[1]) < math.prod(one[2]) * _ITEM_SIZES[one[3]]
-    return find_overlap([view_of(one[0], "out[0]"), view_of(other[0], "out[1]")]) is not None
+    (array, address, shape, dtype, _), (other_array, other_address, _, other_dtype, _) = one, other
+    if address and other_address and dtype == other_dtype and dtype in NATIVE_TYPES:
+        return abs(address - other_address) < math.prod(shape) * _ITEM_SIZES[dtype]
+    return find_overlap([view_of(array, "out[0]"), view_of(other_array, "out[1]")]) is not None
 
 
 def check_no_gradient(out: Any) -> None:

@@ -30,17 +30,21 @@ CHOICES = {
 }
 _INTEGERS = ("page_size", "seed")
 
+OnNonfinite = Literal["raise", "skip"]
+Validation = Literal["full", "gradients", "none"]
+Precision = Literal["float32", "bfloat16", "int8"]
+
 
 class CommonOptions(TypedDict, total=False):
     learning_rate: float
     weight_decay: float
     maximize: bool
     maximum_gradient_norm: float | None
-    on_nonfinite: Literal["raise", "skip"]
-    validation: Literal["full", "gradients", "none"]
+    on_nonfinite: OnNonfinite
+    validation: Validation
     state_storage: Literal["contiguous", "paged"]
     page_size: int
-    state_precision: Literal["float32", "bfloat16", "int8"]
+    state_precision: Precision
     state_spill: str | os.PathLike[str] | None
     seed: int
     stream: Any

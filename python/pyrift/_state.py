@@ -1,15 +1,15 @@
 """State as NumPy arrays in the parameters' shapes; librift keeps it flat, in memory order."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from pyrift._memory import spilled_bytes
 from pyrift._native import check, decode, encode, ffi, lib, name_of, new_struct, query, shown
 from pyrift._tables import Layouts
-from pyrift._views import HOST, NATIVE_TYPES, Device, Row, View, inverse, name_of_type, numpy_type
+from pyrift._views import HOST, NATIVE_TYPES, Row, View, name_of_type, numpy_type
 from pyrift.errors import InvalidArgumentError
 
 _INTEGERS = {
@@ -77,13 +77,6 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype, spill: str | None) -> np.nda
     return np.ndarray(shape, dtype, spilled_bytes(HOST, spill, size))
 
 
-def spilled_bytes(device: Device, place: str, size: int) -> Any:
-    """A zeroed buffer from rt_spill_allocate, which is released with its last user."""
-    memory = query("void*", lib.rt_spill_allocate, device, os.fsencode(place), size)
-    owner = ffi.gc(memory, lambda memory: lib.rt_spill_release(device, memory, size))
-    return ffi.buffer(owner, size)
-
-
 def _in_c_order(array: np.ndarray, spill: str | None) -> np.ndarray:
     if array.flags.c_contiguous and array.flags.aligned:
         return array
@@ -116,8 +109,7 @@ def _shaped(key: str, flat: np.ndarray, layouts: Layouts, spill: str | None) -> 
     view = _value_shaped(key, layouts)
     if view is None:
         return flat.reshape(()) if flat.dtype == np.int64 else flat
-    in_memory = flat.reshape([view.shape[axis] for axis in view.order])
-    return _in_c_order(in_memory.transpose(inverse(view.order)), spill)
+    return _in_c_order(view.shaped(flat), spill)
 
 
 def _flat(key: str, array: np.ndarray, layouts: Layouts, spill: str | None) -> np.ndarray:

@@ -31,10 +31,7 @@ class Layouts:
         self.names, self.views, self.device = names, views, views[0].device
         self.index_of = {name: index for index, name in enumerate(names)}
         # A C-ordered gradient of this shape needs no closer look.
-        self.plain_shapes = [
-            view.shape if view.is_dense_in(tuple(range(len(view.shape)))) else None
-            for view in views
-        ]
+        self.plain_shapes = [view.shape if view.is_c_ordered else None for view in views]
 
     def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
         """One gradient or None per value."""

@@ -70,6 +70,15 @@ class View:
         return True
 
     @property
+    def is_c_ordered(self) -> bool:
+        return self.is_dense_in(tuple(range(len(self.shape))))
+
+    def shaped(self, flat: np.ndarray) -> np.ndarray:
+        """Gives this shape to as many elements, which are listed in this view's memory order."""
+        in_memory = flat.reshape([self.shape[axis] for axis in self.order])
+        return in_memory.transpose(inverse(self.order))
+
+    @property
     def is_aligned(self) -> bool:
         return self.address % self.item_size == 0 or 0 in self.shape
 

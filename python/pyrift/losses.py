@@ -66,14 +66,15 @@ def cross_entropy(
     (0.693147, [[-0.5, 0.5], [0.0, 0.0]])
     """
     call, found = Call("logits", logits, by_rows=True), find("targets", targets)
-    if "int" in found[3]:
+    _, _, shape, dtype, _ = found
+    if "int" in dtype:
         labels = call.take("targets", found, call.terms, "int64")
-    elif "float" in found[3] and found[2] != call.terms:
+    elif "float" in dtype and shape != call.terms:
         labels = call.take("targets", found, call.shape)
     else:
         raise InvalidArgumentError(
-            f"targets is {found[3]} of shape {tuple(found[2])}; it must be an integer class per "
-            "row, or a float probability per logit"
+            f"targets is {dtype} of shape {tuple(shape)}; it must be an integer class per row, "
+            "or a float probability per logit"
         )
     weights = ffi.NULL
     if class_weights is not None:
@@ -105,8 +106,8 @@ def binary_cross_entropy(
     if np.isscalar(positive_weight):
         weight = number("positive_weight", positive_weight)
     elif positive_weight is not None:
-        found = find("positive_weight", positive_weight)
-        last_axes = call.shape[max(0, len(call.shape) - len(found[2])) :]
+        found = _, _, shape, _, _ = find("positive_weight", positive_weight)
+        last_axes = call.shape[max(0, len(call.shape) - len(shape)) :]
         weights = call.take("positive_weight", found, last_axes)
     arguments = call.first, call.read("targets", targets), weights, weight
     function = lib.rt_loss_binary_cross_entropy

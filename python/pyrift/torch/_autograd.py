@@ -10,30 +10,29 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pyrift import losses
-from pyrift._libraries import library_of
-from pyrift._loss_call import LOSS_SIZE, REDUCTIONS, WORTH_HUGE_PAGES, advise_huge_pages
+from pyrift._loss_call import LOSS_SIZE, REDUCTIONS
+from pyrift._memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._native import check, ffi, lib
-from pyrift._views import HOST, NATIVE_TYPES
+from pyrift._views import HOST
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._tensors import REAL_TYPES, TORCH
 
 # A loss in pyrift.losses, the same in torch (or None), and the keywords that both take.
 Definition = tuple[Callable[..., losses.Loss], Callable[..., Tensor] | None, dict[str, Any]]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_CODES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
 _REDUCED = {name: REDUCTIONS[name] for name in ("mean", "sum")}
 _SCALARS = {
     dtype: torch.empty((), dtype=torch.promote_types(dtype, torch.float32), device="cpu")
-    for dtype in _CODES
+    for dtype in REAL_TYPES
 }
 # The types of an input and its target that the kernels take together.
-_PAIRS = {(dtype, dtype) for dtype in _CODES} | {
+_PAIRS = {(dtype, dtype) for dtype in REAL_TYPES} | {
     (dtype, torch.float32) for dtype in (torch.bfloat16, torch.float16)
 }
 # A GPU scales so many elements in less time than the host takes to fetch the factor.
 _QUICKER_THAN_WAITING = 1 << 22
-_LIBRARY = library_of(torch.empty(0))
 _NO_SECOND_DERIVATIVE = "this function has no second derivative, so create_graph must be False"
 
 
@@ -155,7 +154,8 @@ def direct(
     the shapes. `classes` is 0 unless the targets are indices, and `extras` follow them in the call.
     """
     dtype, target_dtype, on_cpu = first.dtype, target.dtype, first.is_cpu
-    code, target_code = _CODES.get(dtype), lib.RT_INT64 if classes else _CODES.get(target_dtype)
+    code = REAL_TYPES.get(dtype)
+    target_code = lib.RT_INT64 if classes else REAL_TYPES.get(target_dtype)
     reduction = _REDUCED.get(definition[2]["reduction"])
     if not (
         code is not None
@@ -182,8 +182,8 @@ def direct(
         if size >= WORTH_HUGE_PAGES:
             advise_huge_pages(gradient, gradients[0][0])
     else:
-        device = _LIBRARY.device(first)
-        stream = ffi.cast("void*", _LIBRARY.current_stream(device))
+        device = TORCH.device(first)
+        stream = ffi.cast("void*", TORCH.current_stream(device))
         value = first.new_empty((), dtype=_SCALARS[dtype].dtype)
     total = value.data_ptr(), 1, lib.RT_FLOAT32 if is_narrow else code
     fields = LOSS_SIZE, device, stream, rows, columns, reduction, 1.0, gradients, (), (), total

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 
 import pyrift
-from pyrift._libraries import library_of
-from pyrift._native import check, encode, ffi, lib, new_struct, query
+from pyrift._binding import create_native
+from pyrift._native import check, encode, ffi, lib
 from pyrift._options import NativeOptions
-from pyrift._views import Row
+from pyrift._views import ABSENT, Row
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._member import Member
 from pyrift.torch._settings import Setting, Unasked, in_torch_terms
-from pyrift.torch._tensors import native_device, row_of
+from pyrift.torch._tensors import TORCH, native_device, row_of
 
-_TORCH = library_of(torch.empty(0, device="cpu"))
 _NO_GRADIENTS = ffi.new("rt_array[]", 1)
 
 
@@ -40,22 +39,16 @@ class Handle:
         self._gpu = native_device(device) if device.type == "cuda" else None
         spill = None if members[0].is_empty else extras["state_spill"]
         self._has_state_on_host = self._gpu is not None and spill is not None
-        listed = query("rt_parameter_list*", lib.rt_parameter_list_create)
+        parameters = (
+            (each.name or "-", row_of(each.value), ABSENT, self._slot_of_group[each.group], replica)
+            for each, replica in zip(members, replicas, strict=True)
+        )
         try:
             options = _native_options(list(settings.values()), {**extras, "state_spill": spill})
             options.struct.stream = self._current_stream()
-            parameter = new_struct("rt_parameter", device=native_device(device))
-            for member, is_replica in zip(members, replicas, strict=True):
-                parameter.name = _name = encode(member.name or "-", "a parameter's name")
-                parameter.value = row_of(member.value)
-                parameter.group = self._slot_of_group[member.group]
-                parameter.is_replica = is_replica
-                check(lib.rt_parameter_list_add(listed, parameter))
-            made = query("rt_adam*", lib.rt_adam_create, listed, options.struct)
+            made = create_native(native_device(device), parameters, options.struct)
         except InvalidArgumentError as error:
             raise in_torch_terms(error) from None
-        finally:
-            lib.rt_parameter_list_release(listed)
         self.pointer = ffi.gc(made, lib.rt_adam_release)
 
     def bind_state(self, rows: Mapping[str, Row]) -> None:
@@ -93,7 +86,7 @@ class Handle:
             return ffi.NULL
         if torch.cuda.is_current_stream_capturing():
             raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
-        return ffi.cast("void*", _TORCH.current_stream(self._gpu))
+        return ffi.cast("void*", TORCH.current_stream(self._gpu))
 
 
 def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:

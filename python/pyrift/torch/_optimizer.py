@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch.distributed import ProcessGroup
@@ -15,6 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from pyrift._forks import watch_lock_of
 from pyrift._optimizer import StepStats
+from pyrift._options import OnNonfinite, Precision, Validation
 from pyrift._parameters import check_count
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._autograd import outside_graphs
@@ -22,7 +23,7 @@ from pyrift.torch._binding import Binding, named_parameters
 from pyrift.torch._handle import check_options
 from pyrift.torch._phases import abstain
 from pyrift.torch._ranks import Ranks, group_of_enclosing_zero
-from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Precision, Rule
+from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Rule
 from pyrift.torch._slots import SlotMaker
 from pyrift.torch._state import copy_for_loading
 from pyrift.torch._watch import State
@@ -44,8 +45,8 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     max_grad_norm: float | None
-    on_nonfinite: Literal["raise", "skip"]
-    validation: Literal["full", "gradients", "none"]
+    on_nonfinite: OnNonfinite
+    validation: Validation
     shard_group: ProcessGroup | None
     state_precision: Precision
     state_spill: str | os.PathLike[str] | None
@@ -70,9 +71,10 @@ class Optimizer(torch.optim.Optimizer):
         # With fused=True, torch's class asks GradScaler to leave the unscaling to it.
         vars(self).pop("_step_supports_amp_scaling", None)
         settings = list(map(self._rule.read, self.param_groups))
-        check_options(settings, vars(self))
+        check_options([*settings, self._rule.read(self.defaults)], vars(self))
+        self._maker = SlotMaker(self._rule, self.state_precision, self.state_spill)
         listed = named_parameters(self.param_groups)
-        self._slot_maker().reserve((parameter, settings[group]) for parameter, _, group in listed)
+        self._maker.reserve((parameter, settings[group]) for parameter, _, group in listed)
 
     def _slot_maker(self) -> SlotMaker:
         options = self.state_precision, self.state_spill

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from torch.distributed import ProcessGroup
 
 import pyrift
+from pyrift._options import OnNonfinite, Precision, Validation
 from pyrift.errors import InvalidArgumentError
 
 ParamGroup = Mapping[str, Any]
-Precision = Literal["float32", "bfloat16", "int8"]
 Numbers = dict[str, float]  # by librift's names
 
 _NATIVE_NAMES = {"lr": "learning_rate_scale", "eps": "epsilon"}  # the optimizer's own rate is 1
@@ -24,8 +24,8 @@ class Extras(TypedDict, total=False):
     """The keywords that torch's optimizers lack."""
 
     max_grad_norm: float | None
-    on_nonfinite: Literal["raise", "skip"]
-    validation: Literal["full", "gradients", "none"]
+    on_nonfinite: OnNonfinite
+    validation: Validation
     shard_group: ProcessGroup | None
     state_precision: Precision
     state_spill: str | os.PathLike[str] | None

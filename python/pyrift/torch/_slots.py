@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrift._loss_call import WORTH_HUGE_PAGES, advise_huge_pages
+from pyrift._memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._native import lib
-from pyrift._options import spill_place
+from pyrift._options import Precision, spill_place
 from pyrift._state import decode_blocks
-from pyrift._views import inverse
+from pyrift._views import Row, inverse
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._handle import Handle
 from pyrift.torch._member import Member, check_matches
-from pyrift.torch._settings import DEFAULT_EXTRAS, Precision, Rule, Setting
+from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
 from pyrift.torch._spill import Spill, is_spilled_to
 from pyrift.torch._tensors import (
     TYPE_CODES,
@@ -39,7 +39,7 @@ def has_slot(entry: Entry, slot: str) -> bool:
     return entry.get(slot) is not None or entry.get(slot + CODES) is not None
 
 
-def rows_of(fields: Entry, name: str) -> dict[str, tuple[int, int, int]]:
+def rows_of(fields: Entry, name: str) -> dict[str, Row]:
     """The fields under librift's keys."""
     return {
         f"{key.removesuffix(CODES)}.{name}": row_of(local(tensor))
@@ -64,11 +64,8 @@ class SlotMaker:
         self.options = precision, spill
         self._rule, self._precision, self.place = rule, precision, spill_place(spill)
         self._spill = None if self.place is None else Spill(self.place)
-        endings = "", CODES, SCALE
-        self.keys = {slot + ending for slot in rule.slots for ending in endings} | {
-            ORDER,
-            REMAINDER,
-        }
+        self.keys = {slot + ending for slot in rule.slots for ending in ("", CODES, SCALE)}
+        self.keys |= {ORDER, REMAINDER}
         # Random rounding draws on the count, so then even SGD has to keep one.
         self.keeps_count = rule.keeps_count or precision != "float32"
         with torch.inference_mode(False):
@@ -212,10 +209,8 @@ class SlotMaker:
             source = local(sources[slot]).detach().permute(order)
             flats[slot] = source.to("cpu", memory_format=torch.contiguous_format, copy=True)
         extras = DEFAULT_EXTRAS | {"state_precision": self._precision, "state_spill": self.place}
-        handle, count = (
-            Handle([member], {0: setting}, extras, [False]),
-            torch.tensor(0, device="cpu"),
-        )
+        handle = Handle([member], {0: setting}, extras, [False])
+        count = torch.tensor(0, device="cpu")
         handle.bind_state(rows_of(targets, member.name))
         handle.load_state(rows_of(flats, member.name) | {"step": row_of(count)})
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrift._state import spilled_bytes
+from pyrift._memory import spilled_bytes
 from pyrift.torch._tensors import native_device
 
 _ALIGNMENT = 64

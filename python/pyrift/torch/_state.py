@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyrift._native import lib
+from pyrift._views import Row
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._member import Member
 from pyrift.torch._settings import Rule, Setting
@@ -88,7 +89,7 @@ class BoundState:
         # Each "step" is a window on this array, so that one addition advances them all.
         self._counts = self._first_counts.astype(np.float32)
 
-    def rows(self, begin: int, end: int) -> dict[str, tuple[int, int, int]]:
+    def rows(self, begin: int, end: int) -> dict[str, Row]:
         """The arguments of rt_adam_bind_state for some of the members."""
         assert self._unpublished is not None
         counts = self._first_counts

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
+from pyrift._libraries import library_of
 from pyrift._native import lib
 from pyrift._state import STATE_TYPES
 from pyrift._views import HOST, NATIVE_TYPES, Device, Row, View
@@ -18,10 +19,11 @@ from pyrift.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_REAL_TYPES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
+TORCH = library_of(torch.empty(0, device="cpu"))
+REAL_TYPES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
 # A complex number is a pair of reals.
-TYPE_CODES = _REAL_TYPES | {
-    pair: _REAL_TYPES[pair.to_real()] for pair in (torch.complex64, torch.complex128)
+TYPE_CODES = REAL_TYPES | {
+    pair: REAL_TYPES[pair.to_real()] for pair in (torch.complex64, torch.complex128)
 }
 _ROW_TYPES = TYPE_CODES | {getattr(torch, name): code for name, code in STATE_TYPES.items()}
 _PLAIN_CLASSES = {Tensor, torch.nn.Parameter}
@@ -49,12 +51,8 @@ def native_device(device: torch.device) -> Device:
     return Device(lib.RT_BACKEND_CUDA, device.index) if device.type == "cuda" else HOST
 
 
-def real_count(tensor: Tensor) -> int:
-    return tensor.numel() << tensor.dtype.is_complex
-
-
 def row_of(tensor: Tensor) -> Row:
-    return tensor.data_ptr(), real_count(tensor), _ROW_TYPES[tensor.dtype]
+    return tensor.data_ptr(), tensor.numel() << tensor.dtype.is_complex, _ROW_TYPES[tensor.dtype]
 
 
 def check_memory(tensor: Tensor, label: str) -> None:
