@@ -72,6 +72,15 @@ def test_a_class_as_a_gradient(kind):
             use([kind])
 
 
+@pytest.mark.parametrize("options", [{"requires_grad": True}, {"dtype": torch.bfloat16}], ids=str)
+def test_a_list_that_numpy_cannot_read(options):
+    listed = [torch.ones((), **options)]
+    with pytest.raises(InvalidArgumentError, match="targets cannot be used"):
+        pyrift.losses.mse([1.0], listed)
+    with pytest.raises(InvalidArgumentError, match="gradient of '0' cannot be used"):
+        adam().step([listed])
+
+
 def test_a_copy_of_a_group_is_the_same_group():
     optimizer = adam()
     copy.copy(optimizer.groups[0]).beta1 = 0.5

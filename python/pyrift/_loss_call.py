@@ -10,7 +10,7 @@ from pyrift._libraries import Library, library_of, view_of
 from pyrift._memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._native import check, choose, ffi, lib, number
 from pyrift._overlap import find_overlap
-from pyrift._parameters import is_array
+from pyrift._parameters import as_array, is_array
 from pyrift._streams import Ordered
 from pyrift._views import ABSENT, HOST, NATIVE_TYPES, Device, Row
 from pyrift.errors import InvalidArgumentError
@@ -39,11 +39,7 @@ def find(name: str, item: Any) -> Found:
     plain = library_of(item).locate_plain(item)
     if plain:
         return item, plain[0], item.shape, plain[1], plain[2]
-    if not is_array(item) or isinstance(item, np.generic):
-        try:
-            item = np.asarray(item)
-        except ValueError as error:
-            raise InvalidArgumentError(f"{name} cannot be used: {error}") from error
+    item = as_array(item, name)
     view = view_of(item, name)
     if not view.is_float and "int" not in view.dtype and not view.dtype.startswith("bool"):
         raise InvalidArgumentError(f"{name} is {view.dtype}; it must hold real numbers")

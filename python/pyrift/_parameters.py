@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple, final
 
+import numpy as np
+
 from pyrift._libraries import library_of, view_of
 from pyrift._native import lib, shown
 from pyrift._views import HOST, NATIVE_TYPES, View
@@ -89,6 +91,16 @@ def check_count(count: int) -> None:
     """librift would say so too, but only after minutes had gone into examining the arrays."""
     if count > _MOST_PARAMETERS:
         raise InvalidArgumentError(f"there can be at most {_MOST_PARAMETERS} parameters or groups")
+
+
+def as_array(item: Any, label: str) -> Any:
+    """Lets a number or nested lists stand for an array that is only read."""
+    if isinstance(item, type) or (is_array(item) and not isinstance(item, np.generic)):
+        return item  # a class is refused, by name, when it is viewed
+    try:
+        return np.asarray(item)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{label} cannot be used: {error}") from error
 
 
 def _listed(parameters: Parameters) -> dict[str, Any] | list[Any]:

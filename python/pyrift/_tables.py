@@ -11,7 +11,7 @@ import numpy as np
 from pyrift._libraries import Library, library_of, view_of
 from pyrift._native import ffi, shown
 from pyrift._overlap import find_overlap
-from pyrift._parameters import is_array
+from pyrift._parameters import as_array, is_array
 from pyrift._views import ABSENT, NATIVE_TYPES, Device, Row, View
 from pyrift.errors import InvalidArgumentError
 
@@ -115,7 +115,7 @@ class GradientTable:
 
     def _examine(self, index: int, name: str, device: Device, value: View | None) -> Row:
         label, written = f"the gradient of {name!r}", self._written
-        gradient = self.gradients[index] if written else as_array(self.gradients[index], label)
+        gradient = self.gradients[index] if written else _readable(self.gradients[index], label)
         view = view_of(gradient, label)
         _check_gradient(label, view, device, value, written)
         layout = value or view
@@ -148,15 +148,9 @@ class GradientTable:
             library_of(original).assign(original, 0 if zeros else copy)
 
 
-def as_array(item: Any, label: str) -> Any:
-    """Lets a number or nested lists stand for an array that is only read."""
-    if isinstance(item, type) or (is_array(item) and not isinstance(item, np.generic)):
-        return item  # a class is refused, by name, when it is viewed
-    try:
-        array = np.asarray(item)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidArgumentError(f"{label} cannot be used: {error}") from error
-    whole_numbers = array.dtype.kind == "i" and isinstance(item, int | list | tuple)
+def _readable(item: Any, label: str) -> Any:
+    array = as_array(item, label)
+    whole_numbers = isinstance(item, int | list | tuple) and array.dtype.kind == "i"
     return array.astype(np.float64) if whole_numbers else array
 
 
