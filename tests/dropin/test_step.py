@@ -32,6 +32,14 @@ def test_the_drop_in_imports_none_of_torchs_slow_parts():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_importing_the_drop_in_leaves_the_default_device_alone():
+    code = (
+        "import torch; torch.set_default_device('cuda'); import pyrift.torch; "
+        "assert not torch.cuda.is_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures_and_group_keys_are_torchs(name):
     ours, theirs = getattr(pyrift.torch, name), getattr(torch.optim, name)
