@@ -193,7 +193,26 @@ static rt_outcome run(rt_kernel kernel, const rt_dispatch *dispatches, uint64_t 
                      "a command buffer failed", SEND(commands, error));
 }
 
+/* macOS aborts a command buffer whose arrays cannot all be resident, or that holds the GPU for too
+ * long. Either would tear an update, so each touches at most half of the GPU's working set. */
+static uint64_t count_that_fit(const rt_dispatch *dispatches, uint64_t count) {
+    const uint64_t room = SEND(gpu, working_set) / 2 / (RT_OPERAND_COUNT * sizeof(float));
+    uint64_t taken = 1, elements = dispatches[0].arguments.size;
+    while (taken < count && (elements += dispatches[taken].arguments.size) <= room)
+        taken++;
+    return taken;
+}
+
 rt_outcome rt_apple_run(rt_kernel kernel, const rt_dispatch *dispatches, uint64_t count) {
-    id pool = new_pool();
-    return drained(pool, run(kernel, dispatches, count));
+    for (uint64_t done = 0; done < count;) {
+        id pool = new_pool();
+        const uint64_t taken = count_that_fit(dispatches + done, count - done);
+        const rt_outcome outcome = drained(pool, run(kernel, dispatches + done, taken));
+        if (outcome.status != RT_OK) {
+            const bool has_written = kernel == RT_KERNEL_APPLY && done > 0;
+            return has_written ? (rt_outcome){RT_ERROR_TORN, outcome.reason} : outcome;
+        }
+        done += taken;
+    }
+    return RT_DONE;
 }

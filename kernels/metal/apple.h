@@ -47,7 +47,7 @@ rt_outcome rt_apple_new_buffer(uint64_t bytes, rt_buffer *buffer);
 rt_outcome rt_apple_retain_buffer(void *object, rt_buffer *buffer);
 void rt_apple_release(void *object);
 
-/* Runs the dispatches, in any order, as one command buffer, and waits for it. */
+/* Runs the dispatches, in any order, and waits for them. */
 rt_outcome rt_apple_run(rt_kernel kernel, const rt_dispatch *dispatches, uint64_t count);
 
 #endif

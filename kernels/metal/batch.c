@@ -183,9 +183,8 @@ rt_outcome rt_metal_run(rt_metal_context *context, rt_batch *batch) {
     }
     /* The GPU goes first, since the CPU's share of a write cannot fail. */
     const bool writes = batch->task == RT_TASK_APPLY;
-    if (plan.dispatch_count > 0)
-        RT_ATTEMPT(rt_apple_run(writes ? RT_KERNEL_APPLY : RT_KERNEL_MEASURE,
-                                context->dispatches.memory, plan.dispatch_count));
+    RT_ATTEMPT(rt_apple_run(writes ? RT_KERNEL_APPLY : RT_KERNEL_MEASURE,
+                            context->dispatches.memory, plan.dispatch_count));
     if (plan.on_cpu.span_count > 0)
         RT_ATTEMPT(rt_cpu_backend.run(context->cpu, &plan.on_cpu));
     if (!writes)

@@ -49,6 +49,7 @@ enum {
     X(has_unified_memory, MTLDevice, "hasUnifiedMemory", BOOL)                                     \
     X(registry_id, MTLDevice, "registryID", uint64_t)                                              \
     X(max_buffer_length, MTLDevice, "maxBufferLength", NSUInteger)                                 \
+    X(working_set, MTLDevice, "recommendedMaxWorkingSetSize", uint64_t)                            \
     X(new_queue, MTLDevice, "newCommandQueue", id)                                                 \
     X(new_buffer, MTLDevice, "newBufferWithLength:options:", id, NSUInteger, NSUInteger)           \
     X(new_library, MTLDevice, "newLibraryWithSource:options:error:", id, id, id, id *)             \

@@ -132,6 +132,30 @@ def test_state_beyond_the_longest_buffer_has_to_be_paged():
         emulator.emulator_set_max_buffer_length(1 << 36)
 
 
+@pytest.fixture
+def crowded():
+    """Makes a model of which a command buffer holds 1000 elements: a and b, or c, or d."""
+    emulator.emulator_set_working_set(2 * 1000 * 20)
+    shapes = {"a": (600,), "b": (400,), "c": (3000,), "d": (1,)}
+    yield lambda: ready(values=random_arrays(0, shapes=shapes), validation="gradients")
+    emulator.emulator_set_working_set(1 << 36)
+
+
+def test_a_step_beyond_the_working_set_is_split(crowded):
+    assert work_of(crowded().checked_step) == (3 + 3, 4 + 4)
+
+
+@pytest.mark.parametrize("commits", range(6))
+def test_a_split_step_is_torn_only_once_it_has_written(crowded, commits):
+    model = crowded()
+    before = model.snapshot()
+    emulator.emulator_fail_after(2 * commits)  # a command buffer and an encoder each
+    with pytest.raises(DeviceError, match=r"gave no command buffer|after writing began") as raised:
+        model.optimizer.step()
+    assert ("after writing began" in str(raised.value)) == (commits > 3)
+    assert commits > 3 or model.snapshot() == before
+
+
 def test_another_gpus_buffer_is_refused():
     with pytest.raises(InvalidArgumentError, match="another GPU"):
         ADAM([arrays.empty(4, np.float32, gpu=arrays.GPUS[0])])

@@ -15,3 +15,4 @@ int emulator_fail_after(int64_t requests);
 void emulator_fault_after(int64_t commits);
 
 void emulator_set_max_buffer_length(uint64_t bytes);
+void emulator_set_working_set(uint64_t bytes);

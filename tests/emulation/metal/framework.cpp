@@ -19,6 +19,7 @@ using namespace objects;
 namespace {
 
 uint64_t commit_count, dispatch_count, max_buffer_length = uint64_t(1) << 36;
+uint64_t working_set = max_buffer_length;
 int64_t requests_before_failure = -1, commits_before_fault = -1;
 
 bool is_due(int64_t &countdown) { return countdown >= 0 && countdown-- == 0; }
@@ -288,7 +289,8 @@ struct Device : Object {
                : message == "hasUnifiedMemory" ? is_unified && !mac_is("without unified memory")
                : message == "registryID"       ? self
                : message == "maxBufferLength"  ? max_buffer_length
-                                               : Answer{};
+               : message == "recommendedMaxWorkingSetSize" ? working_set
+                                                           : Answer{};
     }
 };
 
@@ -354,5 +356,6 @@ int emulator_fail_after(int64_t requests) {
 
 void emulator_fault_after(int64_t commits) { commits_before_fault = commits; }
 void emulator_set_max_buffer_length(uint64_t bytes) { max_buffer_length = bytes; }
+void emulator_set_working_set(uint64_t bytes) { working_set = bytes; }
 }
 #pragma GCC visibility pop
