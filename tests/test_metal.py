@@ -55,6 +55,14 @@ def test_first_use_gives_the_reason_for_refusing(library, mac, status):
     assert "cpu: built, usable" in info
 
 
+def test_a_child_forked_before_the_first_use_is_refused(library):
+    program = (
+        "import os, pyrift; child = os.fork(); child and os.wait();"
+        "print(pyrift.backend_available('metal'))"
+    )
+    assert builds.run(sys.executable, "-c", program, RIFT_LIBRARY=library) == "False\nTrue\n"
+
+
 @pytest.mark.parametrize(
     ("selectors", "complaint"),
     [

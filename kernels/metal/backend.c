@@ -17,6 +17,11 @@ static bool is_forked_child;
 
 static void note_fork(void) { is_forked_child = true; }
 
+/* From the start, since the parent may use Metal through another library first. */
+__attribute__((constructor)) static void watch_for_fork(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
 /* Metal's threads and its connection to the driver stay with the parent. */
 static rt_outcome check_process(void) {
     return is_forked_child
@@ -59,7 +64,6 @@ static rt_outcome start_and_check(void) {
 
 static void start(void) {
     static char reason[RT_MOST_REASON_BYTES];
-    pthread_atfork(NULL, NULL, note_fork);
     const rt_float_mode callers = rt_float_mode_enter();
     const rt_outcome outcome = start_and_check();
     rt_float_mode_leave(callers);
