@@ -18,7 +18,7 @@ from workloads import WORKLOADS, Shapes
 
 Tasks = dict[str, Callable[[], object]]
 GROWING: dict[str, Callable[[int], Shapes]] = {
-    "tensors": lambda times: [(31,)] * 1000 * times,
+    "tensors": lambda times: [(31,)] * (1000 * times),
     "elements": lambda times: [(10_000_000 * times,)],
 }
 
