@@ -25,6 +25,9 @@ foreach language : ['c', 'cpp']
   compiler = meson.get_compiler(language)
   add_project_arguments(compiler.get_supported_arguments(quick_clearing), language: language)
 endforeach
+# Some frames are larger than a guard page, and must not step over it when a stack runs out.
+stack_probes = cc.get_supported_arguments('-fstack-clash-protection')
+add_project_arguments(stack_probes, language: ['c', 'cpp'])
 add_project_arguments('-DRT_VERSION="@0@"'.format(meson.project_version()), language: 'c')
 
 # A parent project's debug build would leave the loops unvectorised.

@@ -136,6 +136,13 @@ def test_a_cpu_without_avx_runs_the_baseline(consumer):
     assert "the cpu backend is unavailable" in forced.stdout
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86-64 code")
+def test_no_frame_steps_over_a_guard_page(installed_library):
+    code = builds.run("objdump", "--disassemble", installed_library.prefix / "lib" / "librift.so")
+    strides = [int(size, 16) for size in re.findall(r"sub +\$0x(\w{1,8}),%rsp", code)]
+    assert max(strides) <= 4096
+
+
 @pytest.mark.parametrize("which", ["meson", "pip"])
 def test_exports_are_the_headers_functions(request, which):
     declared = set(re.findall(r"^function .*?(\w+)\(", make_abi.text(), re.MULTILINE))
