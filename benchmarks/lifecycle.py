@@ -17,10 +17,6 @@ from memory import peak_growth
 from workloads import WORKLOADS, Shapes
 
 Tasks = dict[str, Callable[[], object]]
-GROWING: dict[str, Callable[[int], Shapes]] = {
-    "tensors": lambda times: [(31,)] * (1000 * times),
-    "elements": lambda times: [(10_000_000 * times,)],
-}
 
 
 def _on_fresh_memory(task: Callable[[], object]) -> Contender:
@@ -86,17 +82,19 @@ def lifecycle(bench: Bench, workload: str) -> Iterator[Result]:
 
 
 def growth(bench: Bench, workload: str) -> Iterator[Result]:
-    """Ten times the job may cost 15 times as much, since it no longer fits the caches."""
-    small, large = (_our_tasks(bench, GROWING[workload](times)) for times in (1, 10))
+    """Ten times the elements. scaling.py does the same for the number of tensors."""
+    small, large = (_our_tasks(bench, [(size,)]) for size in (10_000_000, 100_000_000))
+    peer, first = "10 times a tenth", "construction and first step"
     for name, tasks in large.items():
         for task, run in tasks.items():
-            label, peer, tenth = f"{name}: {task}", "10 times a tenth", small[name][task]
-            times = race(bench, {"large": _on_fresh_memory(run), "small": _on_fresh_memory(tenth)})
-            yield Result(label, workload, times["large"], peer, 10 * times["small"], 1 / 1.5)
-        if workload == "elements":
-            task = "construction and first step"
-            sizes = peak_growth(tasks[task]), 10 * peak_growth(small[name][task])
-            yield Result(f"{name}: {task}", workload, sizes[0], peer, sizes[1], 0.95, unit="MB")
+            pair = {"large": _on_fresh_memory(run), "small": _on_fresh_memory(small[name][task])}
+            times = race(bench, pair)
+            # Only the smaller fits the caches.
+            yield Result(
+                f"{name}: {task}", workload, times["large"], peer, 10 * times["small"], 0.8
+            )
+        ours, tenth = peak_growth(tasks[first]), peak_growth(small[name][first])
+        yield Result(f"{name}: {first}", workload, ours, peer, 10 * tenth, 0.95, unit="MB")
 
 
 def imports(bench: Bench, workload: str) -> Iterator[Result]:

@@ -52,7 +52,7 @@ SUITES = {
         Suite(unusual.moving_gradients, SMALL, SMALL),
         Suite(unusual.one_tensor, ["500M"], ["500M"]),
         Suite(lifecycle.lifecycle, (*SMALL, "resnet50")),
-        Suite(lifecycle.growth, list(lifecycle.GROWING)),
+        Suite(lifecycle.growth, ["100M"]),
         Suite(lifecycle.imports, ["import"]),
         Suite(dropin.dropin_adamw, MODELS + UNTUNED, MODELS + UNTUNED),
         Suite(dropin.dropin_compact, LARGE, LARGE),
