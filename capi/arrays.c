@@ -6,7 +6,7 @@
 
 #include "capi/error.h"
 #include "capi/runtime.h"
-#include "capi/state_convert.h"
+#include "capi/state/convert.h"
 
 rt_label_text rt_describe(rt_label label) {
     rt_label_text out;

@@ -6,7 +6,7 @@
 #include <stddef.h>
 
 #include "kernels/batch.h"
-#include "kernels/loss_job.h"
+#include "kernels/losses/job.h"
 
 #ifdef __cplusplus
 extern "C" {

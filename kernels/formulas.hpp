@@ -1,7 +1,9 @@
 // Every formula that a backend runs: the rules, and the small ones behind the helpers.
 #pragma once
 
-#include "kernels/rules.hpp"
+#include "kernels/rules/adam.hpp"
+#include "kernels/rules/rmsprop.hpp"
+#include "kernels/rules/sgd.hpp"
 
 namespace {
 

@@ -3,7 +3,7 @@
 // Kernel headers are compiled once per instruction set. They keep internal linkage, or the linker
 // could hand the AVX-512 copy of a function to the baseline loops.
 //
-// Metal compiles this header, halves.hpp, formats.hpp, rules.hpp and formulas.hpp. So they are
+// Metal compiles this header, formulas.hpp, rules/ and formats/ (but for its sets). So they are
 // C++14 with no double, lambda or base class. Every pointer and reference is RT_THREAD, or
 // RT_UNIFORM for a kernel's arguments, and every variable outside a function is RT_CONSTANT.
 #pragma once

@@ -1,7 +1,7 @@
 // How every backend finds a tile and its operands, and judges a rehearsal.
 #pragma once
 
-#include "kernels/format_sets.hpp"
+#include "kernels/formats/sets.hpp"
 #include "kernels/uses.h"
 
 namespace {

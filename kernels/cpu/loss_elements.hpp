@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/loss_functions.hpp"
-#include "kernels/losses.hpp"
+#include "kernels/losses/losses.hpp"
 
 namespace {
 

@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/prefetch.hpp"
 #include "kernels/cpu/registers.hpp"
-#include "kernels/losses_math.hpp"
+#include "kernels/losses/math.hpp"
 
 // For what is long, and not worth compiling into every loop.
 #define RT_OUTLINE __attribute__((noinline))

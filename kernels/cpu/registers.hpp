@@ -11,7 +11,7 @@
 #pragma GCC diagnostic pop
 #endif
 
-#include "kernels/halves.hpp"
+#include "kernels/formats/halves.hpp"
 
 namespace {
 

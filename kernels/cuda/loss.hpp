@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "kernels/loss_job.h"
+#include "kernels/losses/job.h"
 
 // The room that a job's `tallies` and `partials` must have.
 constexpr uint64_t rt_cuda_most_loss_tiles = 2048;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "kernels/cuda/block.cuh"
-#include "kernels/losses.hpp"
+#include "kernels/losses/losses.hpp"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // Runs a formula in float32. A SIMD group takes one block, whose lanes agree on the scale of int8
 // state. Every choice of format or formula goes the same way for a whole dispatch.
-#include "kernels/formats.hpp"
+#include "kernels/formats/formats.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/metal/arguments.h"
 #include "kernels/uses.h"

@@ -1,6 +1,6 @@
 // The largest magnitude and the sum of squares of each RT_PARTIAL_SIZE elements. Metal has no
 // double and may flush subnormals, so all of this is integer arithmetic on the elements' bits.
-#include "kernels/formats.hpp"
+#include "kernels/formats/formats.hpp"
 #include "kernels/metal/arguments.h"
 
 namespace {

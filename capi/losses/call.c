@@ -1,0 +1,205 @@
+#include "capi/losses/call.h"
+
+#include "capi/arrays.h"
+#include "capi/error.h"
+#include "capi/runtime.h"
+#include "capi/structs.h"
+#include "kernels/float_mode.h"
+
+typedef struct run {
+    const rt_loss_call *call;
+    rt_loss loss;
+    rt_loss_job job;
+    rt_queue *queue;
+    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 5];
+    uint64_t region_count;
+} run;
+
+static rt_label label_of(const char *name) { return (rt_label){name, NULL, RT_UNNUMBERED}; }
+
+static bool has_classes(const run *run) {
+    return run->job.formula == RT_LOSS_CROSS_ENTROPY ||
+           run->job.formula == RT_LOSS_SMOOTHED_CROSS_ENTROPY;
+}
+
+/* Checks an array that has to be there, notes where it is, and gives it to the job. */
+static rt_status admit(run *run, rt_loss_operand operand, uint64_t size, bool written,
+                       rt_array *in_job) {
+    const rt_loss_operand first = run->call->inputs[0];
+    rt_array array = *in_job = *operand.array;
+    const bool is_double = run->job.inputs[0].dtype == RT_FLOAT64; /* the first to be admitted */
+    if (!array.data && size > 0)
+        return RT_REFUSE("%s.data is null", operand.name);
+    if (in_job == &run->job.labels && has_classes(run))
+        array.dtype = RT_FLOAT64; /* which has the size and alignment of a class index */
+    else if (is_double != (array.dtype == RT_FLOAT64))
+        return RT_REFUSE("%s and %s must both be float64, or neither", operand.name, first.name);
+    RT_TRY(rt_check_array(run->queue, &array, size, label_of(operand.name)));
+    run->regions[run->region_count++] = rt_region_of(&array, written, label_of(operand.name));
+    return RT_OK;
+}
+
+static rt_status admit_inputs(run *run) {
+    const rt_loss_call *call = run->call;
+    rt_loss_job *job = &run->job;
+    const uint64_t size = job->rows * job->columns;
+    for (int i = 0; i < RT_INPUT_LIMIT && call->inputs[i].array; i++)
+        RT_TRY(admit(run, call->inputs[i], size, false, &job->inputs[i]));
+    if (call->labels.array)
+        RT_TRY(admit(run, call->labels, job->rows, false, &job->labels));
+    if (call->weights.array && call->weights.array->data) {
+        const uint64_t given = call->weights.array->size;
+        const uint64_t count = rt_is_elementwise(job->formula) ? given : job->columns;
+        RT_TRY(admit(run, call->weights, count, false, &job->weights));
+        if (size > 0 && (given == 0 || size % given != 0))
+            return RT_REFUSE("%s has %" PRIu64
+                             " elements, which do not repeat evenly over %" PRIu64,
+                             call->weights.name, given, size);
+    }
+    return RT_OK;
+}
+
+/* An output may be one of the inputs exactly, and then takes the place of its region. */
+static rt_status admit_output(run *run, int index, rt_loss_operand output) {
+    rt_loss_job *job = &run->job;
+    RT_TRY(admit(run, output, job->rows * job->columns, true, &job->outputs[index]));
+    for (int i = 0; i < RT_INPUT_LIMIT; i++)
+        if (job->inputs[i].data && job->inputs[i].data == output.array->data &&
+            job->inputs[i].dtype == output.array->dtype)
+            run->regions[i].end = run->regions[i].begin;
+    return RT_OK;
+}
+
+static rt_status admit_outputs(run *run) {
+    static const char *const names[] = {"the gradient", "the second gradient"};
+    const rt_loss *loss = &run->loss;
+    const bool wanted = !run->call->has_value || loss->gradients[0].data || loss->gradients[1].data;
+    for (int i = 0; i < RT_OUTPUT_LIMIT; i++)
+        if (i >= run->call->gradient_count && loss->gradients[i].data)
+            return RT_REFUSE("gradients[%d] must be absent: there is no such gradient", i);
+    for (int i = 0; wanted && i < run->call->gradient_count; i++)
+        RT_TRY(admit_output(run, i, (rt_loss_operand){&loss->gradients[i], names[i]}));
+    return run->call->result.array ? admit_output(run, 0, run->call->result) : RT_OK;
+}
+
+static rt_status admit_unreduced(run *run) {
+    const rt_loss *loss = &run->loss;
+    rt_loss_job *job = &run->job;
+    if ((loss->values.data || loss->upstreams.data) &&
+        (loss->reduction != RT_REDUCTION_NONE || !run->call->has_value))
+        return RT_REFUSE("values and upstreams are only for a loss with no reduction");
+    if (loss->values.data)
+        RT_TRY(
+            admit(run, (rt_loss_operand){&loss->values, "values"}, job->rows, true, &job->values));
+    if (loss->upstreams.data)
+        RT_TRY(admit(run, (rt_loss_operand){&loss->upstreams, "upstream"}, job->rows, false,
+                     &job->upstreams));
+    return RT_OK;
+}
+
+static rt_status admit_total(run *run) {
+    const rt_array *total = &run->loss.total;
+    if (!total->data)
+        return RT_OK;
+    if (!run->call->has_value || (total->dtype != RT_FLOAT32 && total->dtype != RT_FLOAT64))
+        return RT_REFUSE("total must be float32 or float64, and is only for a loss");
+    RT_TRY(rt_check_array(run->queue, total, 1, label_of("total")));
+    run->regions[run->region_count++] = rt_region_of(total, true, label_of("total"));
+    run->job.total = *total;
+    return RT_OK;
+}
+
+static rt_status describe_job(run *run) {
+    const rt_loss *loss = &run->loss;
+    rt_loss_job *job = &run->job;
+    if (loss->reduction < RT_REDUCTION_MEAN || loss->reduction > RT_REDUCTION_NONE)
+        return RT_REFUSE("%" PRId32 " is not a reduction", loss->reduction);
+    if (loss->rows > RT_MOST_ELEMENTS / (loss->columns ? loss->columns : 1))
+        return RT_REFUSE("%" PRIu64 " rows of %" PRIu64 " are more than 2^48 elements", loss->rows,
+                         loss->columns);
+    if (job->formula == RT_LOSS_INFO_NCE && loss->rows != loss->columns)
+        return RT_REFUSE("similarities must be square, not %" PRIu64 " by %" PRIu64, loss->rows,
+                         loss->columns);
+    const bool has_softmax = has_classes(run) || job->formula == RT_LOSS_SOFT_CROSS_ENTROPY;
+    if (has_softmax && loss->rows > 0 && loss->columns == 0)
+        return RT_REFUSE("logits must have at least one class");
+    const bool is_flat = rt_is_elementwise(job->formula);
+    job->rows = is_flat ? loss->rows * loss->columns : loss->rows;
+    job->columns = is_flat ? 1 : loss->columns;
+    job->sharpness = job->formula == RT_LOSS_INFO_NCE ? 1 / run->call->temperature : 1;
+    job->hard_share = 1 - run->call->label_smoothing;
+    job->soft_share = run->call->label_smoothing / (double)job->columns;
+    RT_TRY(admit_inputs(run));
+    RT_TRY(admit_outputs(run));
+    RT_TRY(admit_unreduced(run));
+    RT_TRY(admit_total(run));
+    return rt_check_overlap(run->regions, run->region_count);
+}
+
+static rt_status run_stage(run *run, rt_loss_stage stage, rt_loss_tally *total) {
+    rt_queue *queue = run->queue;
+    run->job.stage = stage;
+    const rt_array *sum = &run->job.total;
+    if (run->job.rows == 0 && stage == RT_STAGE_EVALUATE && sum->data)
+        return rt_queue_copy(queue, sum->data, &(double){0}, rt_dtype_size(sum->dtype));
+    if (run->job.rows == 0)
+        return RT_OK;
+    return rt_queue_report(queue, queue->backend->run_loss(queue->context, run->job, total));
+}
+
+static rt_status fail_at_label(run *run, uint64_t row) {
+    const rt_array *labels = run->call->labels.array;
+    if (!has_classes(run)) {
+        double similar = 0;
+        RT_TRY(rt_read_element(run->queue, labels, row, &similar));
+        return RT_REFUSE("element %" PRIu64 " of similar is %.9g; it must be 0 or 1", row, similar);
+    }
+    int64_t target = 0;
+    RT_TRY(rt_queue_copy(run->queue, &target, (const int64_t *)labels->data + row, sizeof target));
+    return RT_REFUSE("element %" PRIu64 " of targets is %" PRId64 "; it must be in [0, %" PRIu64
+                     ") or be ignore_index, %" PRId64,
+                     row, target, run->job.columns, run->job.ignore_index);
+}
+
+static rt_status evaluate(run *run, double *value) {
+    if (!run->queue->backend->run_loss)
+        return RT_REFUSE("the %s backend has no losses", rt_backend_name(run->loss.device.backend));
+    RT_TRY(describe_job(run));
+    rt_loss_tally survey = {(double)run->job.rows, RT_NO_ROW}, total = {0, RT_NO_ROW};
+    if (run->job.labels.data)
+        RT_TRY(run_stage(run, RT_STAGE_SURVEY, &survey));
+    if (survey.bad_row != RT_NO_ROW)
+        return fail_at_label(run, survey.bad_row);
+
+    const bool averages = run->call->has_value && run->loss.reduction == RT_REDUCTION_MEAN;
+    run->job.divisor = averages ? survey.sum : 1;
+    const double upstream = run->call->result.array ? 1 : run->loss.upstream;
+    run->job.scale = rt_share_of(&run->job, upstream);
+    RT_TRY(run_stage(run, RT_STAGE_EVALUATE, value ? &total : NULL));
+    if (value)
+        *value = rt_share_of(&run->job, total.sum);
+    return RT_OK;
+}
+
+rt_status rt_run_loss(const rt_loss *loss, const rt_loss_call *call, double *value) {
+    run run = {.call = call, .job = call->job};
+    RT_REQUIRE(loss);
+    RT_TRY(rt_read_struct("rt_loss", loss, RT_SIZE_THROUGH(rt_loss, upstreams), &run.loss,
+                          sizeof run.loss));
+    if (call->has_value && run.loss.reduction != RT_REDUCTION_NONE && !run.loss.total.data)
+        RT_REQUIRE(value);
+    RT_TRY(rt_queue_borrow(run.loss.device, run.loss.stream, &run.queue));
+    const rt_float_mode callers = rt_float_mode_enter();
+    const rt_status status = evaluate(&run, value);
+    rt_float_mode_leave(callers);
+    rt_queue_return(run.queue);
+    return status;
+}
+
+rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size) {
+    RT_REQUIRE(loss);
+    RT_TRY(rt_check_struct_size("rt_loss", struct_size, RT_SIZE_THROUGH(rt_loss, upstreams)));
+    loss->struct_size = struct_size;
+    rt_write_struct(loss, &(rt_loss){.columns = 1, .upstream = 1}, sizeof *loss);
+    return RT_OK;
+}

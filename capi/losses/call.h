@@ -1,0 +1,24 @@
+/* What every loss shares: the checks on its arrays, the survey of its labels, and the reduction. */
+#ifndef RT_LOSS_CALL_H
+#define RT_LOSS_CALL_H
+
+#include "capi/rift.h"
+#include "kernels/losses/job.h"
+
+typedef struct rt_loss_operand {
+    const rt_array *array; /* NULL if the loss has no such operand */
+    const char *name;
+} rt_loss_operand;
+
+typedef struct rt_loss_call {
+    rt_loss_job job; /* only the formula and its settings */
+    rt_loss_operand inputs[RT_INPUT_LIMIT], labels, weights;
+    int gradient_count;
+    rt_loss_operand result; /* the output of a function that is not a loss */
+    bool has_value;
+    double label_smoothing, temperature;
+} rt_loss_call;
+
+rt_status rt_run_loss(const rt_loss *loss, const rt_loss_call *call, double *value);
+
+#endif

@@ -1,0 +1,112 @@
+/* Takes in the caller's values and gradients. Only what has moved is checked again. */
+#include <string.h>
+
+#include "capi/optimizer/optimizer.h"
+
+static rt_status check_count(const rt_adam *optimizer, uint64_t count) {
+    if (count != optimizer->count)
+        return RT_REFUSE("%" PRIu64 " arrays were given for %" PRIu64 " parameters", count,
+                         optimizer->count);
+    return RT_OK;
+}
+
+static rt_status check_moved(rt_adam *optimizer, const char *role, const rt_array *arrays,
+                             const rt_array *checked, bool *any_moved) {
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        if (rt_same_array(&arrays[i], &checked[i]))
+            continue;
+        *any_moved = true;
+        RT_TRY(rt_check_array(&optimizer->queue, &arrays[i],
+                              optimizer->tensors[i].shared->parameter.value.size,
+                              rt_label_of(optimizer, role, i)));
+    }
+    return RT_OK;
+}
+
+static rt_status check_clear_of(const rt_adam *optimizer, const rt_array *gradients,
+                                const rt_region *held, uint64_t held_count) {
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        RT_TRY(rt_check_clear_of(
+            rt_region_of(&gradients[i], false, rt_label_of(optimizer, "gradient", i)), held,
+            held_count));
+    return RT_OK;
+}
+
+static rt_status check_gradients_apart(rt_adam *optimizer, const rt_array *gradients) {
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        optimizer->regions[i] =
+            rt_region_of(&gradients[i], true, rt_label_of(optimizer, "gradient", i));
+    return rt_check_overlap(optimizer->regions, optimizer->count);
+}
+
+rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                          const rt_piece *pieces) {
+    rt_region *regions = optimizer->regions;
+    uint64_t count = 0;
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        if (values[i].size == 0)
+            continue;
+        regions[count++] = rt_region_of(&values[i], true, rt_label_of(optimizer, "value", i));
+        for (int field = 0; pieces && field < RT_ARRAY_FIELDS; field++)
+            if (pieces[i].fields[field]) {
+                const rt_array array = rt_field_of(optimizer, i, &pieces[i], field);
+                regions[count++] = rt_region_of(
+                    &array, true, rt_label_of(optimizer, rt_field_name(optimizer, field), i));
+            }
+    }
+    RT_TRY(rt_check_overlap(regions, count));
+    RT_TRY(check_clear_of(optimizer, gradients, regions, count));
+    optimizer->regions = optimizer->held;
+    optimizer->held = regions;
+    optimizer->held_count = count;
+    memset(optimizer->checked_gradients, 0, optimizer->count * sizeof(rt_array));
+    return RT_OK;
+}
+
+rt_status rt_take_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count) {
+    RT_TRY(check_count(optimizer, count));
+    bool moved = false;
+    RT_TRY(check_moved(optimizer, "gradient", gradients, optimizer->checked_gradients, &moved));
+    if (moved) {
+        RT_TRY(check_clear_of(optimizer, gradients, optimizer->held, optimizer->held_count));
+        memcpy(optimizer->checked_gradients, gradients, count * sizeof *gradients);
+    }
+    return RT_OK;
+}
+
+static rt_status check_values_persist(const rt_adam *optimizer, const rt_array *values) {
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        const rt_array *original = &optimizer->tensors[i].shared->parameter.value;
+        if (!values[i].data && (values[i].size > 0 || original->size > 0))
+            return RT_REFUSE("the value of '%.200s' is null", optimizer->names[i]);
+        if (values[i].dtype != original->dtype)
+            return RT_REFUSE("the value of '%.200s' cannot change its type", optimizer->names[i]);
+    }
+    return RT_OK;
+}
+
+rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                  uint64_t count) {
+    RT_REQUIRE(values);
+    RT_REQUIRE(gradients);
+    RT_TRY(check_count(optimizer, count));
+    RT_TRY(check_values_persist(optimizer, values));
+    bool values_moved = false, gradients_moved = false;
+    RT_TRY(check_moved(optimizer, "value", values, optimizer->values, &values_moved));
+    RT_TRY(check_moved(optimizer, "gradient", gradients, optimizer->gradients, &gradients_moved));
+    if (gradients_moved)
+        RT_TRY(check_gradients_apart(optimizer, gradients));
+    if (values_moved)
+        RT_TRY(rt_hold_regions(optimizer, values, gradients,
+                               rt_has_bound_state(optimizer) ? optimizer->storage.pieces : NULL));
+    else if (gradients_moved)
+        RT_TRY(check_clear_of(optimizer, gradients, optimizer->held, optimizer->held_count));
+    memcpy(optimizer->values, values, count * sizeof *values);
+    memcpy(optimizer->gradients, gradients, count * sizeof *gradients);
+    return RT_OK;
+}
+
+rt_status rt_adam_rebind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                         uint64_t count) {
+    RT_RETURN_CHANGING(optimizer, rt_bind(optimizer, values, gradients, count));
+}

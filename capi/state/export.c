@@ -1,0 +1,125 @@
+/* Listing and reading the state. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "capi/state/keys.h"
+#include "capi/structs.h"
+
+typedef struct listed_key {
+    rt_state_key key;
+    const char *text;
+} listed_key;
+
+/* One allocation: the keys, then their texts. */
+typedef struct rt_listing {
+    uint64_t count;
+    listed_key keys[];
+} rt_listing;
+
+void rt_forget_listing(rt_adam *optimizer) {
+    free(optimizer->listing);
+    optimizer->listing = NULL;
+}
+
+static bool is_listed(const rt_adam *optimizer, rt_state_key key) {
+    if (key.field == RT_STEP_FIELD)
+        return optimizer->tensors[key.tensor].step_count != optimizer->step_count;
+    return rt_has_field(optimizer, key.tensor, key.field);
+}
+
+static rt_status make_listing(rt_adam *optimizer) {
+    enum { MOST_PREFIX_BYTES = 32 };
+    if (optimizer->listing)
+        return RT_OK;
+    const uint64_t most_keys = 1 + RT_FIELD_COUNT * optimizer->count;
+    size_t text_bytes = 0;
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        text_bytes += RT_FIELD_COUNT * (MOST_PREFIX_BYTES + strlen(optimizer->names[i]));
+    rt_listing *listing = malloc(sizeof *listing + most_keys * sizeof(listed_key) + text_bytes);
+    if (!listing)
+        return RT_OUT_OF_MEMORY();
+
+    char *text = (char *)(listing->keys + most_keys);
+    listing->keys[0] = (listed_key){{optimizer->count, RT_STEP_FIELD}, "step"};
+    listing->count = 1;
+    for (rt_state_key key = {0}; key.field < RT_FIELD_COUNT; key.field++)
+        for (key.tensor = 0; key.tensor < optimizer->count; key.tensor++)
+            if (is_listed(optimizer, key)) {
+                listing->keys[listing->count++] = (listed_key){key, text};
+                text = stpcpy(stpcpy(text, rt_field_name(optimizer, key.field)), ".");
+                text = stpcpy(text, optimizer->names[key.tensor]) + 1;
+            }
+    optimizer->listing = listing;
+    return RT_OK;
+}
+
+static rt_status count_entries(rt_adam *optimizer, uint64_t *count) {
+    RT_REQUIRE(count);
+    RT_TRY(make_listing(optimizer));
+    *count = optimizer->listing->count;
+    return RT_OK;
+}
+
+rt_status rt_adam_state_entry_count(rt_adam *optimizer, uint64_t *count) {
+    RT_RETURN_IN_TURN(optimizer, count_entries(optimizer, count));
+}
+
+/* Where an entry is, if it is one run of host memory. */
+static void *host_run(rt_adam *optimizer, rt_state_key key) {
+    if (key.field == RT_STEP_FIELD)
+        return rt_count_of(optimizer, key.tensor);
+    const uint64_t *first = &optimizer->storage.first_piece[key.tensor];
+    const bool on_host =
+        optimizer->queue.device.backend == RT_BACKEND_CPU || optimizer->storage.spilled_bytes > 0;
+    return on_host && first[1] == *first + 1 ? optimizer->storage.pieces[*first].fields[key.field]
+                                             : NULL;
+}
+
+static rt_status describe_entry(rt_adam *optimizer, uint64_t index, rt_state_entry *entry) {
+    RT_REQUIRE(entry);
+    RT_TRY(rt_check_struct_size("rt_state_entry", entry->struct_size,
+                                RT_SIZE_THROUGH(rt_state_entry, array)));
+    RT_TRY(make_listing(optimizer));
+    if (index >= optimizer->listing->count)
+        return RT_REFUSE("there is no state entry %" PRIu64, index);
+    if (optimizer->storage.spilled_bytes > 0) /* a GPU may still be writing it */
+        RT_TRY(rt_queue_synchronize(&optimizer->queue));
+    const listed_key *listed = &optimizer->listing->keys[index];
+    rt_state_entry found = {.key = listed->text, .array = rt_state_shape(optimizer, listed->key)};
+    found.array.data = host_run(optimizer, listed->key);
+    rt_write_struct(entry, &found, sizeof found);
+    return RT_OK;
+}
+
+rt_status rt_adam_state_entry(rt_adam *optimizer, uint64_t index, rt_state_entry *entry) {
+    RT_RETURN_IN_TURN(optimizer, describe_entry(optimizer, index, entry));
+}
+
+static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array *destination) {
+    RT_REQUIRE(destination);
+    RT_REQUIRE(destination->data || destination->size == 0);
+    rt_state_key key;
+    RT_TRY(rt_parse_state_key(optimizer, text, &key));
+    if (key.field != RT_STEP_FIELD && !rt_has_field(optimizer, key.tensor, key.field))
+        return rt_refuse_state_key(text);
+    const rt_array shape = rt_state_shape(optimizer, key);
+    if (destination->size != shape.size || destination->dtype != shape.dtype)
+        return RT_REFUSE("the destination for '%.200s' has the wrong size or type", text);
+    if (optimizer->queue.write_lost)
+        return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so the state may "
+                                        "be torn");
+    if (key.field == RT_STEP_FIELD) {
+        memcpy(destination->data, rt_count_of(optimizer, key.tensor), sizeof(int64_t));
+        return RT_OK;
+    }
+    RT_FOR_EACH_PIECE(piece, &optimizer->storage, key.tensor) {
+        const rt_array run = rt_field_of(optimizer, key.tensor, piece, key.field);
+        void *to = rt_slice(destination, rt_field_size(key.field, piece->begin), run.size).data;
+        RT_TRY(rt_queue_copy(&optimizer->queue, to, run.data, run.size * rt_dtype_size(run.dtype)));
+    }
+    return RT_OK;
+}
+
+rt_status rt_adam_read_state(rt_adam *optimizer, const char *key, const rt_array *destination) {
+    RT_RETURN_IN_TURN(optimizer, read_entry(optimizer, key, destination));
+}

@@ -1,0 +1,36 @@
+/* The names under which state is exported, loaded and bound, and the checks on what they name. */
+#ifndef RT_STATE_KEYS_H
+#define RT_STATE_KEYS_H
+
+#include "capi/optimizer/optimizer.h"
+
+typedef struct rt_state_key {
+    uint64_t tensor; /* the optimizer's `count` stands for the optimizer itself */
+    int field;
+} rt_state_key;
+
+/* Takes any field of the rule for any of the optimizer's tensors, whether it has that or not. */
+rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key);
+rt_status rt_refuse_state_key(const char *text);
+
+/* The one int64 that an array holds, if that is what it holds. */
+int64_t rt_count_or(const rt_array *array, int64_t otherwise);
+rt_status rt_check_count(const char *text, const rt_array *array);
+
+static inline int64_t *rt_count_of(rt_adam *optimizer, uint64_t tensor) {
+    return tensor == optimizer->count ? &optimizer->step_count
+                                      : &optimizer->tensors[tensor].step_count;
+}
+
+static inline rt_label rt_state_label(const rt_adam *optimizer, rt_state_key key) {
+    return rt_label_of(optimizer, rt_field_name(optimizer, key.field), key.tensor);
+}
+
+/* The entry's size and type, with no data. */
+rt_array rt_state_shape(const rt_adam *optimizer, rt_state_key key);
+
+/* Refuses a slot with a number that the optimizer cannot store, or a negative second moment.
+ * `slots` has RT_SLOT_LIMIT arrays per tensor, each absent or from rt_measurable. */
+rt_status rt_check_slot_numbers(rt_adam *optimizer, rt_queue *queue, const rt_array *slots);
+
+#endif

@@ -1,0 +1,221 @@
+/* The step: survey, prove, rehearse what could not be proved, and only then write. */
+#include "capi/step/step.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "capi/norm.h"
+#include "capi/optimizer/optimizer.h"
+#include "capi/structs.h"
+
+static rt_status check_ready(const rt_step *step) {
+    const rt_adam *optimizer = step->optimizer;
+    if (optimizer->queue.write_lost)
+        return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so values and "
+                                        "state may be torn; load a saved state to step again");
+    RT_TRY(rt_storage_check_owner(&optimizer->storage));
+    if (!(step->gradient_scale > 0 && isfinite(step->gradient_scale)))
+        return RT_REFUSE("gradient_scale is %.15g; it must be finite and above 0",
+                         step->gradient_scale);
+    if (optimizer->step_count == INT64_MAX)
+        return RT_FAIL(RT_ERROR_OVERFLOW, "the step count would overflow");
+    FOR_EACH_STEPPED(i, step)
+        if (optimizer->tensors[i].step_count == INT64_MAX)
+            return RT_FAIL(RT_ERROR_OVERFLOW, "the step count of '%.200s' would overflow",
+                           optimizer->names[i]);
+    return RT_OK;
+}
+
+rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                        double gradient_scale) {
+    optimizer->step = (rt_step){
+        .optimizer = optimizer,
+        .gradients = gradients ? optimizer->checked_gradients : optimizer->gradients,
+        .clears_gradients = !gradients,
+        .gradient_scale = gradient_scale,
+        .stats = {.step = optimizer->step_count, .gradient_norm = NAN, .clip_scale = 1},
+        .gradient_extents = optimizer->extents,
+        .value_extents = optimizer->extents + optimizer->count,
+        .slot_extents = optimizer->extents + 2 * optimizer->count,
+    };
+    if (gradients)
+        RT_TRY(rt_take_passed_gradients(optimizer, gradients, count));
+    if (rt_has_bound_state(optimizer))
+        FOR_EACH_STEPPED(i, &optimizer->step)
+            RT_TRY(rt_check_state_is_bound(optimizer, i));
+    return check_ready(&optimizer->step);
+}
+
+static bool checks_value(const rt_adam *optimizer, uint64_t tensor) {
+    const rt_settings *settings = &optimizer->settings;
+    const double *options = rt_group_of(optimizer, tensor)->options;
+    return settings->validation == RT_VALIDATION_FULL ||
+           (!settings->rule->decouples_decay && options[RT_WEIGHT_DECAY] != 0);
+}
+
+rt_status rt_step_survey(rt_step *step, bool is_shared) {
+    rt_adam *optimizer = step->optimizer;
+    rt_queue *queue = &optimizer->queue;
+    const uint64_t count = optimizer->count;
+    FOR_EACH_STEPPED(i, step)
+        /* float16's range is so small that the proof has to know how much of it is left. */
+        if (checks_value(optimizer, i) || optimizer->values[i].dtype == RT_FLOAT16)
+            rt_queue_push_measurement(queue, &optimizer->values[i], RT_MEASURE_LARGEST, count + i);
+    int shift = 0;
+    RT_TRY(
+        rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count, &shift));
+    FOR_EACH_STEPPED(i, step) {
+        if (!isfinite(step->value_extents[i].largest) && checks_value(optimizer, i))
+            return rt_fail_at_bad_element(queue, &optimizer->values[i], optimizer->values[i].dtype,
+                                          false, rt_label_of(optimizer, "value", i),
+                                          RT_ERROR_NONFINITE);
+        if (is_shared && optimizer->tensors[i].shared->parameter.is_replica &&
+            isfinite(step->gradient_extents[i].largest))
+            step->gradient_extents[i].sum_of_squares = 0;
+    }
+    step->stats.gradient_norm =
+        rt_norm_of(step->gradient_extents, count, shift, step->gradient_scale);
+    return RT_OK;
+}
+
+rt_status rt_step_clip(rt_step *step) {
+    const double maximum = step->optimizer->settings.options[RT_MAXIMUM_GRADIENT_NORM];
+    step->stats.clip_scale = rt_clip_scale(step->stats.gradient_norm, maximum);
+    return rt_step_prove(step);
+}
+
+static void push_update(const rt_step *step, uint64_t i) {
+    rt_adam *optimizer = step->optimizer;
+    const rt_tensor *tensor = &optimizer->tensors[i];
+    const rt_array *gradient = &step->gradients[i];
+    const unsigned uses = RT_READS_VALUE | RT_READS_GRADIENT | rt_slots_used(optimizer, i) |
+                          (step->clears_gradients ? RT_CLEARS_GRADIENT : 0);
+    RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
+        rt_span span = rt_span_of_piece(optimizer, i, piece);
+        span.operands[RT_GRADIENT] = rt_slice(gradient, piece->begin, piece->size).data;
+        span.formats[RT_GRADIENT] = (rt_format)gradient->dtype;
+        span.row = tensor->constants_row;
+        span.uses = (uint8_t)uses;
+        span.exact = !tensor->proved;
+        rt_queue_push(&optimizer->queue, &span);
+    }
+}
+
+rt_status rt_step_rehearse(rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    if (step->all_proved || !rt_is_checked(optimizer))
+        return RT_OK;
+    FOR_EACH_STEPPED(i, step)
+        if (!optimizer->tensors[i].proved)
+            push_update(step, i);
+    return rt_queue_rehearse(&optimizer->queue, optimizer->settings.rule->formula,
+                             optimizer->constants, step->constants_count, &step->misfit,
+                             step->slot_extents);
+}
+
+static rt_status fail_at_misfit(const rt_step *step) {
+    const rt_misfit misfit = step->misfit;
+    rt_adam *optimizer = step->optimizer;
+    uint64_t i = 0, element = 0;
+    for (;; i++) {
+        const rt_array *value = &optimizer->values[i];
+        element = ((uintptr_t)misfit.value - (uintptr_t)value->data) / rt_dtype_size(value->dtype);
+        if (element < value->size)
+            break;
+    }
+    double gradient = 0;
+    RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
+    const char *role =
+        misfit.operand == RT_VALUE ? "value" : rt_field_name(optimizer, misfit.operand - RT_SLOT);
+    const char *type = optimizer->values[i].dtype == RT_FLOAT64 ? "float64" : "float32";
+    if (misfit.operand != RT_VALUE && optimizer->settings.state_precision != RT_PRECISION_FLOAT32)
+        type = "float32's range";
+    else if (misfit.operand == RT_VALUE && rt_dtype_size(optimizer->values[i].dtype) == 2)
+        type = optimizer->values[i].dtype == RT_FLOAT16 ? "float16" : "bfloat16";
+    return RT_FAIL(RT_ERROR_OVERFLOW,
+                   "element %" PRIu64 " of %s would overflow %s; its gradient is %.7g", element,
+                   rt_describe(rt_label_of(optimizer, role, i)).text, type, gradient);
+}
+
+rt_status rt_step_write(rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    FOR_EACH_STEPPED(i, step)
+        push_update(step, i);
+    RT_TRY(rt_queue_apply(&optimizer->queue, optimizer->settings.rule->formula,
+                          optimizer->constants, step->constants_count));
+    FOR_EACH_STEPPED(i, step) {
+        rt_tensor *tensor = &optimizer->tensors[i];
+        tensor->step_count++;
+        tensor->bounds = tensor->proved ? tensor->next_bounds : RT_UNKNOWN_BOUNDS;
+    }
+    optimizer->slow_step_count += !step->all_proved;
+    step->stats.step = ++optimizer->step_count;
+    rt_forget_listing(optimizer);
+    return RT_OK;
+}
+
+static rt_status fail(const rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    if (step->misfit.value)
+        return fail_at_misfit(step);
+    bool is_local = step->phase == RT_PHASE_IDLE;
+    FOR_EACH_STEPPED(i, step)
+        is_local |= !isfinite(step->gradient_extents[i].largest);
+    if (is_local)
+        return rt_fail_at_norm(&optimizer->queue, step->gradients, optimizer->names,
+                               optimizer->count, step->gradient_extents);
+    return RT_FAIL(RT_ERROR_NONFINITE, "another participant in the step has a gradient that is not "
+                                       "finite, or the norm or one of its results overflows");
+}
+
+rt_status rt_step_refuse(rt_step *step) {
+    rt_adam *optimizer = step->optimizer;
+    if (optimizer->settings.on_nonfinite == RT_ON_NONFINITE_RAISE)
+        return fail(step);
+    if (step->clears_gradients)
+        RT_TRY(rt_zero_arrays(&optimizer->queue, step->gradients, optimizer->count));
+    optimizer->skipped_step_count++;
+    step->stats.skipped = 1;
+    return RT_OK;
+}
+
+rt_status rt_check_stats(const rt_step_stats *stats) {
+    RT_REQUIRE(stats);
+    return rt_check_struct_size("rt_step_stats", stats->struct_size,
+                                RT_SIZE_THROUGH(rt_step_stats, skipped));
+}
+
+static rt_status decide_and_write(rt_step *step) {
+    if (rt_is_checked(step->optimizer)) {
+        RT_TRY(rt_step_survey(step, false));
+        if (!isfinite(step->stats.gradient_norm))
+            return rt_step_refuse(step);
+    }
+    RT_TRY(rt_step_clip(step));
+    RT_TRY(rt_step_rehearse(step));
+    return step->misfit.value ? rt_step_refuse(step) : rt_step_write(step);
+}
+
+static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                           double gradient_scale, rt_step_stats *stats) {
+    RT_TRY(rt_check_stats(stats));
+    RT_TRY(rt_step_begin(optimizer, gradients, count, gradient_scale));
+    RT_TRY(decide_and_write(&optimizer->step));
+    rt_write_struct(stats, &optimizer->step.stats, sizeof *stats);
+    return RT_OK;
+}
+
+rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats *stats) {
+    RT_RETURN_IN_TURN(optimizer, take_step(optimizer, NULL, 0, gradient_scale, stats));
+}
+
+rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                            double gradient_scale, rt_step_stats *stats) {
+    RT_REQUIRE(gradients);
+    RT_RETURN_IN_TURN(optimizer, take_step(optimizer, gradients, count, gradient_scale, stats));
+}
+
+rt_status rt_adam_zero_gradients(rt_adam *optimizer) {
+    RT_RETURN_CHANGING(optimizer,
+                       rt_zero_arrays(&optimizer->queue, optimizer->gradients, optimizer->count));
+}
