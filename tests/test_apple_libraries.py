@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -58,18 +59,55 @@ def test_mlx_gradients_of_any_layout(dtype):
     accumulator.add([mx.broadcast_to(mx.array(2, dtype), (2, 3))])
     pyrift.SGD([value], learning_rate=1, maximize=True).step(accumulator.mean())
     assert value.tolist() == [[4, 5, 6], [4.5, 5.5, 6.5]]
-    pyrift.clip_gradient_value([base[:, 1]], 4)
-    assert base.T.tolist() == [[0, 2, 4, 6, 8, 10], [1, 3, 4, 4, 4, 4]]
+    column = base[:, 1]
+    pyrift.clip_gradient_value([column], 4)
+    assert column.tolist() == [1, 3, 4, 4, 4, 4]
 
 
-def test_which_copies_of_an_mlx_array_change_with_it():
-    value = mx.zeros(4)
-    shared = [copy.deepcopy(value), value[:], value.reshape(-1), value.astype(value.dtype)]
-    snapshot = mx.array(value)
-    mx.eval(shared, snapshot)
-    pyrift.SGD([value], learning_rate=1, maximum_gradient_norm=None).step([mx.ones(4)])
-    assert [array.tolist() for array in shared] == [[-1] * 4] * 4
-    assert snapshot.tolist() == [0] * 4
+def step(array, _):
+    return partial(pyrift.SGD([array], learning_rate=1).step, [mx.ones(4)])
+
+
+def zero(array, _):
+    return pyrift.SGD([pyrift.Parameter(mx.zeros(4), array)]).zero_gradients
+
+
+def clip(array, _):
+    return partial(pyrift.clip_gradient_value, [array], 1)
+
+
+def load(array, folder):
+    pyrift.save_checkpoint(folder / "run", [np.ones(4, np.float32)])
+    return partial(pyrift.load_checkpoint, folder / "run", [array])
+
+
+def differentiate(array, _):
+    if MLX_BACKEND == "metal":
+        pytest.skip("Metal has no losses")
+    return partial(pyrift.losses.mse, array, mx.ones(4), out=array)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "written"), [(step, 2), (zero, 0), (clip, 1), (load, 1), (differentiate, 1)]
+)
+def test_writing_to_an_mlx_array_changes_no_other(prepare, written, tmp_path):
+    """MLX lets all of these share its memory."""
+    array = mx.array([3.0] * 4)
+    write = prepare(array, tmp_path)
+    others = [copy.deepcopy(array), array[:], array.reshape(-1), array.astype(array.dtype)]
+    mx.eval(others)
+    not_yet_evaluated = array + 0
+    write()
+    assert array.tolist() == [written] * 4
+    assert [other.tolist() for other in [*others, not_yet_evaluated]] == [[3] * 4] * 5
+
+
+def test_mlx_layers_that_are_copies_of_one_train_apart():
+    first = mx.zeros(2)
+    second = copy.deepcopy(first)
+    optimizer = pyrift.SGD([first, second], learning_rate=1)
+    optimizer.step([mx.ones(2), None])
+    assert (first.tolist(), second.tolist()) == ([-1, -1], [0, 0])
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)

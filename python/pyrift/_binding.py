@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import repeat
 from typing import Any
 
-from pyrift._libraries import Library, library_of
+from pyrift._libraries import Library, library_of, make_safe_to_write
 from pyrift._native import check, encode, ffi, lib, new_struct, query
 from pyrift._parameters import Collected, Parameter, view_of_value
 from pyrift._tables import GradientTable, Layouts
@@ -49,6 +49,7 @@ class Binding:
         self._group_indices = collected.group_indices
         epoch = Parameter._epoch
         self._values = list(map(_value_of, self._parameters))
+        make_safe_to_write(self._values)
         self.layouts = Layouts(self.names, list(map(view_of_value, self._values, self.names)))
         self.device = self.layouts.device
         self._value_table = _table_of(self.layouts)
@@ -70,7 +71,7 @@ class Binding:
         epoch = Parameter._epoch
         values = list(map(_value_of, self._parameters))
         layouts, value_table = self.layouts, self._value_table
-        moved = self.has_moved()
+        moved = make_safe_to_write(values) or self.has_moved()
         if moved or not all(map(operator.is_, values, self._values)):
             views = [
                 self._rebound_view(index, value) if moved or value is not old else view
@@ -100,6 +101,7 @@ class Binding:
 
     def _read_gradients(self, layouts: Layouts) -> GradientTable:
         gradients = list(map(_gradient_of, self._parameters))
+        make_safe_to_write(gradients)
         bound = GradientTable(self.names, gradients, self.device, layouts, written=True)
         bound.check_converted_apart(self.names, layouts.views)
         return bound
@@ -111,7 +113,8 @@ class Binding:
         kinds = dict(zip(map(type, self._values), self._values, strict=True)).values()
         self.libraries = list(dict.fromkeys([*map(library_of, kinds), *bound.libraries]))
         self.movable = _movable(self.libraries, self._values + bound.gradients)
-        self.epoch = None if bound.converted else epoch
+        may_be_shared = any(library.shares_memory_unseen for library in self.libraries)
+        self.epoch = None if bound.converted or may_be_shared else epoch
 
 
 def _movable(libraries: list[Library], arrays: list[Any]) -> list[tuple[Any, list[Any], list[int]]]:

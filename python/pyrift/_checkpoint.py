@@ -57,7 +57,7 @@ def save_checkpoint(
     """
     file = _check_arguments(path, optimizer, rng)
     _check_type("metadata", metadata, Mapping)
-    values = values_of(parameters)
+    values = values_of(parameters, written=False)
     fields = {"batch_position": batch_position, "metadata": metadata or {}}
     if rng is not None:
         fields["rng"] = rng.bit_generator.state
@@ -84,7 +84,7 @@ def load_checkpoint(
     left alone. A file that is damaged, does not match or is too new raises a CheckpointError.
     """
     file = _check_arguments(path, optimizer, rng)
-    values = values_of(parameters)
+    values = values_of(parameters, written=True)
     with optimizer._on_stream() if optimizer else nullcontext(), _failing_to("load", file):
         tensors, fields = read(file)
         state = _section(tensors, _STATE)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrift._libraries import Library, library_of
+from pyrift._libraries import Library, library_of, make_safe_to_write
 from pyrift._native import check, encode, ffi, lib
 from pyrift._parameters import Parameters, collect, value_of, view_of_value
 from pyrift._streams import Ordered
@@ -51,17 +51,18 @@ class Value(NamedTuple):
                 check(lib.rt_copy(view.device, stream, target, source, view.size * view.item_size))
 
 
-def values_of(parameters: Parameters) -> dict[str, Value]:
+def values_of(parameters: Parameters, *, written: bool) -> dict[str, Value]:
     """The values by the names that an optimizer would give them."""
     collected = collect(parameters)
     if not collected.items:
         raise InvalidArgumentError("a checkpoint needs at least one parameter")
-    values = {}
-    for name, item in zip(collected.names, collected.items, strict=True):
+    values, arrays = {}, list(map(value_of, collected.items))
+    if written:
+        make_safe_to_write(arrays)
+    for name, array in zip(collected.names, arrays, strict=True):
         encode(name, "a parameter's name")
         if not name or name in values:
             raise InvalidArgumentError(f"the parameter name {name!r} is empty or repeated")
-        array = value_of(item)
         values[name] = Value(view_of_value(array, name), library_of(array))
     _check_apart(values)
     return values

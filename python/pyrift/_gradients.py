@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrift._libraries import Library, device_of
+from pyrift._libraries import Library, device_of, make_safe_to_write
 from pyrift._native import check, encode, ffi, lib, number
 from pyrift._parameters import Parameter, Parameters, collect, is_array
 from pyrift._streams import Ordered
@@ -83,6 +83,8 @@ def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) 
     if set(map(type, gradients)) != {np.ndarray}:
         gradients = list(map(_gradient_of, gradients, names))
         device = next(map(device_of, filter(is_array, gradients)), HOST)
+        if written:
+            make_safe_to_write(gradients)
     table = GradientTable(names, gradients, device, None, written=written)
     if written:
         table.check_converted_apart(names)

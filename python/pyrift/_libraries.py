@@ -53,6 +53,8 @@ class Library:
 
     # Set by a library whose arrays can be given other memory in place.
     address_of: Callable[[Any], int] | None = None
+    # Set by one that takes memory to be immutable, and so lets separate arrays have the same.
+    shares_memory_unseen = False
 
     def view(self, array: Any) -> View:
         if isinstance(array, type):
@@ -84,6 +86,9 @@ class Library:
     def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
         """The address, type and device of one such array, which may also be int64."""
         return None
+
+    def unshare(self, arrays: list[Any]) -> None:
+        """Gives each array a copy of its memory, if `shares_memory_unseen`."""
 
     def note_write(self, array: Any) -> None:
         """Tells the library that librift has changed the array."""
@@ -199,11 +204,15 @@ class CuPy(Library):
 
 
 class Mlx(Library):
-    """MLX never writes in place: `x += 1` gives `x` other memory, once a view of it is taken."""
+    shares_memory_unseen = True  # even `copy.deepcopy` does, and so does work not yet evaluated
 
     def __init__(self) -> None:
         self._mlx = importlib.import_module("mlx.core")
-        self.address_of = lambda array: view_of(array, "an MLX array").address
+
+    def unshare(self, arrays: list[Any]) -> None:
+        for array in arrays:
+            array[...] = self._mlx.array(array)  # which keeps a dense layout
+        self._mlx.eval(arrays)
 
     def synchronize(self) -> None:
         self._mlx.synchronize()
@@ -318,6 +327,15 @@ def _library_of_class(kind: type) -> Library:
     known = (package for package in packages if package in LIBRARIES)
     is_array = hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
     return _library_named(next(known, "") if is_array else "")
+
+
+def make_safe_to_write(arrays: list[Any]) -> bool:
+    """Sees that writing to these arrays changes no other. True if that has moved any."""
+    libraries = map(_library_of_class, set(map(type, arrays)))
+    sharing = {library for library in libraries if library.shares_memory_unseen}
+    for library in sharing:
+        library.unshare([array for array in arrays if library_of(array) is library])
+    return bool(sharing)
 
 
 def device_of(array: Any) -> Device:

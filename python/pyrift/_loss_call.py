@@ -205,7 +205,8 @@ class Call:
             raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
         if library not in self._libraries:
             self._libraries.append(library)
-        return found
+        # Unsharing it now could free memory that the call is to read, so it is written afterwards.
+        return (out, 0, shape, dtype, device) if library.shares_memory_unseen else found
 
     def _stored_as(self, dtype: str) -> str:
         return dtype if dtype in _TAKEN[self.precision] else self.precision
@@ -255,5 +256,6 @@ def deliver(out: Any, written: Any) -> Any:
     if written is out:
         library.note_write(out)
     else:
+        library.unshare([out])
         library.assign(out, written)
     return out
