@@ -39,7 +39,7 @@ subdir('kernels')
 subdir('capi')
 
 if get_option('python')
-  subdir('python')
+  subdir('bindings/python')
 endif
 if meson.is_subproject()
   # A copy, since capi/ on a parent's include path would hide headers such as <error.h>.

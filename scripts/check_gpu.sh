@@ -49,7 +49,7 @@ if [[ $stages == *" sanitizer "* ]]; then
 fi
 finish
 if [[ $stages == *" tests "* ]]; then
-    start full-card "${pytest[@]}" -m gpu -k does_not_fit tests/test_cuda_streams.py # so, alone
+    start full-card "${pytest[@]}" -m gpu -k does_not_fit tests/backends/test_cuda_streams.py # so, alone
     finish
 fi
 if [[ $stages == *" benchmarks "* ]]; then

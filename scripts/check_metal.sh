@@ -13,5 +13,5 @@ echo "$info"
 grep -q "^metal: built, usable" <<<"$info"
 
 # Metal's validation layer ends the process at any call that breaks its rules.
-MTL_DEBUG_LAYER=1 pytest -q --device=metal tests/contract tests/metal/check_backend.py
-pytest -q tests/test_apple_libraries.py
+MTL_DEBUG_LAYER=1 pytest -q --device=metal tests/contract tests/backends/metal/check_backend.py
+pytest -q tests/backends/test_apple_libraries.py

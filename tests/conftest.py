@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from tests import builds
-from tests.devices import DEVICES
+from tests.support import builds
+from tests.support.devices import DEVICES
 
-pytest.register_assert_rewrite("tests.model")
+pytest.register_assert_rewrite("tests.support.model")
 
 
 def pytest_addoption(parser):

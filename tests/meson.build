@@ -1,6 +1,6 @@
-# pytest builds and runs these: see test_native.py and test_emulation.py.
+# pytest builds and runs these: see native/test_native.py and backends/test_emulation.py.
 if host_machine.system() == 'linux'
-  subdir('c')
-  subdir('emulation')
+  subdir('native/c')
+  subdir('backends/emulation')
   subdir('stress')
 endif

@@ -19,7 +19,7 @@ type vector struct {
 }
 
 var vectors = sync.OnceValue(func() (all []vector) {
-	for line := range strings.Lines(string(must(os.ReadFile("../../tests/vectors.txt")))) {
+	for line := range strings.Lines(string(must(os.ReadFile("../../tests/reference/vectors.txt")))) {
 		switch tokens := strings.Fields(line); {
 		case len(tokens) == 0 || line[0] == '#':
 		case tokens[0] == "case":

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.variants import CODED_FORMATS, RULES, VARIANTS
+from tests.support.variants import CODED_FORMATS, RULES, VARIANTS
 
 
 def pytest_ignore_collect(collection_path, config):

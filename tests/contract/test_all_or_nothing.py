@@ -8,9 +8,9 @@ import pytest
 from ml_dtypes import finfo
 
 import pyrift
-from tests import oracle
-from tests.model import Model, normal
-from tests.variants import ADAM, CODED_FORMATS, FORMATS, RMSPROP, SGD, VARIANTS
+from tests.reference import oracle
+from tests.support.model import Model, normal
+from tests.support.variants import ADAM, CODED_FORMATS, FORMATS, RMSPROP, SGD, VARIANTS
 
 SHAPES = {"a": (3,), "b": ()}
 

@@ -8,11 +8,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 import pyrift
-from tests import decoder
-from tests.model import normal
-from tests.variants import HALVES, PRECISIONS
+from tests.reference import decoder
+from tests.support.model import normal
+from tests.support.variants import HALVES, PRECISIONS
 
-COMPACT = Path(__file__).parent.parent / "fixtures" / "compact.riftckpt"
+COMPACT = Path(__file__).parents[1] / "reference" / "fixtures" / "compact.riftckpt"
 SHAPES = {"matrix": (5, 7), "cube": (2, 3, 4), "scalar": (), "empty": (0, 3), "long": (1031,)}
 RULES = {
     "adam": lambda p, **o: pyrift.Adam(p, amsgrad=True, **o),

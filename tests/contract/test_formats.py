@@ -8,10 +8,20 @@ from ml_dtypes import bfloat16, finfo
 
 import pyrift
 from pyrift import InvalidArgumentError, NonFiniteError, Parameter
-from tests import decoder, oracle
-from tests.model import SHAPES, Model, assert_stored, bits, random_arrays
-from tests.runs import Runs
-from tests.variants import ADAM, ADAMW, FORMATS, HALVES, PRECISIONS, RMSPROP, RULES, SGD, Format
+from tests.reference import decoder, oracle
+from tests.support.model import SHAPES, Model, assert_stored, bits, random_arrays
+from tests.support.runs import Runs
+from tests.support.variants import (
+    ADAM,
+    ADAMW,
+    FORMATS,
+    HALVES,
+    PRECISIONS,
+    RMSPROP,
+    RULES,
+    SGD,
+    Format,
+)
 
 ALL_BITS = np.arange(2**16, dtype=np.uint16)
 halves = pytest.mark.parametrize("half", HALVES)

@@ -14,9 +14,9 @@ from pyrift import (
     clip_gradient_value,
     global_gradient_norm,
 )
-from tests import oracle
-from tests.model import Model, bits, random_arrays
-from tests.variants import ADAM
+from tests.reference import oracle
+from tests.support.model import Model, bits, random_arrays
+from tests.support.variants import ADAM
 
 clips = pytest.mark.parametrize("clip", [clip_gradient_norm, clip_gradient_value])
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from pyrift import GradientAccumulator, InvalidArgumentError, Parameter
-from tests.model import Model, random_arrays
-from tests.variants import ADAM, SGD
+from tests.support.model import Model, random_arrays
+from tests.support.variants import ADAM, SGD
 
 
 def test_after_closing_every_use_is_an_error(device, rule):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from pyrift import InvalidArgumentError, losses
-from tests import loss_oracle
-from tests.loss_oracle import CASES, INFO_NCE
-from tests.loss_runs import assert_close, assert_matches, fetch, put, run
+from tests.reference import loss_oracle
+from tests.reference.loss_oracle import CASES, INFO_NCE
+from tests.support.loss_runs import assert_close, assert_matches, fetch, put, run
 
 LAYOUTS = {
     "fortran": np.asfortranarray,

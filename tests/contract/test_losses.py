@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pyrift import losses
-from pyrift._libraries import view_of
-from pyrift._native import ffi, lib
-from tests import loss_oracle
-from tests.loss_oracle import CASES, INFO_NCE
-from tests.loss_runs import TOLERANCE, as_bytes, assert_close, check, listed, put, run
+from pyrift._arrays.libraries import view_of
+from pyrift._ffi.native import ffi, lib
+from tests.reference import loss_oracle
+from tests.reference.loss_oracle import CASES, INFO_NCE
+from tests.support.loss_runs import TOLERANCE, as_bytes, assert_close, check, listed, put, run
 
 INF, NAN = math.inf, math.nan
 each_case = pytest.mark.parametrize("case", CASES, ids=str)

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pyrift import losses
-from tests import loss_oracle
-from tests.loss_oracle import CASES, INFO_NCE
-from tests.loss_runs import TOLERANCE, assert_close, put, run
+from tests.reference import loss_oracle
+from tests.reference.loss_oracle import CASES, INFO_NCE
+from tests.support.loss_runs import TOLERANCE, assert_close, put, run
 
 
 @pytest.fixture(params=[ml_dtypes.bfloat16, np.float16], ids=["bfloat16", "float16"])

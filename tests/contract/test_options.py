@@ -7,9 +7,9 @@ import pytest
 
 import pyrift
 from pyrift import Group, InvalidArgumentError
-from tests import oracle
-from tests.model import SHAPES, Model, random_arrays
-from tests.variants import ADAM, ADAMW, RMSPROP, SGD
+from tests.reference import oracle
+from tests.support.model import SHAPES, Model, random_arrays
+from tests.support.variants import ADAM, ADAMW, RMSPROP, SGD
 
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, "1", True, 1j, 10**400]
 OUT_OF_RANGE = {

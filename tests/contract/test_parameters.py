@@ -7,8 +7,8 @@ import pytest
 
 import pyrift
 from pyrift import Group, InvalidArgumentError, NonFiniteError, Parameter
-from tests.model import Model, bits, random_arrays
-from tests.variants import ADAM, SGD
+from tests.support.model import Model, bits, random_arrays
+from tests.support.variants import ADAM, SGD
 
 
 def laid_out(array, order):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from tests import decoder
-from tests.model import Model, bits, random_arrays
-from tests.variants import ADAM, RMSPROP, SGD
+from tests.reference import decoder
+from tests.support.model import Model, bits, random_arrays
+from tests.support.variants import ADAM, RMSPROP, SGD
 
 compact = pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 # Its buffer becomes the latest gradient, rounded.

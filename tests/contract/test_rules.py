@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import pyrift
-from tests import oracle
-from tests.model import Model, random_arrays
-from tests.variants import ADAM, ADAMW, RMSPROP, SGD
+from tests.reference import oracle
+from tests.support.model import Model, random_arrays
+from tests.support.variants import ADAM, ADAMW, RMSPROP, SGD
 
 
 def test_steps_match_the_oracle(device, variant, dtype, storage):

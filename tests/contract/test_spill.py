@@ -5,8 +5,8 @@ import pytest
 
 import pyrift
 from pyrift import InvalidArgumentError, NonFiniteError
-from tests.model import Model, random_arrays
-from tests.variants import ADAM, FORMATS, SGD
+from tests.support.model import Model, random_arrays
+from tests.support.variants import ADAM, FORMATS, SGD
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from pyrift import InvalidArgumentError
-from tests.devices import Cpu
-from tests.model import SHAPES, Model, bits, random_arrays
-from tests.variants import ADAM, ADAMW, RMSPROP, SGD
+from tests.support.devices import Cpu
+from tests.support.model import SHAPES, Model, bits, random_arrays
+from tests.support.variants import ADAM, ADAMW, RMSPROP, SGD
 
 
 def test_state_starts_as_zeros_in_the_parameters_shapes(device, variant, dtype, storage):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pyrift import InvalidArgumentError, NonFiniteError
-from tests.model import Model, random_arrays
-from tests.variants import ADAM, RMSPROP, SGD
+from tests.support.model import Model, random_arrays
+from tests.support.variants import ADAM, RMSPROP, SGD
 
 NONFINITE = [math.nan, math.inf, -math.inf]
 

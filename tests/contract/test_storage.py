@@ -5,10 +5,10 @@ import pytest
 
 import pyrift
 from pyrift import NonFiniteError, Parameter
-from tests import oracle
-from tests.model import Model, random_arrays
-from tests.runs import Runs
-from tests.variants import ADAM, ADAMW
+from tests.reference import oracle
+from tests.support.model import Model, random_arrays
+from tests.support.runs import Runs
+from tests.support.variants import ADAM, ADAMW
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 132, 133, 4096, 2**40, 2**64 - 1])

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import builds
-from tests.test_native import C_TESTS, SANITIZERS
+from tests.support import builds
+from tests.support.c_tests import C_TESTS, SANITIZERS
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"
@@ -30,7 +30,7 @@ def built(name, target, optimization, *options):
 def test_threads_under_thread_sanitizer(size):
     """OpenMP is off, since the sanitizer cannot see how its runtime synchronises."""
     options = "-Db_sanitize=thread", "-Dopenmp=disabled", "-Ddebug=true"
-    program = built("threads", "tests/c/c_tests", 0, *options)
+    program = built("threads", "tests/native/c/c_tests", 0, *options)
     names = [name for name in C_TESTS if "thread" in name or "fork" in name]
     environment = {"TSAN_OPTIONS": "halt_on_error=1", "STRESS_ROUNDS": size("20", "2000")}
     assert f"{len(names)} passed" in builds.run(program, *names, **environment)
@@ -38,18 +38,20 @@ def test_threads_under_thread_sanitizer(size):
 
 def test_aarch64(size):
     builds.require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    program = built("aarch64", "tests/c/c_tests", size(0, 3), "--cross-file", HERE / "aarch64.ini")
+    program = built(
+        "aarch64", "tests/native/c/c_tests", size(0, 3), "--cross-file", HERE / "aarch64.ini"
+    )
     assert ALL_PASSED in builds.run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program)
 
 
 def test_clang(size):
     builds.require("clang++")
-    assert ALL_PASSED in builds.run(built("clang", "tests/c/c_tests", size(0, 3), *CLANG))
+    assert ALL_PASSED in builds.run(built("clang", "tests/native/c/c_tests", size(0, 3), *CLANG))
 
 
 @pytest.mark.full
 def test_optimised_gcc():
-    assert ALL_PASSED in builds.run(built("gcc", "tests/c/c_tests", 3))
+    assert ALL_PASSED in builds.run(built("gcc", "tests/native/c/c_tests", 3))
 
 
 def test_the_fuzz_target_on_seeded_inputs(size):

@@ -13,7 +13,7 @@ from ml_dtypes import bfloat16
 import pyrift
 import pyrift.torch
 from pyrift import Group, InvalidArgumentError
-from tests import builds
+from tests.support import builds
 
 MOST_PARAMETERS = 2**24
 

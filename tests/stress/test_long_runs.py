@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import pyrift
-from pyrift._native import lib, query
+from pyrift._ffi.native import lib, query
 from tests.stress.trainers import Torch, TorchInPhases
-from tests.variants import FORMATS, RMSPROP, RULES, VARIANTS
+from tests.support.variants import FORMATS, RMSPROP, RULES, VARIANTS
 
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="asks glibc about its heap")
 

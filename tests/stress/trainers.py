@@ -5,7 +5,7 @@ import torch
 
 import pyrift
 import pyrift.torch
-from tests.model import bits
+from tests.support.model import bits
 
 
 class Core:

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-const VECTORS: &str = include_str!("../../../../tests/vectors.txt");
+const VECTORS: &str = include_str!("../../../../tests/reference/vectors.txt");
 
 pub struct Case {
     kind: &'static str,

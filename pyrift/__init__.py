@@ -1,0 +1,52 @@
+"""Optimizer steps that are all or nothing, and fast."""
+
+from pyrift import losses, schedules
+from pyrift._checkpoint.checkpoint import TrainingCheckpoint, load_checkpoint, save_checkpoint
+from pyrift._ffi import native as _native
+from pyrift._ffi.runtime import backend_available, instruction_set, set_thread_count, thread_count
+from pyrift._gradients.accumulator import GradientAccumulator
+from pyrift._gradients.clipping import clip_gradient_norm, clip_gradient_value, global_gradient_norm
+from pyrift._optimizer.optimizer import Optimizer
+from pyrift._optimizer.parameters import Group, Parameter
+from pyrift._optimizer.rules import SGD, Adam, AdamW, RMSProp
+from pyrift._optimizer.stats import StepStats
+from pyrift.errors import (
+    BackendUnavailableError,
+    CheckpointError,
+    DeviceError,
+    InvalidArgumentError,
+    NonFiniteError,
+    RiftError,
+)
+
+__version__ = _native.decode(_native.lib.rt_version())
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "BackendUnavailableError",
+    "CheckpointError",
+    "DeviceError",
+    "GradientAccumulator",
+    "Group",
+    "InvalidArgumentError",
+    "NonFiniteError",
+    "Optimizer",
+    "Parameter",
+    "RMSProp",
+    "RiftError",
+    "StepStats",
+    "TrainingCheckpoint",
+    "backend_available",
+    "clip_gradient_norm",
+    "clip_gradient_value",
+    "global_gradient_norm",
+    "instruction_set",
+    "load_checkpoint",
+    "losses",
+    "save_checkpoint",
+    "schedules",
+    "set_thread_count",
+    "thread_count",
+]

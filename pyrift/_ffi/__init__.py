@@ -1,0 +1,1 @@
+"""librift as Python reaches it: loading, the runtime, memory and forks."""

@@ -1,0 +1,1 @@
+"""What works on gradients outside a step."""

@@ -1,0 +1,317 @@
+"""The one optimizer under every rule."""
+
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+
+from pyrift._arrays.library import Library
+from pyrift._arrays.streams import Ordered, handle_of
+from pyrift._arrays.tables import GradientTable
+from pyrift._arrays.views import HOST
+from pyrift._ffi.forks import Abandoned, watch_lock_of
+from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
+from pyrift._optimizer.binding import Binding
+from pyrift._optimizer.options import (
+    CHOICES,
+    Flag,
+    GroupOptions,
+    Groups,
+    Limit,
+    NativeOptions,
+    Number,
+    options_of,
+)
+from pyrift._optimizer.parameters import Parameter, Parameters, collect
+from pyrift._optimizer.state import export_state, import_state
+from pyrift._optimizer.stats import StepStats
+from pyrift.errors import InvalidArgumentError
+
+
+class Optimizer:
+    """What all rules share. A step either succeeds or changes nothing.
+
+    `parameters` is a mapping of names to `Parameter`s or arrays, a sequence of them (named "0",
+    "1", ...), or a list of `Group`s. Besides its own options, every rule takes:
+
+    maximize=False: ascend instead.
+    maximum_gradient_norm: clip by the global L2 norm; None for no clipping.
+    on_nonfinite="raise": or "skip" a step with a bad gradient or an overflow.
+    validation="full": or "gradients", which does not look for values that are already non-finite;
+        or "none", one pass with no guarantee and no clipping.
+    state_storage="contiguous": or "paged", in bounded allocations of whole pages.
+    page_size=4096: elements per page.
+    state_precision="float32": or "bfloat16" or "int8", which round at random from `seed` (0).
+    state_spill=None: or a directory for the state of CPU parameters, "host" for that of CUDA ones.
+    stream=None: see the `stream` attribute.
+    """
+
+    # With no __dict__, a misspelt option raises instead of being ignored.
+    __slots__ = (
+        "__weakref__",
+        "_binding",
+        "_fixed_options",
+        "_group_count",
+        "_handle",
+        "_lock",
+        "_release",
+        "_stats",
+        "_stream",
+    )
+    _initialize_options: ClassVar[Any]
+
+    learning_rate = Number()
+    weight_decay = Number()
+    maximize = Flag()
+    maximum_gradient_norm = Limit()
+
+    def __init__(self, parameters: Parameters, **options: Any) -> None:
+        if not hasattr(self, "_initialize_options"):
+            raise InvalidArgumentError("Optimizer is only a base: use a rule, such as Adam or SGD")
+        self._lock = threading.RLock()
+        watch_lock_of(self)
+        self._handle: Any = None
+        collected = collect(parameters)
+        stream = options.pop("stream", None)
+        native = NativeOptions(type(self), options, collected.groups)
+        self._binding: Binding | None = Binding(collected)
+        self.stream = stream
+        self._group_count = len(collected.groups)
+        self._stats = new_struct("rt_step_stats")
+        self._fixed_options = native.fixed()
+        with self._ordered(self._binding) as native.struct.stream:
+            self._handle = self._binding.create_handle(native.struct)
+            # Watches the handle, which the cycle collector does not track. A weak reference to
+            # the optimizer would fire before the __del__ of an owner that still uses it.
+            address = ffi.cast("void*", self._handle)
+            self._release = weakref.finalize(self._handle, _release, address, self._binding.memory)
+            self._release.atexit = False  # a daemon thread may still be stepping
+
+    def step(
+        self,
+        gradients: Mapping[str, Any] | Iterable[Any] | None = None,
+        *,
+        gradient_scale: float = 1.0,
+    ) -> StepStats:
+        """Clips the gradients, updates state and values, and zeroes the bound gradients.
+
+        `gradients`, by name or in order, are used instead of the bound ones, and only read.
+        `gradient_scale` multiplies every gradient first, to undo loss scaling.
+        """
+        scale = number("gradient_scale", gradient_scale)
+        with self._lock:
+            binding, stats = self._refreshed(), self._stats
+            if gradients is not None:
+                layouts = binding.layouts
+                listed = layouts.in_order(gradients)
+                passed = GradientTable(
+                    layouts.names, listed, layouts.device, layouts, written=False
+                )
+                arguments = passed.table, len(listed), scale, stats
+                self._run(binding, passed.libraries, lib.rt_adam_step_with, *arguments)
+            elif binding.takes_only_passed_gradients:
+                raise InvalidArgumentError("plain arrays have no gradients: pass them to step()")
+            else:
+                stats.step = -1  # until the step has been taken
+                try:
+                    self._run(binding, (), lib.rt_adam_step, scale, stats)
+                    if binding.bound.converted:
+                        binding.bound.write_back(zeros=True)
+                except BaseException:  # Ctrl-C just after the step must not leave gradients behind
+                    if stats.step >= 0:
+                        binding.bound.write_back(zeros=True)
+                    raise
+            return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
+
+    def zero_gradients(self) -> None:
+        """Zeroes the bound gradients."""
+        with self._lock:
+            binding = self._refreshed()
+            self._run(binding, (), lib.rt_adam_zero_gradients)
+            binding.bound.write_back(zeros=True)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Copies of the state: "step", "<slot>.<name>", and "step.<name>" where a count differs."""
+        with self._on_stream() as binding:
+            return export_state(self._handle, binding.layouts, borrow=False)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Copies in a whole `state()`, matched by name, or refuses it and changes nothing."""
+        with self._on_stream() as binding:
+            import_state(self._handle, binding.layouts, state, spill=self.state_spill)
+
+    def close(self) -> None:
+        """Frees the state and lets go of the parameters. Closing twice is harmless."""
+        if isinstance(self._lock, Abandoned):
+            return
+        # A signal handler may close in mid-call. The state then goes when that call ends.
+        in_mid_call = self._lock._is_owned()  # type: ignore[attr-defined]
+        with self._lock:
+            self._binding, self._handle = None, ffi.NULL
+            if not in_mid_call:
+                self._release()
+
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an optimizer cannot be copied or pickled; use state() and load_state()")
+
+    @property
+    def closed(self) -> bool:
+        return self._binding is None
+
+    @property
+    def stream(self) -> Any:
+        """The CUDA stream to run on: torch's, CuPy's or an integer handle.
+
+        None, the default, is whichever stream is current in the parameters' library at each call.
+        """
+        self._open()
+        return self._stream
+
+    @stream.setter
+    def stream(self, stream: Any) -> None:
+        if stream is not None:
+            handle_of(stream)
+        backend = name_of(self._open().device.backend, BACKENDS)
+        if backend != "cuda" and stream is not None:
+            raise InvalidArgumentError(f"parameters on the {backend} backend take no stream")
+        self._stream = stream
+
+    @property
+    def groups(self) -> Sequence[GroupOptions]:
+        self._open()
+        return Groups(self, self._group_count)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options as they are now, in the form that the constructor takes."""
+        return {name: getattr(self, name) for name in options_of(type(self))} | self._fixed_options
+
+    @property
+    def backend(self) -> str:
+        return name_of(self._query("rt_backend", lib.rt_adam_backend), BACKENDS)
+
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        return tuple(self._open().names)
+
+    @property
+    def parameter_tensor_count(self) -> int:
+        return int(self._query("uint64_t", lib.rt_adam_parameter_count))
+
+    @property
+    def step_count(self) -> int:
+        return int(self._query("int64_t", lib.rt_adam_step_count))
+
+    @property
+    def skipped_step_count(self) -> int:
+        return int(self._query("int64_t", lib.rt_adam_skipped_step_count))
+
+    @property
+    def slow_step_count(self) -> int:
+        """Steps too extreme to be proved safe, which ran in double. Ordinary training has none."""
+        return int(self._query("int64_t", lib.rt_adam_slow_step_count))
+
+    @property
+    def state_storage(self) -> str:
+        storage = self._query("rt_state_storage", lib.rt_adam_state_storage)
+        return name_of(storage, CHOICES["state_storage"])
+
+    @property
+    def state_precision(self) -> str:
+        self._open()
+        return str(self._fixed_options["state_precision"])
+
+    @property
+    def state_spill(self) -> str | None:
+        """None, "host", or the absolute path of a directory."""
+        self._open()
+        place: str | None = self._fixed_options["state_spill"]
+        return place
+
+    @property
+    def state_page_size(self) -> int:
+        return int(self._query("uint64_t", lib.rt_adam_state_page_size))
+
+    page_size = state_page_size
+
+    @property
+    def state_page_count(self) -> int:
+        """The sum of ceil(size / page_size) over the parameters; 0 for contiguous state."""
+        return int(self._query("uint64_t", lib.rt_adam_state_page_count))
+
+    @property
+    def state_payload_bytes(self) -> int:
+        return int(self._query("uint64_t", lib.rt_adam_state_payload_bytes))
+
+    def _open(self) -> Binding:
+        if self._binding is None:
+            raise InvalidArgumentError("the optimizer is closed")
+        return self._binding
+
+    def _refreshed(self) -> Binding:
+        binding = self._open()
+        if binding.epoch is not Parameter._epoch or (binding.movable and binding.has_moved()):
+            binding.refresh(self._handle)
+        return binding
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        with self._lock:
+            self._open()
+            check(function(self._handle, *arguments))
+
+    def _query(self, c_type: str, function: Any, *arguments: Any) -> Any:
+        with self._lock:
+            self._open()
+            return query(c_type, function, self._handle, *arguments)
+
+    def _ordered(self, binding: Binding, libraries: Iterable[Library] = ()) -> Ordered:
+        chosen = None if self._stream is None else handle_of(self._stream)
+        everyone = dict.fromkeys([*binding.libraries, *libraries])
+        return Ordered(binding.device, everyone, chosen, self._handle)
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[Binding]:
+        with self._lock, self._ordered(self._open()) as stream:
+            self._call(lib.rt_adam_set_stream, stream)
+            yield self._open()
+
+    @contextmanager
+    def _borrowed_state(self) -> Iterator[dict[str, np.ndarray]]:
+        """`state()` without copies where it can be. Other threads' calls wait for the block."""
+        with self._on_stream() as binding:
+            handle = self._handle  # keeps the state alive
+            state = export_state(handle, binding.layouts, borrow=True, spill=self.state_spill)
+            try:
+                yield state
+            except BaseException as error:
+                # A traceback that prints its variables would read the views after close().
+                traceback.clear_frames(error.__traceback__)
+                raise
+            finally:
+                state.clear()
+
+    def _run(
+        self, binding: Binding, libraries: Iterable[Library], function: Any, *arguments: Any
+    ) -> None:
+        if binding.device is HOST:
+            check(function(self._handle, *arguments))
+            return
+        with self._ordered(binding, libraries) as stream:
+            check(lib.rt_adam_set_stream(self._handle, stream))
+            check(function(self._handle, *arguments))
+
+
+def _release(handle: Any, _memory: object) -> None:
+    """`_memory` has to last until the device has finished with it."""
+    lib.rt_adam_release(handle)

@@ -1,0 +1,156 @@
+"""Takes a pytree's leaves to the host, and makes new ones that are like them."""
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jaxlib import xla_client
+
+from pyrift._arrays.views import NATIVE_TYPES, name_of_type
+from pyrift.errors import InvalidArgumentError
+from pyrift.jax._snapshots import Snapshots
+
+# A tracer is a jax.Array too, and so is an array of random keys.
+ConcreteArray: Any = xla_client.ArrayImpl
+_NO_HOST_COPY = (TypeError, ValueError, RuntimeError)
+_LENT_BYTES = 1 << 20  # below which malloc has memory at hand, and one thread copies it best
+
+
+class Leaf:
+    """Something other than an array or a float, which is handed back as it came."""
+
+    value: np.ndarray | None = None
+    """The host's copy, if the leaf can be trained."""
+
+    def __init__(self, original: Any) -> None:
+        self._kept = original
+
+    def publish(self) -> Any:
+        """A leaf like the original, which nothing that the optimizer does later can change."""
+        return self._kept
+
+
+class HostLeaf(Leaf):
+    """A NumPy array, or a number."""
+
+    def __init__(self, original: Any) -> None:
+        self._kind = type(original)
+        self._kept = np.array(original, order="C")
+        if not self._kept.dtype.isnative:
+            self._kept = self._kept.astype(self._kept.dtype.newbyteorder())
+        if name_of_type(self._kept.dtype) in NATIVE_TYPES:
+            self.value = self._kept
+
+    def publish(self) -> Any:
+        if issubclass(self._kind, np.generic):
+            return self._kept[()]
+        if issubclass(self._kind, float):
+            return self._kept.item()
+        copy = self._kept.copy()
+        copy.flags.writeable = False  # writing would not reach the optimizer
+        return copy
+
+
+class DeviceLeaf(HostLeaf):
+    """A JAX array. JAX copies a small one on the spot, and is lent a snapshot of any other."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        self._type, self._sharding = jax.typeof(original), original.sharding
+        self._committed = original.committed
+        shards = self._sharding.addressable_devices_indices_map(original.shape)
+        self._devices = list(shards)
+        self._indices = None if original.is_fully_replicated else list(shards.values())
+        # jaxlib 0.10 fails at `force_copy` where a sharded array has replicas.
+        is_copied = len(shards) == 1 and self._kept.nbytes < _LENT_BYTES
+        self._snapshots = None if is_copied else Snapshots(self._kept)
+
+    def publish(self) -> Any:
+        whole = self._kept if self._snapshots is None else self._snapshots.take()
+        if self._indices is None:
+            shards = [whole] * len(self._devices)
+        else:
+            shards = [whole[index] for index in self._indices]
+        # The call that jax.device_put ends in. That takes six times as long on the way, drops weak
+        # types, and narrows float64 outside `enable_x64`.
+        return xla_client.batched_device_put(
+            self._type,
+            self._sharding,
+            shards,
+            self._devices,
+            self._committed,
+            force_copy=whole is self._kept,
+            enable_x64=True,
+        )
+
+
+class KeyLeaf(DeviceLeaf):
+    """Random keys, kept as their bits. A copy made by JAX would follow whichever mesh is set."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(jax.random.key_data(original))
+        self._generator = jax.random.key_impl(original)
+
+    def publish(self) -> Any:
+        return jax.random.wrap_key_data(super().publish(), impl=self._generator)
+
+
+def mirror(original: Any, name: str) -> Leaf:
+    try:
+        return _class_for(original)(original)
+    except _NO_HOST_COPY as error:
+        raise InvalidArgumentError(f"the value of {name!r} cannot be used: {error}") from error
+
+
+def _class_for(original: Any) -> type[Leaf]:
+    _refuse_unreachable(original)
+    if isinstance(original, ConcreteArray):
+        return DeviceLeaf
+    if isinstance(original, jax.Array):
+        if not jax.numpy.issubdtype(original.dtype, jax.dtypes.prng_key):
+            raise TypeError(f"a {type(original).__name__} is not a plain array")
+        return KeyLeaf
+    if isinstance(original, np.ndarray | np.generic | float):
+        return HostLeaf
+    if hasattr(original, "shape"):  # or it would silently stay untrained
+        raise TypeError(f"a {type(original).__name__} is not a JAX or NumPy array")
+    return Leaf
+
+
+def _refuse_unreachable(array: Any) -> None:
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError("it is a tracer; pyrift runs outside jit, grad, vmap and scan")
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("its mask would be ignored")
+    if isinstance(array, jax.Array):
+        _refuse_unreduced(array)
+    if isinstance(array, ConcreteArray) and not array.is_fully_addressable:
+        raise ValueError("it is not fully addressable: some of it belongs to another process")
+
+
+def _refuse_unreduced(array: Any) -> None:
+    """JAX 0.10.0 would pass off one device's part of the sum as the whole."""
+    if array.aval.sharding.spec.unreduced:
+        raise ValueError("it is unreduced; sum it with jax.reshard")
+
+
+def start_fetching(arrays: list[Any]) -> None:
+    """Lets the transfers overlap. An array that cannot be fetched is named when it is read."""
+    for array in arrays:
+        if type(array) is ConcreteArray:
+            with suppress(*_NO_HOST_COPY):
+                array.copy_to_host_async()
+
+
+def fetch(gradient: Any, name: str) -> Any:
+    """The gradient on the host, or None if there is none. On the CPU platform nothing is copied."""
+    try:
+        if type(gradient) is ConcreteArray:
+            _refuse_unreduced(gradient)
+            return np.asarray(gradient)
+        _refuse_unreachable(gradient)
+    except _NO_HOST_COPY as error:
+        raise InvalidArgumentError(f"the gradient of {name!r} cannot be used: {error}") from error
+    is_absent = isinstance(gradient, np.ndarray) and gradient.dtype == jax.dtypes.float0
+    return None if is_absent else gradient

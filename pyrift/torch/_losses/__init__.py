@@ -1,0 +1,1 @@
+"""The losses in torch's autograd."""

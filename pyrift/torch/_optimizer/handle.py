@@ -1,0 +1,106 @@
+"""One rt_adam, which steps the parameters that share a device and a rule."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import pyrift
+from pyrift._arrays.views import ABSENT, Row
+from pyrift._ffi.native import check, encode, ffi, lib
+from pyrift._optimizer.binding import create_native
+from pyrift._optimizer.options import NativeOptions
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._optimizer.member import Member
+from pyrift.torch._settings import Setting, Unasked, in_torch_terms
+from pyrift.torch._tensors import TORCH, native_device, row_of
+
+_NO_GRADIENTS = ffi.new("rt_array[]", 1)
+
+
+def placeholder() -> Member:
+    """An empty parameter, for a handle that has options to check or a tally to follow."""
+    return Member(torch.empty(0, dtype=torch.float32, device="cpu"), "", 0, 0)
+
+
+class Handle:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        settings: Mapping[int, Setting],
+        extras: Mapping[str, Any],
+        replicas: Sequence[bool],
+    ) -> None:
+        """`settings` are those of the members' groups, by their index among torch's."""
+        self.count = len(members)
+        self.gradients = _NO_GRADIENTS
+        self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
+        device = members[0].device
+        self._gpu = native_device(device) if device.type == "cuda" else None
+        spill = None if members[0].is_empty else extras["state_spill"]
+        self._has_state_on_host = self._gpu is not None and spill is not None
+        parameters = (
+            (each.name or "-", row_of(each.value), ABSENT, self._slot_of_group[each.group], replica)
+            for each, replica in zip(members, replicas, strict=True)
+        )
+        try:
+            options = _native_options(list(settings.values()), {**extras, "state_spill": spill})
+            options.struct.stream = self._current_stream()
+            made = create_native(native_device(device), parameters, options.struct)
+        except InvalidArgumentError as error:
+            raise in_torch_terms(error) from None
+        self.pointer = ffi.gc(made, lib.rt_adam_release)
+
+    def bind_state(self, rows: Mapping[str, Row]) -> None:
+        self._hand_over(lib.rt_adam_bind_state, rows)
+
+    def load_state(self, rows: Mapping[str, Row]) -> None:
+        """Converts host arrays into the bound ones."""
+        self._hand_over(lib.rt_adam_load_state, rows)
+
+    def _hand_over(self, function: Any, rows: Mapping[str, Row]) -> None:
+        keys = [encode(key, "a parameter's name") for key in rows]
+        check(function(self.pointer, keys, ffi.new("rt_array[]", list(rows.values())), len(keys)))
+
+    def finish(self) -> None:
+        """torch reads a host tensor at once, whatever the GPU has yet to write to it."""
+        if self._has_state_on_host:
+            check(lib.rt_adam_synchronize(self.pointer))
+
+    def rebind(self, values: Sequence[torch.Tensor]) -> bool:
+        """False if librift refuses."""
+        rows, absent = list(map(row_of, values)), ffi.new("rt_array[]", self.count)
+        return not lib.rt_adam_rebind(self.pointer, ffi.new("rt_array[]", rows), absent, self.count)
+
+    def set_number(self, group: int, name: str, value: float) -> bool:
+        """False if librift refuses. Groups that have no member here are passed over."""
+        slot = self._slot_of_group.get(group)
+        return slot is None or not lib.rt_adam_set_option(self.pointer, slot, name.encode(), value)
+
+    def follow_stream(self) -> None:
+        if self._gpu is not None:
+            check(lib.rt_adam_set_stream(self.pointer, self._current_stream()))
+
+    def _current_stream(self) -> Any:
+        if self._gpu is None:
+            return ffi.NULL
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
+        return ffi.cast("void*", TORCH.current_stream(self._gpu))
+
+
+def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:
+    names = "on_nonfinite", "validation", "state_precision", "state_spill"
+    given = {name: extras[name] for name in names}
+    given |= {"learning_rate": 1.0, "maximum_gradient_norm": extras["max_grad_norm"]}
+    if given["validation"] == "none" and isinstance(given["on_nonfinite"], Unasked):
+        del given["on_nonfinite"]
+    groups = [pyrift.Group([], **setting.numbers, **setting.flags) for setting in settings]
+    options = NativeOptions(settings[0].native, given, groups)
+    options.struct.state_storage = lib.RT_STATE_BOUND
+    return options
+
+
+def check_options(settings: Sequence[Setting], extras: Mapping[str, Any]) -> None:
+    """The ranges are librift's, so it is asked."""
+    Handle([placeholder()], dict(enumerate(settings)), extras, [False])

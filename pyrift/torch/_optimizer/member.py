@@ -1,0 +1,98 @@
+"""One parameter that is being stepped."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrift._arrays.overlap import find_overlap
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._tensors import (
+    TYPE_CODES,
+    check_memory,
+    dense_strides,
+    footprint,
+    is_laid_out,
+    local,
+    placement_of,
+)
+
+
+class Member:
+    """Holds the parameter but not its memory, which the caller may move or free between steps."""
+
+    def __init__(self, parameter: Tensor, name: str, position: int, group: int) -> None:
+        self.parameter, self.name, self.position, self.group = parameter, name, position, group
+        value, label = local(parameter), f"the value of {name!r}"
+        if value.dtype not in TYPE_CODES:
+            raise InvalidArgumentError(
+                f"{label} is {value.dtype}; it must be bfloat16, float16, float32, float64, "
+                "complex64 or complex128"
+            )
+        if value.layout != torch.strided or value.is_nested:
+            raise InvalidArgumentError(f"{label} is sparse or nested; it must be dense")
+        check_memory(value, label)
+        if not (value.is_cpu or value.is_cuda):
+            raise InvalidArgumentError(f"{label} is on {value.device}, not the cpu or a CUDA GPU")
+        self.is_empty = value.numel() == 0
+        self.device, self.strides = value.device, dense_strides(value)
+        # A value with gaps is stepped in a dense copy.
+        self.stand_in: Tensor | None = None
+        if not self.is_empty and not is_laid_out(value, self.strides):
+            if any(n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)):
+                raise InvalidArgumentError(f"{label} is broadcast, but has to be written")
+            with torch.inference_mode(False):
+                self.stand_in = torch.empty_like(value.detach())
+
+    @property
+    def value(self) -> Tensor:
+        """The tensor that librift writes."""
+        return local(self.parameter) if self.stand_in is None else self.stand_in
+
+    def flat_gradient(self, gradient: Tensor, takes_sparse: bool) -> Tensor:
+        """The gradient's local part, or a copy that lists its elements as the value does."""
+        label = f"the gradient of {self.name!r}"
+        check_matches(self.parameter, gradient, label)
+        value, gradient = self.value, local(gradient)
+        if gradient.device != value.device:
+            raise InvalidArgumentError(f"{label} is on {gradient.device}, not {value.device}")
+        if gradient.layout != torch.strided:
+            if not takes_sparse:
+                raise RuntimeError(f"{label} is sparse, and only SGD supports sparse gradients")
+            gradient = gradient.detach().to_dense()
+        check_memory(gradient, label)
+        is_native = gradient.dtype in TYPE_CODES and gradient.is_complex() == value.is_complex()
+        if is_native and is_laid_out(gradient, self.strides):
+            return gradient
+        copy = torch.empty_like(value, dtype=gradient.dtype if is_native else value.dtype)
+        return copy.copy_(gradient.detach())
+
+
+def check_stand_ins_apart(members: Sequence[Member]) -> None:
+    """Refuses overlap with a value of which librift sees only a copy."""
+    for device in {member.device for member in members if member.stand_in is not None}:
+        own = [member for member in members if member.device == device]
+        if pair := find_overlap([footprint(local(member.parameter)) for member in own]):
+            a, b = (own[index].name for index in pair)
+            raise InvalidArgumentError(f"the values of {a!r} and {b!r} share memory")
+
+
+def check_matches(parameter: Tensor, tensor: Any, label: str) -> None:
+    """Refuses a gradient or a slot that does not cover the same elements as the value."""
+    if not isinstance(tensor, Tensor):
+        raise InvalidArgumentError(f"{label} is a {type(tensor).__name__}, not a tensor")
+    placement, pairs = placement_of(parameter), [(tensor, parameter)]
+    if placement_of(tensor) != placement:
+        raise InvalidArgumentError(
+            f"{label} is distributed as {placement_of(tensor)}, not {placement}"
+        )
+    if placement is not None:
+        pairs.append((local(tensor), local(parameter)))
+    for own, expected in pairs:
+        if own.shape != expected.shape:
+            raise InvalidArgumentError(
+                f"{label} has shape {tuple(own.shape)}, not {tuple(expected.shape)}"
+            )
+    if tensor.is_complex() and not parameter.is_complex():
+        raise InvalidArgumentError(f"{label} is complex, but its value is real")

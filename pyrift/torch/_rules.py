@@ -1,0 +1,186 @@
+"""The four rules. Each is torch's own class, for its defaults and its checks, with another step."""
+
+from dataclasses import replace
+from typing import Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+import pyrift
+from pyrift.torch._optimizer.optimizer import Optimizer
+from pyrift.torch._settings import Extras, Rule
+
+
+class Adam(Optimizer, torch.optim.Adam):
+    """`torch.optim.Adam`, with the keywords of `Optimizer`.
+
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> optimizer = Adam([weight], lr=0.1, max_grad_norm=1)
+    >>> (weight @ torch.tensor([3.0, -4.0])).backward()
+    >>> optimizer.step()
+    >>> weight.detach(), optimizer.last_step.gradient_norm
+    (tensor([0.9000, 1.1000]), 5.0)
+    """
+
+    _rule = Rule(
+        lambda group: pyrift.AdamW if group.get("decoupled_weight_decay") else pyrift.Adam,
+        numbers=("lr", "betas", "eps", "weight_decay"),
+        flags=("amsgrad", "maximize"),
+        slots={"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"},
+        squares=("exp_avg_sq", "max_exp_avg_sq"),
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            params,
+            extras,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+
+
+class AdamW(Optimizer, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with the keywords of `Optimizer`."""
+
+    _rule = replace(Adam._rule, native=lambda _: pyrift.AdamW)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            params,
+            extras,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+
+class SGD(Optimizer, torch.optim.SGD):
+    """`torch.optim.SGD`, with the keywords of `Optimizer`."""
+
+    _rule = Rule(
+        lambda _: pyrift.SGD,
+        numbers=("lr", "momentum", "dampening", "weight_decay"),
+        flags=("nesterov", "maximize"),
+        slots={"momentum_buffer": "momentum"},
+        keeps_count=False,
+        takes_sparse=True,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            params,
+            extras,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            foreach=foreach,
+            differentiable=differentiable,
+            fused=fused,
+        )
+
+
+class RMSprop(Optimizer, torch.optim.RMSprop):
+    """`torch.optim.RMSprop`, with the keywords of `Optimizer`."""
+
+    _rule = Rule(
+        lambda _: pyrift.RMSProp,
+        numbers=("lr", "alpha", "eps", "weight_decay", "momentum"),
+        flags=("centered", "maximize"),
+        slots={"square_avg": None, "momentum_buffer": "momentum", "grad_avg": "centered"},
+        squares=("square_avg",),
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            params,
+            extras,
+            lr=lr,
+            alpha=alpha,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            centered=centered,
+            capturable=capturable,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+        )

@@ -1,0 +1,92 @@
+"""Translates torch's hyperparameters, and pyrift's keywords, into librift's options."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypedDict
+
+from torch.distributed import ProcessGroup
+
+import pyrift
+from pyrift._optimizer.options import OnNonfinite, Precision, Validation
+from pyrift.errors import InvalidArgumentError
+
+ParamGroup = Mapping[str, Any]
+Numbers = dict[str, float]  # by librift's names
+
+_NATIVE_NAMES = {"lr": "learning_rate_scale", "eps": "epsilon"}  # the optimizer's own rate is 1
+_TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
+    "maximum_gradient_norm": "max_grad_norm"
+}
+
+
+class Extras(TypedDict, total=False):
+    """The keywords that torch's optimizers lack."""
+
+    max_grad_norm: float | None
+    on_nonfinite: OnNonfinite
+    validation: Validation
+    shard_group: ProcessGroup | None
+    state_precision: Precision
+    state_spill: str | os.PathLike[str] | None
+
+
+class Unasked(str):
+    """A default, which gives way where the same word from the caller would be refused."""
+
+
+DEFAULT_EXTRAS: dict[str, Any] = {
+    "max_grad_norm": None,
+    "on_nonfinite": Unasked("skip"),
+    "validation": "gradients",
+    "shard_group": None,
+    "state_precision": "float32",
+    "state_spill": None,
+}
+
+
+class Setting(NamedTuple):
+    """What one group asks of a step."""
+
+    native: type[pyrift.Optimizer]
+    slots: tuple[str, ...]
+    flags: dict[str, bool]
+    numbers: Numbers
+
+
+@dataclass(frozen=True)
+class Rule:
+    native: Callable[[ParamGroup], type[pyrift.Optimizer]]
+    numbers: tuple[str, ...]  # group keys
+    flags: tuple[str, ...]
+    slots: Mapping[str, str | None]  # each with the group key that turns it on, if it needs one
+    squares: tuple[str, ...] = ()  # the slots that are second moments
+    keeps_count: bool = True  # as "step" in each parameter's state
+    takes_sparse: bool = False
+
+    def read(self, group: ParamGroup) -> Setting:
+        if group.get("differentiable"):
+            raise InvalidArgumentError("differentiable=True is not supported")
+        if group.get("capturable"):
+            raise InvalidArgumentError(
+                "capturable=True is not supported: a step waits for the norm"
+            )
+        numbers = {}
+        try:
+            for key in self.numbers:
+                if key == "betas":
+                    numbers["beta1"], numbers["beta2"] = map(float, group[key])
+                else:
+                    numbers[_NATIVE_NAMES.get(key, key)] = float(group[key])
+        except OverflowError:
+            raise InvalidArgumentError(f"{key} is too large for a float") from None
+        slots = tuple(slot for slot, key in self.slots.items() if key is None or group[key])
+        flags = {key: bool(group[key]) for key in self.flags}
+        return Setting(self.native(group), slots, flags, numbers)
+
+
+def in_torch_terms(error: InvalidArgumentError) -> InvalidArgumentError:
+    message = str(error)
+    for native, name in _TORCH_NAMES.items():
+        message = message.replace(native, name)
+    return InvalidArgumentError(message)

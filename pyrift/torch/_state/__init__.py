@@ -1,0 +1,1 @@
+"""The optimizers' state, as torch tensors that librift steps in place."""

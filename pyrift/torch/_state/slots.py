@@ -1,0 +1,248 @@
+"""The tensors of a parameter's state: their types, layouts and memory, and how to convert them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrift._arrays.views import Row, inverse
+from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
+from pyrift._ffi.native import lib
+from pyrift._optimizer.options import Precision, spill_place
+from pyrift._optimizer.state import decode_blocks
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.member import Member, check_matches
+from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
+from pyrift.torch._state.spill import Spill, is_spilled_to
+from pyrift.torch._state.watch import Entry
+from pyrift.torch._tensors import (
+    TYPE_CODES,
+    check_memory,
+    dense_strides,
+    is_distributed,
+    is_laid_out,
+    local,
+    memory_order,
+    row_of,
+)
+
+# An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
+# blocks follow the parameter's memory; ORDER lists those axes, since files may not keep strides.
+CODES, SCALE, ORDER, REMAINDER = "_codes", "_scale", "block_order", "remainder"
+
+
+def has_slot(entry: Entry, slot: str) -> bool:
+    return entry.get(slot) is not None or entry.get(slot + CODES) is not None
+
+
+def rows_of(fields: Entry, name: str) -> dict[str, Row]:
+    """The fields under librift's keys."""
+    return {
+        f"{key.removesuffix(CODES)}.{name}": row_of(local(tensor))
+        for key, tensor in fields.items()
+        if key != ORDER
+    }
+
+
+class _Form(NamedTuple):
+    dtype: torch.dtype
+    length: int | None = None  # of a flat field; the others are laid out as the parameter is
+
+
+class SlotMaker:
+    """Makes an optimizer's state. Nothing else decides its types, sizes and layouts.
+
+    Each tensor has its own memory, but all share the version counter of `witness`: one look at that
+    tells whether anyone wrote to any of them.
+    """
+
+    def __init__(self, rule: Rule, precision: Precision, spill: object) -> None:
+        self.options = precision, spill
+        self._rule, self._precision, self.place = rule, precision, spill_place(spill)
+        self._spill = None if self.place is None else Spill(self.place)
+        self.keys = {slot + ending for slot in rule.slots for ending in ("", CODES, SCALE)}
+        self.keys |= {ORDER, REMAINDER}
+        # Random rounding draws on the count, so then even SGD has to keep one.
+        self.keeps_count = rule.keeps_count or precision != "float32"
+        with torch.inference_mode(False):
+            self.witness = torch.empty(0, device="cpu")
+
+    def precision_of(self, parameter: Tensor) -> Precision:
+        return "float32" if parameter.is_complex() else self._precision
+
+    def _forms(self, parameter: Tensor, slots: Collection[str]) -> dict[str, _Form]:
+        precision, forms = self.precision_of(parameter), {}
+        if precision == "int8":
+            if is_distributed(parameter) or getattr(parameter, "_fsdp_flattened", False):
+                raise InvalidArgumentError(
+                    'state_precision "int8" cannot be resharded; use "bfloat16" with sharded '
+                    "parameters"
+                )
+            for slot in slots:
+                forms[slot + CODES] = _Form(self._code_type(slot))
+                forms[slot + SCALE] = _Form(torch.int16, _block_count(parameter))
+                forms[ORDER] = _Form(torch.int64, parameter.dim())
+        else:
+            wide = torch.promote_types(parameter.dtype, torch.float32)
+            forms = dict.fromkeys(slots, _Form(wide if precision == "float32" else torch.bfloat16))
+        if parameter.dtype in (torch.bfloat16, torch.float16):
+            forms[REMAINDER] = _Form(torch.int8 if precision == "int8" else torch.int16)
+        return forms
+
+    def _code_type(self, slot: str) -> torch.dtype:
+        return torch.uint8 if slot in self._rule.squares else torch.int8
+
+    def reserve(self, parameters: Iterable[tuple[Tensor, Setting]]) -> None:
+        """Refuses now what the first step would: a format, or a wrong or too small place."""
+        sizes: dict[torch.device, list[int]] = defaultdict(list)
+        for parameter, setting in parameters:
+            value = local(parameter)
+            if value.dtype in TYPE_CODES and value.device.type in ("cpu", "cuda"):
+                is_trained = parameter.requires_grad or parameter.grad is not None
+                forms = self._forms(parameter, setting.slots) if is_trained else {}
+                sizes[value.device] += [
+                    dtype.itemsize * (value.numel() if length is None else length)
+                    for key, (dtype, length) in forms.items()
+                    if key != ORDER
+                ]
+        if self._spill:
+            for device in [device for device in sizes if sizes[device]] or sizes:
+                self._spill.reserve(device, sizes[device])
+
+    def fit(
+        self, parameter: Tensor, name: str, entry: Entry, setting: Setting, *, is_saved: bool
+    ) -> Entry:
+        """The fields of `entry` as librift takes them. Saved ones are always copied; live ones are
+        kept where they will do, and joined by zeros for slots that `setting` newly needs."""
+        if torch.is_inference_mode_enabled():  # tensors made in it have no version counter
+            with torch.inference_mode(False):
+                return self.fit(parameter, name, entry, setting, is_saved=is_saved)
+        value, sources = local(parameter), self._sources(parameter, name, entry) if entry else {}
+        needed = () if is_saved else setting.slots
+        forms = self._forms(
+            parameter, [s for s in self._rule.slots if s in needed or has_slot(sources, s)]
+        )
+        order = memory_order(value) if ORDER in forms else None
+        if ORDER in sources and (ORDER not in forms or tuple(sources[ORDER].tolist()) != order):
+            self._decode(sources)
+
+        fields, to_convert = {}, []
+        if forms.pop(ORDER, None):  # only the host reads it, so it stays there
+            kept = None if is_saved else sources.get(ORDER)
+            fields[ORDER] = (
+                torch.tensor(order, dtype=torch.int64, device="cpu") if kept is None else kept
+            )
+        for key, form in forms.items():
+            source = sources.get(key)
+            if source is not None and not is_saved and self._will_do(source, value, form):
+                fields[key] = source
+                continue
+            fields[key] = self._empty(parameter, form)
+            if source is not None and (key != REMAINDER or source.dtype == form.dtype):
+                local(fields[key]).copy_(local(source).detach())
+                continue
+            if not self._spill:  # which hands out zeros
+                local(fields[key]).zero_()
+            if key.removesuffix(CODES) in sources:
+                to_convert.append(key)
+        if to_convert and value.numel():
+            self._convert(Member(parameter, name, 0, 0), setting, to_convert, fields, sources)
+        return fields
+
+    def _sources(self, parameter: Tensor, name: str, entry: Entry) -> Entry:
+        """The fields of an entry that count, checked."""
+
+        def take(key: str, *dtypes: torch.dtype, length: int | None = None) -> None:
+            item, label = entry.get(key), f"the {key} of {name!r}"
+            if length is None:
+                check_matches(parameter, item, label)
+            elif not isinstance(item, Tensor) or item.shape != (length,):
+                raise InvalidArgumentError(f"{label} must be a tensor of shape ({length},)")
+            assert item is not None
+            is_number = item.is_floating_point() or item.is_complex()
+            if not (item.dtype in dtypes if dtypes else is_number):
+                expected = " or ".join(map(str, dtypes)) or "of a float type"
+                raise InvalidArgumentError(f"{label} is {item.dtype}, not {expected}")
+            if not parameter.is_meta:
+                check_memory(local(item), label)
+            sources[key] = item
+
+        sources: Entry = {}
+        for slot in self._rule.slots:
+            if entry.get(slot) is not None:
+                take(slot)
+            elif entry.get(slot + CODES) is not None:
+                take(slot + CODES, self._code_type(slot))
+                take(slot + SCALE, torch.int16, length=_block_count(parameter))
+                take(ORDER, torch.int64, length=parameter.dim())
+                if sorted(sources[ORDER].tolist()) != list(range(parameter.dim())):
+                    raise InvalidArgumentError(f"the {ORDER} of {name!r} must list its axes")
+        # torch's optimizers cast a remainder to a float type, and then let it go stale.
+        remainder = entry.get(REMAINDER)
+        is_stale = isinstance(remainder, Tensor) and remainder.is_floating_point()
+        if remainder is not None and not is_stale:
+            take(REMAINDER, torch.int16, torch.int8)
+        return sources
+
+    def _decode(self, sources: Entry) -> None:
+        """Replaces int8 slots by their numbers, which float32 holds exactly."""
+        order = tuple(sources.pop(ORDER).tolist())
+        for slot in self._rule.slots:
+            if slot + CODES in sources:
+                codes = sources.pop(slot + CODES).permute(order).numpy(force=True)
+                numbers = decode_blocks(codes, sources.pop(slot + SCALE).numpy(force=True))
+                sources[slot] = torch.from_numpy(numbers).permute(inverse(order))
+
+    def _convert(
+        self, member: Member, setting: Setting, keys: list[str], fields: Entry, sources: Entry
+    ) -> None:
+        """Has librift fill in the fields that a cast would not do for."""
+        order, flats = memory_order(member.value), {}
+        targets: Entry = {}
+        for key in keys:
+            slot = key.removesuffix(CODES)
+            targets |= {each: fields[each] for each in (key, slot + SCALE) if each in fields}
+            source = local(sources[slot]).detach().permute(order)
+            flats[slot] = source.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        extras = DEFAULT_EXTRAS | {"state_precision": self._precision, "state_spill": self.place}
+        handle = Handle([member], {0: setting}, extras, [False])
+        count = torch.tensor(0, device="cpu")
+        handle.bind_state(rows_of(targets, member.name))
+        handle.load_state(rows_of(flats, member.name) | {"step": row_of(count)})
+
+    def _will_do(self, tensor: Tensor, value: Tensor, form: _Form) -> bool:
+        own = local(tensor)
+        if own.dtype != form.dtype or own.is_inference():
+            return False
+        strides = dense_strides(value) if form.length is None else (1,)
+        is_in_place = is_spilled_to(self.place, own) and (self._spill or own.device == value.device)
+        return not own.numel() or bool(is_in_place and is_laid_out(own, strides))
+
+    def _empty(self, parameter: Tensor, form: _Form) -> Tensor:
+        value, (dtype, length) = local(parameter), form
+        shape, strides = (
+            (value.shape, dense_strides(value)) if length is None else ((length,), (1,))
+        )
+        count = math.prod(shape)
+        if self._spill and count and not value.is_meta:
+            made = self._spill.zeros(value.device, count, dtype).as_strided(shape, strides)
+        else:
+            made = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
+            if count >= WORTH_HUGE_PAGES and made.is_cpu:
+                advise_huge_pages(made, made.data_ptr())
+        if is_distributed(parameter):
+            tensor = torch.empty_like(parameter, dtype=dtype, device=made.device)
+        elif made.is_meta:
+            return made
+        else:
+            tensor = self.witness.detach()
+        local(tensor).data = made
+        return tensor
+
+
+def _block_count(parameter: Tensor) -> int:
+    return math.ceil(parameter.numel() / int(lib.RT_BLOCK_SIZE))

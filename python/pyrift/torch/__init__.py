@@ -1,8 +1,0 @@
-"""torch.optim's optimizers on pyrift's step: change the import, and keep the rest."""
-
-from pyrift.torch import functional
-from pyrift.torch._clipping import clip_grad_norm_
-from pyrift.torch._optimizer import Optimizer
-from pyrift.torch._rules import SGD, Adam, AdamW, RMSprop
-
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "clip_grad_norm_", "functional"]

@@ -1,0 +1,139 @@
+"""A small CUDA array library over emulated device memory, which the host cannot touch."""
+
+import weakref
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from pyrift._arrays import libraries, views
+from pyrift._arrays.library import Library
+from pyrift._ffi import native
+from tests.backends.emulation.control import emulator, ffi
+from tests.support.devices import Device
+
+DLPACK_CUDA, DLPACK_MANAGED = 2, 13
+DLPACK_BFLOAT = 4
+
+
+class Buffer:
+    """Poisoned device memory, freed with the last array over it."""
+
+    def __init__(self, size, ordinal=0, managed=False):
+        pointer = emulator.emulator_allocate(size, ordinal, managed)
+        if not pointer:
+            raise MemoryError
+        weakref.finalize(self, emulator.emulator_free, pointer).atexit = False
+        self.dlpack_device = DLPACK_MANAGED if managed else DLPACK_CUDA, ordinal
+        address = int(ffi.cast("uintptr_t", pointer))
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "u1",
+        }
+
+    def array(self, shape, dtype, offset=0, strides=None):
+        addresses = np.ndarray(shape, dtype, np.asarray(self), offset, strides)
+        return DeviceArray(addresses, self.dlpack_device)
+
+
+class DeviceArray:
+    """NumPy does the address arithmetic, on an array whose elements are never read."""
+
+    __module__ = "emulated_arrays"  # pyrift finds an array's Library by this
+
+    def __init__(self, addresses, dlpack_device):
+        self._addresses, self.dlpack_device = addresses, dlpack_device
+        self.shape, self.dtype = addresses.shape, addresses.dtype
+
+    def __getitem__(self, index):
+        return DeviceArray(self._addresses[*np.index_exp[index], ...], self.dlpack_device)
+
+    def transpose(self, axes=None):
+        return DeviceArray(self._addresses.transpose(axes), self.dlpack_device)
+
+    @property
+    def T(self):
+        return self.transpose()
+
+    def __matmul__(self, other):
+        return to_device(self.get() @ other.get(), self.dlpack_device[1])
+
+    def __dlpack_device__(self):
+        return self.dlpack_device
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        is_bfloat = self.dtype.name == "bfloat16"  # which NumPy does not export
+        capsule = self._addresses.view(np.uint16 if is_bfloat else self.dtype).__dlpack__()
+        tensor = native.ffi.cast("dl_tensor*", views._capsule_pointer(capsule, b"dltensor"))
+        tensor.device_type, tensor.device_id = self.dlpack_device
+        tensor.code = DLPACK_BFLOAT if is_bfloat else tensor.code
+        return capsule
+
+    def get(self):
+        return self._fetch()[0].copy()
+
+    def set(self, data):
+        mirror, memory, remote = self._fetch()
+        with np.errstate(all="ignore"):
+            mirror[...] = data
+        emulator.emulator_copy(remote, ffi.from_buffer(memory), memory.size)
+
+    def _fetch(self):
+        """The array over a host copy of the memory that it spans, that copy, and its origin."""
+        addresses = self._addresses
+        begin, end = byte_bounds(addresses)
+        memory = np.empty(end - begin if addresses.size else 0, np.uint8)
+        remote = ffi.cast("void*", begin)
+        emulator.emulator_copy(ffi.from_buffer(memory), remote, memory.size)
+        if not addresses.size:
+            return np.empty(self.shape, self.dtype), memory, remote
+        offset = addresses.ctypes.data - begin
+        return np.ndarray(self.shape, self.dtype, memory, offset, addresses.strides), memory, remote
+
+
+def empty(shape, dtype, ordinal=0, managed=False):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return Buffer(size, ordinal, managed).array(shape, dtype)
+
+
+def to_device(data, ordinal=0, managed=False):
+    """A C-ordered copy that ends within 16 bytes of a guard page."""
+    array = empty(data.shape, data.dtype, ordinal, managed)
+    array.set(data)
+    return array
+
+
+class EmulatedLibrary(Library):
+    stream = 0  # the current one
+
+    def current_stream(self, device):
+        return self.stream
+
+    def allocate(self, shape, dtype, device):
+        return empty(shape, views.numpy_type(dtype), device.ordinal)
+
+    def assign(self, target, source):
+        target.set(source.get() if isinstance(source, DeviceArray) else source)
+
+
+libraries.LIBRARIES[DeviceArray.__module__] = EmulatedLibrary
+
+
+class EmulatedDevice(Device):
+    name = "emulated"
+    effort = 0.1
+
+    def upload(self, data):
+        buffer = Buffer(data.size)
+        buffer.array(data.shape, data.dtype).set(data)
+        return buffer
+
+    def strided(self, buffer, offset, shape, strides, dtype):
+        return buffer.array(shape, dtype, offset, strides)
+
+    def get(self, array):
+        return array.get()
+
+    def write(self, array, data):
+        array.set(data)

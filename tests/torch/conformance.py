@@ -1,0 +1,64 @@
+"""torch's own table of optimizer inputs and errors. Run apart: importing it reseeds torch."""
+
+import copy
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.testing._internal.common_optimizers import (
+    _get_optim_inputs_including_global_cliquey_kwargs,
+    optim_db,
+)
+
+import pyrift
+import pyrift.torch
+from tests.torch.twins import Twins, randn
+
+NAMES = "Adam", "AdamW", "SGD", "RMSprop"
+# Neither can be honoured: the step is no torch operation, and it waits for the norm.
+REFUSED = "differentiable", "capturable"
+
+
+def check_input(name, options, place, dtype):
+    values = [randn(shape, 0, dtype).to(place) for shape in ((4, 3), (9,))]
+    ours, theirs = getattr(pyrift.torch, name), getattr(torch.optim, name)
+    if any(map(options.get, REFUSED)):
+        with pytest.raises(pyrift.InvalidArgumentError, match="|".join(REFUSED)):
+            ours(values, **options)
+        return
+    twins = Twins(place, name, values=values)
+    twins.ours = ours(twins.own, **copy.deepcopy(options))
+
+    def plain(option):
+        if isinstance(option, tuple):
+            return tuple(map(plain, option))
+        return option.item() if torch.is_tensor(option) else option
+
+    loop = {key: plain(option) for key, option in options.items() if key != "fused"}
+    twins.theirs = theirs(twins.other, **loop | {"foreach": False})
+    twins.train(5)
+
+
+def check_error(name, case, place):
+    given = case.optimizer_error_input
+    params = [torch.ones(2, device=place)] if given.params is None else given.params
+    with warnings.catch_warnings(), pytest.raises(case.error_type, match=case.error_regex):
+        warnings.simplefilter("error")
+        getattr(pyrift.torch, name)(params, **given.kwargs).step()
+
+
+def main(place):
+    for info in (info for info in optim_db if info.name in NAMES):
+        inputs = _get_optim_inputs_including_global_cliquey_kwargs(place, torch.float32, info)
+        for given in inputs:
+            for dtype in (torch.float32, torch.float64, torch.complex64):
+                check_input(info.name, given.kwargs, place, dtype)
+        errors = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
+        for case in errors:
+            check_error(info.name, case, place)
+        print(f"{info.name}: {len(inputs)} inputs, {len(errors)} errors")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
