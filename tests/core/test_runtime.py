@@ -60,7 +60,8 @@ def test_a_cpu_without_avx():
             rule([value], learning_rate=0.01).step([numpy.ones_like(value)])
         print(pyrift.instruction_set(), f"{value.min():.4f} {value.max():.4f}")
     """
-    printed = python("-c", script, under=["qemu-x86_64", "-cpu", "Nehalem"])
+    old_cpu = ["qemu-x86_64", "-cpu", "Nehalem"]
+    printed = python("-c", script, under=old_cpu, OPENBLAS_CORETYPE="Nehalem")  # NumPy's BLAS
     assert printed == "baseline 0.8800 0.8800\n"
 
 
