@@ -1,0 +1,92 @@
+"""Every private interface of torch that pyrift uses. Each has a slower stand-in for when it goes.
+
+Importing this module imports torch.
+"""
+
+import itertools
+import pkgutil
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(name: str) -> Any:
+    """None if this version of torch lacks it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+_tensor_guards = _find("torch._C._dynamo.guards:TensorGuards")
+_raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
+_is_profiling = _find("torch._C._autograd:_profiler_enabled")
+_global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
+_global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
+_sees_observers = None not in (_is_profiling, _global_pre_hooks, _global_post_hooks)
+_new_numbers = itertools.count()
+
+# A number that changes whenever torch writes to the tensor. The stand-in changes at every look.
+version_of: Callable[[Tensor], int] = (
+    attrgetter("_version") if _find("torch:Tensor._version") else lambda _: next(_new_numbers)
+)
+
+
+def current_stream(ordinal: int) -> int:
+    """The cudaStream_t that is current on a GPU."""
+    if _raw_stream is None:
+        return int(torch.cuda.current_stream(ordinal).cuda_stream)
+    return int(_raw_stream(ordinal))
+
+
+def _form_of(tensor: Tensor) -> tuple[object, ...]:
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    signs = tensor.is_neg(), tensor.is_conj()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, strides, signs
+
+
+def remember_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether as many tensors have these classes, types, devices, shapes and strides.
+
+    It also notices sparse layouts and lazy negation, and keeps no tensor alive. The test that
+    guards compiled code takes a quarter of the time that reading those attributes does.
+    """
+    try:
+        guards = _tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        check: Callable[..., bool] = guards.check
+    except (TypeError, AttributeError):
+        forms = list(map(_form_of, tensors))
+        return lambda *others: list(map(_form_of, others)) == forms
+    return check
+
+
+def local_part(distributed: Any) -> Tensor:
+    """The tensor inside a DTensor: the same object each time, outside autograd."""
+    part: Tensor | None = getattr(distributed, "_local_tensor", None)
+    if part is None:
+        with torch.no_grad():
+            part = distributed.to_local()
+    return part
+
+
+def is_flat_shard(parameter: Tensor) -> bool:
+    """Whether FullyShardedDataParallel has cut the parameter up."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def may_be_observed(optimizer: Any) -> bool:
+    """False only if no hook and no profiler is waiting for the optimizer's step."""
+    try:
+        return bool(
+            not _sees_observers
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_pre_hooks
+            or _global_post_hooks
+            or _is_profiling()
+        )
+    except AttributeError:
+        return True
