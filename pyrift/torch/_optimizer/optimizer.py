@@ -24,9 +24,8 @@ from pyrift.torch._optimizer.handle import check_options
 from pyrift.torch._ranks.phases import abstain
 from pyrift.torch._ranks.ranks import Ranks, group_of_enclosing_zero
 from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Rule
-from pyrift.torch._state.bound import copy_for_loading
+from pyrift.torch._state.saving import load_state, save_state
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import State
 
 _extras_of = attrgetter(*DEFAULT_EXTRAS)
 
@@ -189,51 +188,13 @@ class Optimizer(torch.optim.Optimizer):
         return binding
 
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        for group in saved.get("param_groups", ()):
-            for name in DEFAULT_EXTRAS:
-                group.pop(name, None)
-        return saved
+        return save_state(self, self._rule, self._successful_step_count)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in what this class or torch's saved, or refuses it and changes nothing."""
-        loaded: State = {}
-
-        # torch would alias or cast the state, so it is taken out after the caller's hooks have
-        # seen it, and put in place before they look again.
-        def take_out(_: object, saved: dict[str, Any]) -> dict[str, Any] | None:
-            sizes = [[len(g["params"]) for g in s] for s in (saved["param_groups"], own)]
-            if sizes[0] != sizes[1]:
-                return None  # for torch to refuse
-            groups = [self._loadable(group) for group in saved["param_groups"]]
-            settings = list(map(self._rule.read, groups))
-            check_options(settings, vars(self))
-            others = dict(saved["state"])
-            keys = (key for group in groups for key in group["params"])
-            for key, (parameter, name, group) in zip(keys, named_parameters(own), strict=True):
-                if key in others:
-                    entry = others.pop(key)
-                    loaded[parameter] = copy_for_loading(
-                        self._rule, maker, parameter, entry, settings[group], name
-                    )
-            return {**saved, "state": others, "param_groups": groups}
-
-        def put_in(_: object) -> None:
-            self.state.update(loaded)
-            counts = (int(entry.get("step") or 0) for entry in loaded.values())
-            self._successful_step_count = max(counts, default=0)
-
-        own, maker = self.param_groups, self._slot_maker()
-        with (
-            self._lock,  # or a step in another thread would write to state that has been freed
-            self.register_load_state_dict_pre_hook(take_out),
-            self.register_load_state_dict_post_hook(put_in, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-
-    def _loadable(self, group: dict[str, Any]) -> dict[str, Any]:
-        """Old files lack keys, and `capturable` is a fact about the optimizer that saved."""
-        return self.defaults | group | ({"capturable": False} if "capturable" in group else {})
+        set_step_count = functools.partial(setattr, self, "_successful_step_count")
+        with self._lock:  # or a step in another thread would write to state that has been freed
+            load_state(self, state_dict, self._rule, self._slot_maker(), set_step_count)
 
     def __getstate__(self) -> dict[str, Any]:
         names = *DEFAULT_EXTRAS, "last_step", "skipped_step_count", "_successful_step_count"
