@@ -7,7 +7,7 @@ import pytest
 from tests.support import builds
 from tests.support.devices import DEVICES
 
-pytest.register_assert_rewrite("tests.support.model")
+pytest.register_assert_rewrite("tests.support.host_arrays", "tests.support.model")
 
 
 def pytest_addoption(parser):

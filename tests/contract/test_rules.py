@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import pyrift
-from tests.reference import oracle
 from tests.support.model import Model, random_arrays
 from tests.support.variants import ADAM, ADAMW, RMSPROP, SGD
 
@@ -19,40 +18,6 @@ def test_passed_gradients_match_the_oracle_and_are_only_read(device, variant, dt
     model.randomize_gradients(0)
     for seed in (1, 2):
         model.checked_step({name: device.put(g) for name, g in random_arrays(seed, dtype).items()})
-
-
-def test_a_hundred_steps_match_torch(device, variant):
-    torch = pytest.importorskip("torch")
-    options = oracle.DEFAULTS[variant.rule] | variant.options
-    maximum = options.pop("maximum_gradient_norm")
-    options["lr"] = options.pop("learning_rate")
-    if "epsilon" in options:
-        options["eps"] = options.pop("epsilon")
-    if "beta1" in options:
-        options["betas"] = options.pop("beta1"), options.pop("beta2")
-    values = random_arrays(0, np.float64)
-    model = Model(device, variant, values)
-    tensors = {name: torch.tensor(value) for name, value in values.items()}
-    rule = getattr(torch.optim, variant.rule.replace("Prop", "prop"))
-    peer = rule(tensors.values(), foreach=False, **options)
-
-    for step in range(100):
-        gradients = random_arrays(step + 1, np.float64)
-        if step % 7 == 0:
-            del gradients["bias"]
-        # torch's own clipping adds 1e-6 to the norm.
-        scale = oracle.clip_scale(oracle.norm(gradients.values()), maximum)
-        for name, tensor in tensors.items():
-            tensor.grad = scale * torch.tensor(gradients[name]) if name in gradients else None
-        peer.step()
-        model.optimizer.step({name: device.put(g) for name, g in gradients.items()})
-
-    state = model.optimizer.state()
-    for name, value in model.values().items():
-        np.testing.assert_allclose(value, tensors[name], rtol=1e-11, atol=1e-13)
-        for slot in variant.slots:
-            expected = peer.state[tensors[name]][slot]
-            np.testing.assert_allclose(state[f"{slot}.{name}"], expected, rtol=1e-11, atol=1e-13)
 
 
 @pytest.mark.parametrize("epsilon", [1e-8, 1e-15])

@@ -4,11 +4,10 @@ import copy
 
 import numpy as np
 import pytest
-import torch
 
 import pyrift
-import pyrift.torch
-from pyrift import InvalidArgumentError, Parameter
+from pyrift import InvalidArgumentError
+from tests.support.host_arrays import check_a_class_is_refused_as_a_gradient
 
 UNPRINTABLE = 10**5000
 
@@ -17,21 +16,21 @@ def adam(**options):
     return pyrift.Adam([np.ones(1)], **options)
 
 
-def torch_adam(**options):
-    return pyrift.torch.Adam([torch.nn.Parameter(torch.ones(1))], **options)
-
-
 @pytest.mark.parametrize(
-    ("make", "option"),
+    "option",
     [
-        *((adam, name) for name in ("epsilon", "page_size", "amsgrad", "validation")),
-        *((adam, name) for name in ("state_spill", "stream", "maximum_gradient_norm")),
-        *((torch_adam, name) for name in ("lr", "max_grad_norm", "state_precision")),
+        "epsilon",
+        "page_size",
+        "amsgrad",
+        "validation",
+        "state_spill",
+        "stream",
+        "maximum_gradient_norm",
     ],
 )
-def test_an_option_of_thousands_of_digits(make, option):
+def test_an_option_of_thousands_of_digits(option):
     with pytest.raises(InvalidArgumentError, match=option):
-        make(**{option: UNPRINTABLE})
+        adam(**{option: UNPRINTABLE})
 
 
 @pytest.mark.parametrize(
@@ -55,30 +54,13 @@ def test_a_path_that_no_file_can_have(tmp_path):
     for use in (pyrift.save_checkpoint, pyrift.load_checkpoint):
         with pytest.raises(InvalidArgumentError, match="surrogate"):
             use(path, [np.ones(1)])
-    for make in (adam, torch_adam):
-        with pytest.raises(InvalidArgumentError, match="surrogate"):
-            make(state_spill=path)
+    with pytest.raises(InvalidArgumentError, match="surrogate"):
+        adam(state_spill=path)
 
 
-@pytest.mark.parametrize("kind", [np.ndarray, torch.Tensor, float])
+@pytest.mark.parametrize("kind", [np.ndarray, float])
 def test_a_class_as_a_gradient(kind):
-    for use in (
-        adam().step,
-        pyrift.global_gradient_norm,
-        pyrift.GradientAccumulator([np.ones(1)]).add,
-        lambda gradients: pyrift.SGD([Parameter(np.ones(1), *gradients)]),
-    ):
-        with pytest.raises(InvalidArgumentError, match=f"gradient of '0'.*class {kind.__name__}"):
-            use([kind])
-
-
-@pytest.mark.parametrize("options", [{"requires_grad": True}, {"dtype": torch.bfloat16}], ids=str)
-def test_a_list_that_numpy_cannot_read(options):
-    listed = [torch.ones((), **options)]
-    with pytest.raises(InvalidArgumentError, match="targets cannot be used"):
-        pyrift.losses.mse([1.0], listed)
-    with pytest.raises(InvalidArgumentError, match="gradient of '0' cannot be used"):
-        adam().step([listed])
+    check_a_class_is_refused_as_a_gradient(kind)
 
 
 def test_a_copy_of_a_group_is_the_same_group():

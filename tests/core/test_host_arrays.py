@@ -1,8 +1,6 @@
-"""Host arrays as users bring them, from NumPy, torch, JAX and plain DLPack."""
+"""Host arrays as users bring them, from NumPy and plain DLPack."""
 
 import copy
-import gc
-import weakref
 
 import numpy as np
 import pytest
@@ -10,8 +8,8 @@ import pytest
 import pyrift
 from pyrift import SGD, InvalidArgumentError, Parameter
 from pyrift._ffi.native import ffi, lib
-
-GRADIENT = np.float32([[1, 2, 3], [4, 5, 6]])
+from tests.support import host_arrays
+from tests.support.host_arrays import GRADIENT
 
 
 class OnlyDLPack:
@@ -58,23 +56,6 @@ def long_double(array):
     return array.astype(np.longdouble)
 
 
-def in_torch(array):
-    return pytest.importorskip("torch").from_numpy(array)
-
-
-def in_torch_bfloat16(array):
-    return in_torch(array).bfloat16()
-
-
-def in_jax(array):
-    jax = pytest.importorskip("jax")
-    return jax.device_put(array, jax.devices("cpu")[0])
-
-
-def in_jax_bfloat16(array):
-    return in_jax(array).astype("bfloat16")
-
-
 def subclassed(array):
     return array.view(Subclass)
 
@@ -83,10 +64,9 @@ def fortran_dlpack(array):
     return OnlyDLPack(np.asfortranarray(array))
 
 
-IN_PLACE = [OnlyDLPack, OldDLPack, in_torch, subclassed]
-THROUGH_A_COPY = [unaligned, byte_swapped, reversed_in_memory, long_double]
-THROUGH_A_COPY += [in_torch_bfloat16, fortran_dlpack]
-ONLY_READ = [read_only, in_jax, in_jax_bfloat16, np.ndarray.tolist]
+IN_PLACE = [OnlyDLPack, OldDLPack, subclassed]
+THROUGH_A_COPY = [unaligned, byte_swapped, reversed_in_memory, long_double, fortran_dlpack]
+ONLY_READ = [read_only, np.ndarray.tolist]
 
 
 def test_the_documented_use():
@@ -101,43 +81,22 @@ def test_the_documented_use():
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("form", IN_PLACE)
 def test_values_and_gradients_are_borrowed(form, order):
-    value, gradient = np.zeros((2, 3), np.float32, order), GRADIENT.copy(order)
-    SGD([Parameter(form(value), form(gradient))], learning_rate=1).step()
-    assert (value == -GRADIENT).all() and not gradient.any()
+    host_arrays.check_borrowed(form, order)
 
 
 @pytest.mark.parametrize("form", IN_PLACE + THROUGH_A_COPY + ONLY_READ)
 def test_any_float_array_can_be_passed_as_a_gradient(form):
-    value, gradient = np.zeros((2, 3), np.float32), form(GRADIENT.copy())
-    SGD([value], learning_rate=1).step([gradient])
-    assert (value == -GRADIENT).all()
-    assert pyrift.global_gradient_norm([gradient]) == 91**0.5
-    accumulator = pyrift.GradientAccumulator([value])
-    accumulator.add([gradient])
-    assert (accumulator.mean()["0"] == GRADIENT).all()
+    host_arrays.check_passed_as_a_gradient(form)
 
 
 @pytest.mark.parametrize("form", IN_PLACE + THROUGH_A_COPY)
 def test_any_writable_float_array_can_be_bound_and_clipped(form):
-    parameter = Parameter(np.zeros((2, 3), np.float32), form(GRADIENT.copy()))
-    optimizer = SGD([parameter], learning_rate=1)
-    pyrift.clip_gradient_value([parameter], 4)
-    optimizer.step()
-    assert optimizer.step().gradient_norm == 0
-    assert (parameter.value == -GRADIENT.clip(max=4)).all()
+    host_arrays.check_bound_and_clipped(form)
 
 
-@pytest.mark.parametrize("form", [read_only, in_jax, lambda array: OnlyDLPack(read_only(array))])
+@pytest.mark.parametrize("form", [read_only, lambda array: OnlyDLPack(read_only(array))])
 def test_a_read_only_array_is_never_written(form):
-    array = form(GRADIENT.copy())
-    for call in (
-        lambda: SGD({"w": array}),
-        lambda: SGD({"w": Parameter(GRADIENT.copy(), array)}),
-        lambda: pyrift.clip_gradient_norm({"w": array}, 1),
-        lambda: pyrift.clip_gradient_value({"w": array}, 1),
-    ):
-        with pytest.raises(InvalidArgumentError, match="'w' is read-only"):
-            call()
+    host_arrays.check_never_written(form)
 
 
 @pytest.mark.parametrize(
@@ -150,25 +109,10 @@ def test_a_read_only_array_is_never_written(form):
         (lambda array: array.astype(bool), "bool"),
         (lambda array: array.astype(object), "object"),
         (lambda array: array[0, 0], "not a NumPy or DLPack array"),
-        (lambda array: in_torch(array).to_sparse(), "cannot be used"),
-        (lambda array: in_torch(array).to("meta"), "no memory"),
-        (lambda array: in_torch(array * 1j).conj().imag, "negated"),
     ],
 )
 def test_a_value_that_cannot_be_updated_in_place_is_refused(form, cause):
-    with pytest.raises(InvalidArgumentError, match=f"'w'.*{cause}"):
-        SGD({"w": form(GRADIENT.copy())})
-
-
-def test_a_torch_module_trains_in_place():
-    torch = pytest.importorskip("torch")
-    layer = torch.nn.Linear(3, 2)
-    named, expected = dict(layer.named_parameters()), layer.weight.detach() - 4
-    layer(torch.ones(4, 3)).sum().backward()
-    with pytest.raises(InvalidArgumentError, match=r"pass its \.grad"):
-        pyrift.clip_gradient_norm(named, 1)
-    SGD(named, learning_rate=1).step({name: tensor.grad for name, tensor in named.items()})
-    assert torch.equal(layer.weight, expected)
+    host_arrays.check_refused_as_a_value(form, cause)
 
 
 def test_a_memory_mapped_value_is_updated_in_its_file(tmp_path):
@@ -181,21 +125,7 @@ def test_a_memory_mapped_value_is_updated_in_its_file(tmp_path):
 @pytest.mark.parametrize("form", IN_PLACE)
 @pytest.mark.parametrize("closes", [True, False])
 def test_arrays_are_held_for_as_long_as_they_are_needed(form, closes):
-    arrays = [np.ones(3) for _ in range(4)]
-    value, gradient, next_gradient, passed = map(weakref.ref, arrays)
-    parameter = Parameter(form(arrays[0]), form(arrays[1]))
-    optimizer = SGD([parameter])
-    parameter.gradient = form(arrays[2])
-    optimizer.step([form(arrays[3])])
-    del arrays, parameter
-    assert gradient() is None and passed() is None
-    assert value() is not None and next_gradient() is not None
-    if closes:
-        optimizer.close()
-    else:
-        del optimizer
-        gc.collect()
-    assert value() is None and next_gradient() is None
+    host_arrays.check_held_while_needed(form, closes)
 
 
 @pytest.mark.huge
@@ -208,31 +138,6 @@ def test_a_tensor_beyond_32_bit_sizes():
     gradient[-1] = 4
     assert optimizer.step([gradient]).gradient_norm == 5
     assert (value[0], value[-1], np.count_nonzero(value)) == (-3, -4, 2)
-
-
-@pytest.mark.parametrize("moved", ["value", "gradient"])
-@pytest.mark.parametrize("how", ["share_memory_", "data"])
-def test_a_tensor_that_gets_other_memory_is_followed(moved, how):
-    torch = pytest.importorskip("torch")
-    parameter = Parameter(torch.ones(1000), torch.ones(1000))
-    optimizer = SGD([parameter], learning_rate=1)
-    tensor = getattr(parameter, moved)
-    if how == "data":
-        tensor.data = tensor.clone()
-    else:
-        tensor.share_memory_()
-    optimizer.step()
-    assert not parameter.value.any()
-    assert not parameter.gradient.any()
-
-
-def test_a_tensor_whose_memory_was_freed_is_refused():
-    torch = pytest.importorskip("torch")
-    value = torch.ones(1000)
-    optimizer = SGD([value])
-    value.untyped_storage().resize_(0)
-    with pytest.raises(InvalidArgumentError, match="no memory"):
-        optimizer.step([torch.ones(1000)])
 
 
 def test_thousands_of_interleaved_gradients():
@@ -273,12 +178,9 @@ def test_thousands_of_groups_can_be_set_by_index():
 
 
 def test_misuse_is_named():
-    torch = pytest.importorskip("torch")
     optimizer = SGD([np.ones(2)], momentum=0.9)
     with pytest.raises(InvalidArgumentError, match="use a rule"):
         pyrift.Optimizer([np.ones(2)])
-    with pytest.raises(InvalidArgumentError, match="gradient of '0'"):
-        optimizer.step([[torch.ones((), requires_grad=True)] * 2])
     with pytest.raises(InvalidArgumentError, match="mask"):
         optimizer.load_state({"step": 1, "momentum_buffer.0": np.ma.array([1.0, 2], mask=[0, 1])})
     with pytest.raises(TypeError, match="accumulator"):

@@ -3,7 +3,6 @@
 import ctypes
 import ctypes.util
 import platform
-import shutil
 import sys
 import threading
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from tests.support.variants import ADAM, CODED_FORMATS, RULES
 
 INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
 NARROWER_SETS = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(pyrift.instruction_set())]
+LIBM = ctypes.CDLL(ctypes.util.find_library("m"))
 THREADED = {"large": (700_001,), "small": (3,), "medium": (70_003,)}
 
 
@@ -47,22 +47,6 @@ def test_an_unknown_instruction_set_makes_the_cpu_unavailable():
             print(error)
     """
     assert "RIFT_ISA" in python("-c", script, RIFT_ISA="mmx")
-
-
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
-)
-def test_a_cpu_without_avx():
-    script = """
-        import numpy, pyrift
-        value = numpy.ones(1000, numpy.float32)
-        for rule in (pyrift.Adam, pyrift.SGD, pyrift.RMSProp):
-            rule([value], learning_rate=0.01).step([numpy.ones_like(value)])
-        print(pyrift.instruction_set(), f"{value.min():.4f} {value.max():.4f}")
-    """
-    old_cpu = ["qemu-x86_64", "-cpu", "Nehalem"]
-    printed = python("-c", script, under=old_cpu, OPENBLAS_CORETYPE="Nehalem")  # NumPy's BLAS
-    assert printed == "baseline 0.8800 0.8800\n"
 
 
 def test_info():
@@ -136,20 +120,6 @@ def test_a_forked_child_steps_to_the_same_result():
     assert child == parent
 
 
-def test_a_child_that_imports_after_the_fork_does_not_hang():
-    script = """
-        import os, signal, torch
-        torch.set_num_threads(2)
-        gradient = torch.ones(2**22).mul_(1)
-        if child := os.fork():
-            raise SystemExit(os.waitpid(child, 0)[1] != 0)
-        signal.alarm(60)
-        import pyrift
-        print(pyrift.global_gradient_norm([gradient.numpy()]))
-    """
-    assert python("-c", script).strip() == "2048.0"
-
-
 def test_a_step_releases_the_gil():
     """With an endless switch interval, the watcher can run only while the step lets go."""
     value, gradient = np.zeros((2, 2**21), np.float32)
@@ -171,22 +141,29 @@ def test_a_step_releases_the_gil():
 
 @contextmanager
 def rounding_upward():
-    libm = ctypes.CDLL(ctypes.util.find_library("m"))
-    assert libm.fesetround(0x800 if platform.machine() == "x86_64" else 0x400000) == 0
+    assert LIBM.fesetround(0x800 if platform.machine() == "x86_64" else 0x400000) == 0
     try:
         yield
     finally:
-        libm.fesetround(0)
+        LIBM.fesetround(0)
 
 
 @contextmanager
 def flushing_subnormals():
-    torch = pytest.importorskip("torch")
-    assert torch.set_flush_denormal(True)
+    """Sets the bits of the C library's `fenv_t` that `torch.set_flush_denormal` would."""
+    if platform.machine() == "x86_64":
+        word, flags = (2 if sys.platform == "darwin" else 7), 0x8040  # MXCSR's FTZ and DAZ
+    else:
+        word, flags = (2 if sys.platform == "darwin" else 0), 1 << 24  # FPCR's FZ
+    usual = (ctypes.c_uint32 * 8)()
+    assert LIBM.fegetenv(usual) == 0
+    flushing = type(usual)(*usual)
+    flushing[word] |= flags
+    assert LIBM.fesetenv(flushing) == 0
     try:
         yield
     finally:
-        torch.set_flush_denormal(False)
+        LIBM.fesetenv(usual)
 
 
 def float_mode(tiny=5e-324, small=1e-30):
@@ -219,13 +196,6 @@ def test_the_callers_float_mode_is_neither_used_nor_changed(rule, mode):
         actual = run(*odd)
         assert float_mode() == before and any(before.values())
     assert actual == expected
-
-
-def test_threads_shared_with_torch_keep_their_subnormals():
-    torch = pytest.importorskip("torch")
-    Model(Cpu(), ADAM, random_arrays(0, shapes=THREADED)).train(1)
-    subnormals = torch.from_numpy(np.full(2**20, 1e-40, np.float32))
-    assert (subnormals * 2).numpy().all()
 
 
 @pytest.mark.parametrize("storage", ["contiguous", "paged"])
