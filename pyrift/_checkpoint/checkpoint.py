@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 
 from pyrift._checkpoint.format import Contents, Tensors, check_finite, read, write
 from pyrift._checkpoint.model import Value, values_of
+from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import path_of
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Parameters
@@ -102,11 +103,7 @@ def load_checkpoint(
             if rng is not None:
                 rng.bit_generator.state = fields["rng"]
 
-        try:
-            restore()
-        except KeyboardInterrupt:  # must not leave half of one run and half of another
-            restore()
-            raise
+        carry_through(restore)
     step = int(state["step"]) if state else None
     return TrainingCheckpoint(
         step, fields["batch_position"], fields["metadata"], fields.get("options")

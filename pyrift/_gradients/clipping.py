@@ -13,6 +13,7 @@ from pyrift._arrays.library import Library
 from pyrift._arrays.streams import Ordered
 from pyrift._arrays.tables import GradientTable
 from pyrift._arrays.views import HOST, Device
+from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import check, encode, ffi, lib, number
 from pyrift._optimizer.parameters import Parameter, Parameters, collect
 from pyrift.errors import InvalidArgumentError
@@ -87,16 +88,16 @@ def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) 
         if written:
             make_safe_to_write(gradients)
     table = GradientTable(names, gradients, device, None, written=written)
-    if written:
-        table.check_converted_apart(names)
-    try:
+    if not written:
         call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
-        if written:
-            table.write_back()
-    except KeyboardInterrupt:  # must not leave some gradients clipped and others not
-        if written:
-            table.write_back()
-        raise
+        return
+    table.check_converted_apart(names)
+
+    def clip() -> None:
+        call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
+        table.write_back()
+
+    carry_through(clip, table.write_back)
 
 
 def _gradient_of(item: Any, name: str) -> Any:

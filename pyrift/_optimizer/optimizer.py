@@ -14,6 +14,7 @@ from pyrift._arrays.streams import Ordered, handle_of
 from pyrift._arrays.tables import GradientTable
 from pyrift._arrays.views import HOST
 from pyrift._ffi.forks import Abandoned, watch_lock_of
+from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
 from pyrift._optimizer.binding import Binding
 from pyrift._optimizer.options import (
@@ -115,17 +116,26 @@ class Optimizer:
                 self._run(binding, passed.libraries, lib.rt_adam_step_with, *arguments)
             elif binding.takes_only_passed_gradients:
                 raise InvalidArgumentError("plain arrays have no gradients: pass them to step()")
+            elif binding.bound.converted:
+                self._step_through_copies(binding, scale)
             else:
-                stats.step = -1  # until the step has been taken
-                try:
-                    self._run(binding, (), lib.rt_adam_step, scale, stats)
-                    if binding.bound.converted:
-                        binding.bound.write_back(zeros=True)
-                except BaseException:  # Ctrl-C just after the step must not leave gradients behind
-                    if stats.step >= 0:
-                        binding.bound.write_back(zeros=True)
-                    raise
+                self._run(binding, (), lib.rt_adam_step, scale, stats)
             return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
+
+    def _step_through_copies(self, binding: Binding, scale: float) -> None:
+        """librift zeroes its copies of some gradients, and the originals have to follow."""
+        stats = self._stats
+        stats.step = -1  # until the step has been taken
+
+        def zero_originals() -> None:
+            if stats.step >= 0:
+                binding.bound.write_back(zeros=True)
+
+        def step() -> None:
+            self._run(binding, (), lib.rt_adam_step, scale, stats)
+            zero_originals()
+
+        carry_through(step, zero_originals)
 
     def zero_gradients(self) -> None:
         """Zeroes the bound gradients."""
