@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static _Thread_local char message[768];
+static _Thread_local char message[1024];
 
 void rt_set_error(const char *format, ...) {
     /* printf rounds digits by the x87's mode, which rt_float_mode_enter leaves alone. */

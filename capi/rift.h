@@ -237,6 +237,10 @@ typedef struct rt_adam_options {
     uint64_t seed;
     rt_state_precision state_precision;
     int32_t reserved; /* 0 */
+
+    /* See rt_guard. In both, 0 stands for the default, and INFINITY turns it off. */
+    double spike_factor;          /* above 1; 20 */
+    double max_consecutive_skips; /* a whole number, at least 1; 50 */
 } rt_adam_options;
 
 /* Each of these selects a rule and fills in its defaults. Pass `sizeof *options`.
@@ -270,8 +274,9 @@ typedef struct rt_step_stats {
     uint64_t struct_size;
     int64_t step;         /* successful steps so far */
     double gradient_norm; /* before clipping; not finite after a bad gradient or if not measured */
-    double clip_scale;    /* exactly 1 unless the gradients were clipped */
+    double clip_scale;    /* exactly 1 unless the gradients were clipped, or were a spike */
     int32_t skipped;
+    int32_t is_spike; /* the step was taken, scaled down by the guard */
 } rt_step_stats;
 
 /* Multiplies the bound gradients by `gradient_scale` (above 0), clips them by their global L2
@@ -290,6 +295,15 @@ rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats 
 rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                             double gradient_scale, rt_step_stats *stats);
 
+/* One step of several optimizers of this process, with one norm and one verdict: all are stepped,
+ * or none is, unless memory or a device fails while they are written. They must share no arrays,
+ * and have the same maximum_gradient_norm, spike_factor, max_consecutive_skips, on_nonfinite and
+ * validation. `gradients` is NULL for the bound ones, or holds those of each optimizer in turn, as
+ * for rt_adam_step_with. `stats->step` is the first optimizer's. */
+rt_status rt_adam_step_together(rt_adam *const *optimizers, uint64_t count,
+                                const rt_array *gradients, uint64_t gradient_count,
+                                double gradient_scale, rt_step_stats *stats);
+
 /* Points every parameter at new memory. Sizes, and the values' types, stay as they were. Cheap
  * enough to call before each step. */
 rt_status rt_adam_rebind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
@@ -307,8 +321,9 @@ rt_status rt_adam_synchronize(rt_adam *optimizer);
 enum { RT_ALL_GROUPS = -1 };
 
 /* Reads or changes a rule's option between steps. RT_ALL_GROUPS is the optimizer's own value, which
- * groups follow unless they override it, and also has "maximum_gradient_norm". A change that needs
- * a state slot that the optimizer was made without is refused. */
+ * groups follow unless they override it, and also has "maximum_gradient_norm", "spike_factor" and
+ * "max_consecutive_skips". A change that needs a state slot that the optimizer was made without is
+ * refused. */
 rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *option, double *value);
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value);
 
@@ -323,6 +338,47 @@ rt_status rt_adam_slow_step_count(rt_adam *optimizer, int64_t *count);
 
 /* beta1 and beta2 to the power of the step count. Adam and AdamW only. */
 rt_status rt_adam_beta_powers(rt_adam *optimizer, double *beta1_power, double *beta2_power);
+
+/* ---- Spikes and skipped steps ---------------------------------------------------------------- */
+
+/* With no maximum_gradient_norm, and unless validation is RT_VALIDATION_NONE, a guard keeps one
+ * huge gradient from ruining the state. After each step taken with a norm G, its reference R
+ * becomes max(0.999 R, G). Once it has seen 20 norms above 0, a step with G > spike_factor * R is a
+ * spike: its gradients are scaled by R / G, and R doubles, to G at most, so that a lasting change
+ * of scale is soon followed. Other steps are exactly what they are without the guard. The reference
+ * starts afresh when a parameter gets its first gradient, and in rt_adam_load_state.
+ *
+ * With RT_ON_NONFINITE_SKIP, up to max_consecutive_skips steps in a row are skipped. The next bad
+ * one fails with RT_ERROR_NONFINITE.
+ *
+ * This is not among the state's entries. To resume exactly, save it too, and set it after loading
+ * them. A step that fails changes none of it. */
+typedef struct rt_guard {
+    uint64_t struct_size;
+    double reference;          /* R: finite and above 0, or 0 while measured_steps is */
+    int64_t measured_steps;    /* steps with a norm above 0 since R started afresh */
+    int64_t spike_count;       /* spikes so far */
+    int64_t consecutive_skips; /* steps skipped since one was last taken */
+} rt_guard;
+
+rt_status rt_adam_get_guard(rt_adam *optimizer, rt_guard *guard);
+rt_status rt_adam_set_guard(rt_adam *optimizer, const rt_guard *guard);
+
+/* The L2 norm of each parameter's gradient, times gradient_scale and before clipping, as the latest
+ * step or rt_adam_measure found it, whether that step was taken, was skipped or failed. It is 0 for
+ * an absent gradient and before the first step, not finite for a bad gradient, and NaN with
+ * RT_VALIDATION_NONE. Replicas have theirs too. `count` is the number of parameters. */
+rt_status rt_adam_gradient_norms(rt_adam *optimizer, double *norms, uint64_t count);
+
+/* Says how many of these norms are not finite, and where the good ones end and the bad ones begin.
+ * List them in the order of the forward pass: a NaN spreads from where it is born to all earlier
+ * parameters. The text is valid until the thread calls librift again. */
+rt_status rt_explain_gradient_norms(const char *const *names, const double *norms, uint64_t count,
+                                    const char **text);
+
+/* Why the latest skipped step was skipped, or "" if none was: the message that it would have failed
+ * with, without the search for a bad element. Valid until the thread calls librift again. */
+rt_status rt_adam_explain_skip(rt_adam *optimizer, const char **text);
 
 /* ---- Optimizer state ------------------------------------------------------------------------- */
 
@@ -407,8 +463,9 @@ rt_status rt_adam_bind_state(rt_adam *optimizer, const char *const *keys, const 
  * written. A participant that cannot even begin adds 1 to survey[RT_TALLY_FAILED] itself. Once they
  * have agreed, only a failure of memory or device in rt_adam_apply can leave one of them behind.
  *
- * Give all the same maximum_gradient_norm, on_nonfinite and validation. Any other change to an
- * optimizer abandons its step, and arrays must not change between the phases. */
+ * Give all the same maximum_gradient_norm, spike_factor, max_consecutive_skips, on_nonfinite and
+ * validation. Their guards stay equal if they begin so, and all start afresh when one does. Any
+ * other change to an optimizer abandons its step, and arrays must not change between the phases. */
 enum {
     RT_TALLY_FAILED = 0,    /* participants that cannot step */
     RT_TALLY_NONFINITE = 1, /* participants with a bad gradient, or a result that overflows */

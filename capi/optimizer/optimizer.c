@@ -23,6 +23,7 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->names = (const char **)calloc(count, sizeof(const char *));
     optimizer->by_name = calloc(count, sizeof(rt_named_tensor));
     optimizer->values = calloc(3 * count, sizeof(rt_array));
+    optimizer->gradient_norms = calloc(count, sizeof(double));
     optimizer->extents = calloc((RT_SLOT_LIMIT + 2) * count, sizeof(rt_extent));
     const uint64_t most_regions =
         rt_has_bound_state(optimizer) ? (1 + RT_ARRAY_FIELDS) * count : count;
@@ -32,7 +33,7 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->group_plans = calloc(optimizer->settings.group_count, sizeof(rt_group_plan));
     if (!optimizer->tensors || !optimizer->names || !optimizer->by_name || !optimizer->values ||
         !optimizer->extents || !optimizer->held || !optimizer->regions || !optimizer->constants ||
-        !optimizer->group_plans)
+        !optimizer->group_plans || !optimizer->gradient_norms)
         return RT_OUT_OF_MEMORY();
     optimizer->gradients = optimizer->values + count;
     optimizer->checked_gradients = optimizer->gradients + count;
@@ -51,6 +52,7 @@ static void destroy(rt_adam *optimizer) {
     free((void *)optimizer->names);
     free(optimizer->by_name);
     free(optimizer->values);
+    free(optimizer->gradient_norms);
     free(optimizer->extents);
     free(optimizer->held);
     free(optimizer->regions);

@@ -7,6 +7,7 @@
 #include "capi/optimizer/parameters.h"
 #include "capi/optimizer/turn.h"
 #include "capi/state/storage.h"
+#include "capi/step/explain.h"
 #include "capi/step/step.h"
 #include "kernels/float_mode.h"
 
@@ -35,12 +36,15 @@ struct rt_adam {
     rt_storage storage;
     rt_step step;
     int64_t step_count, skipped_step_count, slow_step_count;
+    rt_guard guard;
+    rt_explanation latest_skip;
 
     uint64_t count;
     rt_tensor *tensors;
     const char **names;
     rt_named_tensor *by_name;
     rt_array *values, *gradients;
+    double *gradient_norms;      /* as the latest survey found them */
     rt_array *checked_gradients; /* the latest passed ones, if they suit the present values */
     struct rt_listing *listing;  /* the state's keys, while they hold */
 

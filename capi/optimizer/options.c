@@ -52,6 +52,8 @@ static rt_status initialise(rt_adam_options *options, uint64_t size, rt_rule rul
     defaults.rule = rule;
     defaults.page_size = 4096;
     defaults.group_count = 1;
+    defaults.spike_factor = RT_DEFAULT_SPIKE_FACTOR;
+    defaults.max_consecutive_skips = RT_DEFAULT_MAX_CONSECUTIVE_SKIPS;
     options->struct_size = size;
     rt_write_struct(options, &defaults, sizeof defaults);
     return RT_OK;
@@ -86,6 +88,8 @@ static rt_status refuse_unknown(const rt_settings *settings, const char *name) {
 static rt_status find_option(const rt_settings *settings, int64_t group, const char *name,
                              rt_option *option) {
     RT_REQUIRE(name);
+    if (rt_is_guard_option(name)) /* the callers have dealt with RT_ALL_GROUPS */
+        return RT_REFUSE("%s covers all groups together", name);
     if (group != RT_ALL_GROUPS && (uint64_t)group >= settings->group_count)
         return RT_REFUSE("there is no group %" PRId64, group);
     for (*option = 0; *option < RT_OPTION_COUNT; ++*option)
@@ -217,12 +221,17 @@ static rt_status read_groups(const rt_adam_options *options, rt_settings *settin
 rt_status rt_read_settings(const rt_adam_options *options, rt_settings *settings) {
     RT_TRY(read_kinds(options, settings));
     RT_TRY(read_numbers(options, settings));
+    RT_TRY(rt_read_guard_options(options, &settings->guard));
     return read_groups(options, settings);
 }
 
 rt_status rt_get_option(const rt_settings *settings, int64_t group, const char *name,
                         double *value) {
     RT_REQUIRE(value);
+    if (group == RT_ALL_GROUPS && rt_is_guard_option(name)) {
+        *value = rt_get_guard_option(&settings->guard, name);
+        return RT_OK;
+    }
     rt_option option = 0;
     RT_TRY(find_option(settings, group, name, &option));
     const double *options =
@@ -238,6 +247,8 @@ static rt_status check_changed_group(const rt_rule_row *rule, rt_group group, rt
 }
 
 rt_status rt_set_option(rt_settings *settings, int64_t group, const char *name, double value) {
+    if (group == RT_ALL_GROUPS && rt_is_guard_option(name))
+        return rt_set_guard_option(&settings->guard, name, value);
     rt_option option = 0;
     RT_TRY(check_change(settings, group, name, value, &option));
     rt_group *groups = settings->groups;

@@ -3,6 +3,7 @@
 #define RT_OPTIONS_H
 
 #include "capi/rules/rules.h"
+#include "capi/step/guard.h"
 
 typedef struct rt_group {
     double options[RT_OPTION_COUNT];
@@ -18,6 +19,7 @@ typedef struct rt_settings {
     rt_state_precision state_precision;
     uint64_t page_size, seed;
     double options[RT_OPTION_COUNT]; /* the optimizer's own */
+    rt_guard_options guard;
     rt_group *groups;
     uint64_t group_count;
 } rt_settings;

@@ -140,6 +140,7 @@ static rt_status copy_in(const load *load) {
         tensor->step_count = rt_count_or(source_of(load, i, RT_STEP_FIELD), optimizer->step_count);
         tensor->bounds = RT_UNKNOWN_BOUNDS;
     }
+    rt_guard_restart(&optimizer->guard);
     rt_forget_listing(optimizer);
     return RT_OK;
 }

@@ -1,4 +1,6 @@
 /* The step in phases, with a tally that the participants add up in between. */
+#include "capi/step/phases.h"
+
 #include <math.h>
 
 #include "capi/norm.h"
@@ -23,8 +25,8 @@ static rt_status count_failure(rt_adam *optimizer, rt_status status, double *cou
 }
 
 /* Clipping only shrinks every bound, so a step that is safe unclipped needs no second round. */
-static rt_status measure(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
-                         double gradient_scale, double *survey) {
+rt_status rt_phase_measure(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                           double gradient_scale, double *survey) {
     rt_step *step = &optimizer->step;
     RT_TRY(rt_step_begin(optimizer, gradients, count, gradient_scale));
     step->phase = RT_PHASE_MEASURED;
@@ -32,6 +34,8 @@ static rt_status measure(rt_adam *optimizer, const rt_array *gradients, uint64_t
         return RT_OK;
     RT_TRY(rt_step_survey(step, true));
     rt_add_squared_norm(step->stats.gradient_norm, survey + RT_TALLY_SQUARES);
+    if (rt_step_restarts_guard(step))
+        rt_raise_flag_in_sums(survey + RT_TALLY_SQUARES);
     if (!isfinite(step->stats.gradient_norm)) {
         survey[RT_TALLY_NONFINITE] += 1;
         return RT_OK;
@@ -46,8 +50,8 @@ rt_status rt_adam_measure(rt_adam *optimizer, const rt_array *gradients, uint64_
     RT_TRY(check_tally(tally));
     tally->survey[RT_TALLY_FAILED] += is_unusable(optimizer);
     RT_RETURN_IN_TURN(optimizer, count_failure(optimizer,
-                                               measure(optimizer, gradients, count, gradient_scale,
-                                                       tally->survey),
+                                               rt_phase_measure(optimizer, gradients, count,
+                                                                gradient_scale, tally->survey),
                                                tally->survey));
 }
 
@@ -62,10 +66,12 @@ static bool take_norm(rt_step *step, const rt_tally *tally) {
     if (!rt_is_checked(step->optimizer))
         return true;
     step->stats.gradient_norm = rt_norm_of_sums(tally->survey + RT_TALLY_SQUARES);
+    if (rt_sums_have_flag(tally->survey + RT_TALLY_SQUARES))
+        rt_guard_restart(&step->guard);
     return isfinite(step->stats.gradient_norm) && tally->survey[RT_TALLY_NONFINITE] == 0;
 }
 
-static rt_status agree(rt_step *step, rt_tally *tally) {
+rt_status rt_phase_agree(rt_step *step, rt_tally *tally) {
     RT_TRY(check_measured(step));
     if (tally->survey[RT_TALLY_FAILED] != 0 || !take_norm(step, tally))
         return RT_OK;
@@ -79,16 +85,15 @@ static rt_status agree(rt_step *step, rt_tally *tally) {
 rt_status rt_adam_agree(rt_adam *optimizer, rt_tally *tally) {
     RT_TRY(check_tally(tally));
     tally->verdict[RT_TALLY_FAILED] += is_unusable(optimizer);
-    RT_RETURN_IN_TURN(optimizer,
-                      count_failure(optimizer, agree(&optimizer->step, tally), tally->verdict));
+    RT_RETURN_IN_TURN(optimizer, count_failure(optimizer, rt_phase_agree(&optimizer->step, tally),
+                                               tally->verdict));
 }
 
-static rt_status conclude(rt_step *step, const rt_tally *tally) {
-    RT_TRY(check_measured(step));
-    if (tally->survey[RT_TALLY_FAILED] != 0 || tally->verdict[RT_TALLY_FAILED] != 0)
-        return RT_FAIL(RT_ERROR_ELSEWHERE, "another participant in the step failed");
-    if (!take_norm(step, tally) || tally->verdict[RT_TALLY_NONFINITE] != 0 || step->misfit.value)
-        return rt_step_refuse(step);
+bool rt_phase_is_refused(rt_step *step, const rt_tally *tally) {
+    return !take_norm(step, tally) || tally->verdict[RT_TALLY_NONFINITE] != 0 || step->misfit.value;
+}
+
+rt_status rt_phase_write(rt_step *step, const rt_tally *tally) {
     const bool is_proved = step->all_proved || !rt_is_checked(step->optimizer);
     if (step->phase == RT_PHASE_MEASURED) {
         if (!is_proved || tally->survey[RT_TALLY_UNPROVED] != 0)
@@ -96,6 +101,15 @@ static rt_status conclude(rt_step *step, const rt_tally *tally) {
         RT_TRY(rt_step_clip(step));
     }
     return rt_step_write(step);
+}
+
+static rt_status conclude(rt_step *step, const rt_tally *tally) {
+    RT_TRY(check_measured(step));
+    if (tally->survey[RT_TALLY_FAILED] != 0 || tally->verdict[RT_TALLY_FAILED] != 0)
+        return RT_FAIL(RT_ERROR_ELSEWHERE, "another participant in the step failed");
+    step->has_other_participants = true;
+    return rt_phase_is_refused(step, tally) ? rt_step_refuse(&step->optimizer, 1)
+                                            : rt_phase_write(step, tally);
 }
 
 static rt_status apply(rt_step *step, const rt_tally *tally, rt_step_stats *stats) {

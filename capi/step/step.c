@@ -32,6 +32,7 @@ rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t 
         .optimizer = optimizer,
         .gradients = gradients ? optimizer->checked_gradients : optimizer->gradients,
         .clears_gradients = !gradients,
+        .guard = optimizer->guard,
         .gradient_scale = gradient_scale,
         .stats = {.step = optimizer->step_count, .gradient_norm = NAN, .clip_scale = 1},
         .gradient_extents = optimizer->extents,
@@ -64,6 +65,8 @@ rt_status rt_step_survey(rt_step *step, bool is_shared) {
     int shift = 0;
     RT_TRY(
         rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count, &shift));
+    RT_TRY(rt_norm_of_each(queue, step->gradients, count, step->gradient_extents, shift,
+                           step->gradient_scale, step->slot_extents, optimizer->gradient_norms));
     FOR_EACH_STEPPED(i, step) {
         if (!isfinite(step->value_extents[i].largest) && checks_value(optimizer, i))
             return rt_fail_at_bad_element(queue, &optimizer->values[i], optimizer->values[i].dtype,
@@ -78,9 +81,32 @@ rt_status rt_step_survey(rt_step *step, bool is_shared) {
     return RT_OK;
 }
 
+static double maximum_norm(const rt_adam *optimizer) {
+    return optimizer->settings.options[RT_MAXIMUM_GRADIENT_NORM];
+}
+
+static bool guards_against_spikes(const rt_adam *optimizer) {
+    return rt_is_checked(optimizer) && isinf(maximum_norm(optimizer)) &&
+           isfinite(optimizer->settings.guard.spike_factor);
+}
+
+bool rt_step_restarts_guard(const rt_step *step) {
+    if (!guards_against_spikes(step->optimizer))
+        return false;
+    FOR_EACH_STEPPED(i, step)
+        if (step->optimizer->tensors[i].step_count == 0)
+            return true;
+    return step->guard.measured_steps == 0;
+}
+
 rt_status rt_step_clip(rt_step *step) {
-    const double maximum = step->optimizer->settings.options[RT_MAXIMUM_GRADIENT_NORM];
-    step->stats.clip_scale = rt_clip_scale(step->stats.gradient_norm, maximum);
+    const rt_adam *optimizer = step->optimizer;
+    rt_step_stats *stats = &step->stats;
+    stats->is_spike =
+        guards_against_spikes(optimizer) &&
+        rt_guard_sees_spike(&step->guard, &optimizer->settings.guard, stats->gradient_norm);
+    const double maximum = stats->is_spike ? step->guard.reference : maximum_norm(optimizer);
+    stats->clip_scale = rt_clip_scale(stats->gradient_norm, maximum);
     return rt_step_prove(step);
 }
 
@@ -113,30 +139,6 @@ rt_status rt_step_rehearse(rt_step *step) {
                              step->slot_extents);
 }
 
-static rt_status fail_at_misfit(const rt_step *step) {
-    const rt_misfit misfit = step->misfit;
-    rt_adam *optimizer = step->optimizer;
-    uint64_t i = 0, element = 0;
-    for (;; i++) {
-        const rt_array *value = &optimizer->values[i];
-        element = ((uintptr_t)misfit.value - (uintptr_t)value->data) / rt_dtype_size(value->dtype);
-        if (element < value->size)
-            break;
-    }
-    double gradient = 0;
-    RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
-    const char *role =
-        misfit.operand == RT_VALUE ? "value" : rt_field_name(optimizer, misfit.operand - RT_SLOT);
-    const char *type = optimizer->values[i].dtype == RT_FLOAT64 ? "float64" : "float32";
-    if (misfit.operand != RT_VALUE && optimizer->settings.state_precision != RT_PRECISION_FLOAT32)
-        type = "float32's range";
-    else if (misfit.operand == RT_VALUE && rt_dtype_size(optimizer->values[i].dtype) == 2)
-        type = optimizer->values[i].dtype == RT_FLOAT16 ? "float16" : "bfloat16";
-    return RT_FAIL(RT_ERROR_OVERFLOW,
-                   "element %" PRIu64 " of %s would overflow %s; its gradient is %.7g", element,
-                   rt_describe(rt_label_of(optimizer, role, i)).text, type, gradient);
-}
-
 rt_status rt_step_write(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     FOR_EACH_STEPPED(i, step)
@@ -148,34 +150,46 @@ rt_status rt_step_write(rt_step *step) {
         tensor->step_count++;
         tensor->bounds = tensor->proved ? tensor->next_bounds : RT_UNKNOWN_BOUNDS;
     }
+    optimizer->guard = step->guard;
+    optimizer->guard.consecutive_skips = 0;
+    if (guards_against_spikes(optimizer))
+        rt_guard_follow(&optimizer->guard, step->stats.gradient_norm, step->stats.is_spike);
     optimizer->slow_step_count += !step->all_proved;
     step->stats.step = ++optimizer->step_count;
     rt_forget_listing(optimizer);
     return RT_OK;
 }
 
-static rt_status fail(const rt_step *step) {
+static rt_status skip(rt_step *step, const rt_explanation *why) {
     rt_adam *optimizer = step->optimizer;
-    if (step->misfit.value)
-        return fail_at_misfit(step);
-    bool is_local = step->phase == RT_PHASE_IDLE;
-    FOR_EACH_STEPPED(i, step)
-        is_local |= !isfinite(step->gradient_extents[i].largest);
-    if (is_local)
-        return rt_fail_at_norm(&optimizer->queue, step->gradients, optimizer->names,
-                               optimizer->count, step->gradient_extents);
-    return RT_FAIL(RT_ERROR_NONFINITE, "another participant in the step has a gradient that is not "
-                                       "finite, or the norm or one of its results overflows");
-}
-
-rt_status rt_step_refuse(rt_step *step) {
-    rt_adam *optimizer = step->optimizer;
-    if (optimizer->settings.on_nonfinite == RT_ON_NONFINITE_RAISE)
-        return fail(step);
     if (step->clears_gradients)
         RT_TRY(rt_zero_arrays(&optimizer->queue, step->gradients, optimizer->count));
     optimizer->skipped_step_count++;
+    rt_guard_count_skip(&step->guard);
+    optimizer->guard.consecutive_skips = step->guard.consecutive_skips;
+    optimizer->latest_skip = *why;
     step->stats.skipped = 1;
+    step->stats.is_spike = 0;
+    return RT_OK;
+}
+
+rt_status rt_step_refuse(rt_adam *const *optimizers, uint64_t count) {
+    const rt_settings *settings = &optimizers[0]->settings;
+    if (settings->on_nonfinite == RT_ON_NONFINITE_RAISE)
+        return rt_explain_refusal(optimizers, count, true);
+    const int64_t skips = optimizers[0]->step.guard.consecutive_skips;
+    const bool may_skip = (double)skips < settings->guard.max_consecutive_skips;
+    const rt_status cause = rt_explain_refusal(optimizers, count, !may_skip);
+    if (cause != RT_ERROR_NONFINITE && cause != RT_ERROR_OVERFLOW)
+        return cause; /* the search itself failed */
+    const rt_explanation why = rt_latest_explanation();
+    if (!may_skip)
+        return RT_FAIL(RT_ERROR_NONFINITE,
+                       "max_consecutive_skips is %.15g, and after %" PRId64
+                       " skipped in a row this one is bad too: %s",
+                       settings->guard.max_consecutive_skips, skips, why.text);
+    for (uint64_t i = 0; i < count; i++)
+        RT_TRY(skip(&optimizers[i]->step, &why));
     return RT_OK;
 }
 
@@ -189,11 +203,13 @@ static rt_status decide_and_write(rt_step *step) {
     if (rt_is_checked(step->optimizer)) {
         RT_TRY(rt_step_survey(step, false));
         if (!isfinite(step->stats.gradient_norm))
-            return rt_step_refuse(step);
+            return rt_step_refuse(&step->optimizer, 1);
+        if (rt_step_restarts_guard(step))
+            rt_guard_restart(&step->guard);
     }
     RT_TRY(rt_step_clip(step));
     RT_TRY(rt_step_rehearse(step));
-    return step->misfit.value ? rt_step_refuse(step) : rt_step_write(step);
+    return step->misfit.value ? rt_step_refuse(&step->optimizer, 1) : rt_step_write(step);
 }
 
 static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, uint64_t count,

@@ -13,6 +13,8 @@ typedef struct rt_step {
     rt_phase phase;
     const rt_array *gradients;
     bool clears_gradients;
+    bool has_other_participants; /* which this call cannot see */
+    rt_guard guard; /* a copy, so that a step that fails leaves the optimizer's alone */
     double gradient_scale;
     rt_step_stats stats;
     rt_extent *gradient_extents, *value_extents, *slot_extents;
@@ -36,14 +38,20 @@ rt_status rt_step_survey(rt_step *step, bool is_shared);
 /* Works out the constants under the present clip scale, and which tensors are proved safe. */
 rt_status rt_step_prove(rt_step *step);
 
-/* Takes the clip scale from the norm, which must be finite, and proves the step under it. */
+/* Whether the step's norm says nothing against the guard's reference, which must start afresh: a
+ * parameter has its first gradient, or there is no reference yet. */
+bool rt_step_restarts_guard(const rt_step *step);
+
+/* Takes the clip scale from the norm, which must be finite, and from the guard, and proves the step
+ * under it. */
 rt_status rt_step_clip(rt_step *step);
 
 /* Runs the unproved tensors in double without writing, and notes the first misfit. */
 rt_status rt_step_rehearse(rt_step *step);
 
-/* Skips or fails, because of a norm that is not finite or a misfit, here or elsewhere. */
-rt_status rt_step_refuse(rt_step *step);
+/* Skips or fails the step that these optimizers have in hand, because of a norm that is not finite
+ * or a misfit, here or elsewhere. */
+rt_status rt_step_refuse(rt_adam *const *optimizers, uint64_t count);
 
 rt_status rt_step_write(rt_step *step);
 

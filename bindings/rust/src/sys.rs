@@ -144,6 +144,8 @@ pub struct rt_adam_options {
     pub seed: u64,
     pub state_precision: rt_state_precision,
     pub reserved: i32,
+    pub spike_factor: f64,
+    pub max_consecutive_skips: f64,
 }
 
 #[repr(C)]
@@ -160,9 +162,20 @@ pub struct rt_step_stats {
     pub gradient_norm: f64,
     pub clip_scale: f64,
     pub skipped: i32,
+    pub is_spike: i32,
 }
 
 pub const RT_ALL_GROUPS: i32 = -1;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_guard {
+    pub struct_size: u64,
+    pub reference: f64,
+    pub measured_steps: i64,
+    pub spike_count: i64,
+    pub consecutive_skips: i64,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -269,6 +282,14 @@ unsafe extern "C" {
         gradient_scale: f64,
         stats: *mut rt_step_stats,
     ) -> rt_status;
+    pub fn rt_adam_step_together(
+        optimizers: *const *mut rt_adam,
+        count: u64,
+        gradients: *const rt_array,
+        gradient_count: u64,
+        gradient_scale: f64,
+        stats: *mut rt_step_stats,
+    ) -> rt_status;
     pub fn rt_adam_rebind(
         optimizer: *mut rt_adam,
         values: *const rt_array,
@@ -300,6 +321,20 @@ unsafe extern "C" {
         beta1_power: *mut f64,
         beta2_power: *mut f64,
     ) -> rt_status;
+    pub fn rt_adam_get_guard(optimizer: *mut rt_adam, guard: *mut rt_guard) -> rt_status;
+    pub fn rt_adam_set_guard(optimizer: *mut rt_adam, guard: *const rt_guard) -> rt_status;
+    pub fn rt_adam_gradient_norms(
+        optimizer: *mut rt_adam,
+        norms: *mut f64,
+        count: u64,
+    ) -> rt_status;
+    pub fn rt_explain_gradient_norms(
+        names: *const *const c_char,
+        norms: *const f64,
+        count: u64,
+        text: *mut *const c_char,
+    ) -> rt_status;
+    pub fn rt_adam_explain_skip(optimizer: *mut rt_adam, text: *mut *const c_char) -> rt_status;
     pub fn rt_adam_state_storage(
         optimizer: *mut rt_adam,
         storage: *mut rt_state_storage,
