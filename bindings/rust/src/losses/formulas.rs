@@ -1,13 +1,17 @@
 //! Each loss, with its options.
 
 use super::loss::{Evaluate, Input, Loss, or_absent};
+use crate::error::{Error, Result};
 use crate::slice::readable;
 use crate::{Slice, sys};
 
 /// Implements [`Evaluate`] with a call into the library.
 macro_rules! evaluate {
-    ($formula:ty, |$self:ident, $loss:ident, $inputs:ident, $value:ident| $call:expr) => {
+    ($formula:ty, |$self:ident, $loss:ident, $inputs:ident, $value:ident| $call:expr
+     $(, $more:item)?) => {
         impl Evaluate for $formula {
+            $($more)?
+
             unsafe fn evaluate(
                 &$self,
                 $loss: &sys::rt_loss,
@@ -47,7 +51,7 @@ pub fn soft_cross_entropy<'a>(
 pub struct CrossEntropy<'a> {
     targets: Targets<'a>,
     class_weights: Option<Slice<'a>>,
-    ignore_index: i64,
+    ignore_index: Option<i64>,
     label_smoothing: f64,
 }
 
@@ -59,7 +63,7 @@ enum Targets<'a> {
 
 impl<'a> CrossEntropy<'a> {
     fn new(targets: Targets<'a>) -> Self {
-        Self { targets, class_weights: None, ignore_index: -100, label_smoothing: 0.0 }
+        Self { targets, class_weights: None, ignore_index: None, label_smoothing: 0.0 }
     }
 }
 
@@ -71,9 +75,9 @@ impl<'a> Loss<'a, CrossEntropy<'a>> {
     }
 
     /// The label of rows that give 0 and a zero gradient, and that the mean does not count. It is
-    /// -100 by default, and means nothing to [`soft_cross_entropy`], which has no labels.
+    /// -100 by default. With [`soft_cross_entropy`], which has no labels, it is an error.
     pub fn ignore_index(mut self, label: i64) -> Self {
-        self.formula.ignore_index = label;
+        self.formula.ignore_index = Some(label);
         self
     }
 
@@ -84,15 +88,26 @@ impl<'a> Loss<'a, CrossEntropy<'a>> {
     }
 }
 
-evaluate!(CrossEntropy<'_>, |self, loss, inputs, value| {
-    let targets = match self.targets {
-        Targets::Labels(labels) => readable(labels),
-        Targets::Probabilities(probabilities) => probabilities.0,
-    };
-    let weights = or_absent(self.class_weights);
-    let (ignored, smoothing) = (self.ignore_index, self.label_smoothing);
-    sys::rt_loss_cross_entropy(loss, &inputs[0], &targets, &weights, ignored, smoothing, value)
-});
+evaluate!(
+    CrossEntropy<'_>,
+    |self, loss, inputs, value| {
+        let targets = match self.targets {
+            Targets::Labels(labels) => readable(labels),
+            Targets::Probabilities(probabilities) => probabilities.0,
+        };
+        let weights = or_absent(self.class_weights);
+        let (ignored, smoothing) = (self.ignore_index.unwrap_or(-100), self.label_smoothing);
+        sys::rt_loss_cross_entropy(loss, &inputs[0], &targets, &weights, ignored, smoothing, value)
+    },
+    fn check(&self) -> Result<()> {
+        match (&self.targets, self.ignore_index) {
+            (Targets::Probabilities(_), Some(_)) => {
+                Err(Error::invalid("ignore_index needs labels, not probabilities".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+);
 
 /// Per element, `-weight * target * log(sigmoid(logit)) - (1 - target) * log(sigmoid(-logit))`.
 pub fn binary_cross_entropy<'a>(

@@ -29,6 +29,11 @@ pub trait Formula: Evaluate {}
 impl<F: Evaluate> Formula for F {}
 
 pub trait Evaluate {
+    /// Refuses options that do not go together, where the library cannot tell that they were given.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Calls the library with the formula's own arrays and options.
     ///
     /// # Safety
@@ -128,6 +133,7 @@ impl<'a, F: Formula, const N: usize> Loss<'a, F, N> {
         terms: Option<SliceMut<'_>>,
         upstreams: Option<Slice<'_>>,
     ) -> Result<f64> {
+        self.formula.check()?;
         let mut loss = sys::rt_loss {
             reduction,
             upstream: self.upstream,

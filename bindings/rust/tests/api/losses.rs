@@ -105,3 +105,13 @@ fn labels_and_options_must_be_in_range() {
     assert_eq!(logits, SIX);
     assert_invalid(huber(&SIX, &SIX).delta(f64::NAN).mean(), "delta is nan");
 }
+
+#[test]
+fn probabilities_have_no_index_to_ignore() {
+    let mut logits = SIX;
+    for label in [0, -100] {
+        let loss = soft_cross_entropy(in_place(&mut logits), &[0.5_f32; 6], 2).ignore_index(label);
+        assert_invalid(loss.mean(), "ignore_index needs labels");
+    }
+    assert_eq!(logits, SIX);
+}
