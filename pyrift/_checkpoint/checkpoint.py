@@ -116,7 +116,10 @@ def _check_arguments(path: str | os.PathLike[str], optimizer: object, rng: objec
     _check_type("optimizer", optimizer, Optimizer)
     if rng is not None:  # naming the class imports its package, which takes time and memory
         _check_type("rng", rng, np.random.Generator)
-    return path_of(path, "path")
+    file, text = path_of(path, "path"), os.fsdecode(path)
+    if text.rpartition("/")[2] in ("", ".", ".."):  # a Path would drop the ending
+        raise CheckpointError(f"{text!r} names a directory; a checkpoint must be a regular file")
+    return file
 
 
 def _check_type(name: str, value: object, kind: type) -> None:

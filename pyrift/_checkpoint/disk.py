@@ -1,5 +1,6 @@
 """Replaces a file atomically and durably."""
 
+import errno
 import fcntl
 import os
 import stat
@@ -11,6 +12,7 @@ from pathlib import Path
 
 # A signal handler may save in the middle of a save, and must not wait for that one's lock.
 _saves_interrupted = ContextVar("saves_interrupted", default=0)
+_UNSUPPORTED = {errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, errno.ENOSYS}
 
 
 @contextmanager
@@ -32,11 +34,11 @@ def replacing(path: Path) -> Iterator[Path]:
         draft = scratch / "draft"
         yield draft
         with opened(draft) as descriptor:
-            with suppress(PermissionError):  # FAT and some network shares have no modes
+            with suppress(PermissionError), _where_supported():  # FAT and SMB may have no modes
                 os.fchmod(descriptor, mode)
             _flush(descriptor)
         draft.replace(target)
-        with opened(target.parent) as descriptor:
+        with opened(target.parent) as descriptor, _where_supported():
             os.fsync(descriptor)
 
 
@@ -48,14 +50,28 @@ def _mode_for(target: Path, scratch: Path) -> int:
         return scratch.stat().st_mode & 0o666
     if not stat.S_ISREG(mode):
         raise OSError("it is not a regular file")
+    # A rename asks only for the directory's permission, and root is denied none.
+    if not (mode & 0o222 and os.access(target, os.W_OK, effective_ids=True)):
+        raise OSError("it is write-protected")
     return stat.S_IMODE(mode)
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    """Passes over a call that the file system does not have. Any other failure is raised."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
 
 
 def _flush(descriptor: int) -> None:
     if sys.platform == "darwin":  # there, fsync leaves the data in the drive's cache
-        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-    else:
-        os.fsync(descriptor)
+        with _where_supported():  # network shares lack it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """Saves are atomic and durable, whatever happens to the disk or the process."""
 
+import errno
+import fcntl
 import os
 import signal
 import stat
 import subprocess
 import sys
 import traceback
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -216,3 +219,66 @@ save()
     pyrift.load_checkpoint(path, restored)
     assert np.all(restored)
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("through_a_link", [False, True])
+def test_a_write_protected_file_is_not_replaced_even_by_root(
+    path, through_a_link, tmp_path_factory
+):
+    link = tmp_path_factory.mktemp("links") / "link"
+    link.symlink_to(path)
+    path.chmod(0o444)
+    with pytest.raises(CheckpointError, match="write-protected"):
+        Run(1).save(link if through_a_link else path)
+    assert_only_the_old_file(path)
+
+
+def test_a_file_that_only_others_may_write_is_not_replaced(path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_, **__: False)
+    with pytest.raises(CheckpointError, match="write-protected"):
+        Run(1).save(path)
+    assert_only_the_old_file(path)
+
+
+@pytest.mark.parametrize("name", ["new/", "new/.", "new//", "run.riftckpt/", "new/../new/.."])
+def test_a_path_that_names_a_directory_is_refused(path, name):
+    for call in Run(1).save, Run(1).load:
+        with pytest.raises(CheckpointError, match="names a directory"):
+            call(f"{path.parent}/{name}")
+    assert_only_the_old_file(path)
+
+
+def failing(code):
+    def call(*_):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+@pytest.fixture
+def on_a_mac(monkeypatch):
+    monkeypatch.setattr("pyrift._checkpoint.disk.sys", types.SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+
+
+def test_a_share_without_full_flushes_or_modes_is_flushed_as_it_can_be(path, on_a_mac, monkeypatch):
+    flushed = []
+
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            failing(errno.EINVAL)()
+        flushed.append(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(fcntl, "fcntl", failing(errno.ENOTSUP))
+    monkeypatch.setattr(os, "fchmod", failing(errno.ENOTSUP))
+    monkeypatch.setattr(os, "fsync", fsync)
+    Run(1).save(path)
+    assert flushed == [path.stat().st_ino]
+    assert snapshot_in(path) == Run(1).snapshot()
+
+
+def test_a_full_flush_that_fails_loses_nothing(path, on_a_mac, monkeypatch):
+    monkeypatch.setattr(fcntl, "fcntl", failing(errno.EIO))
+    with pytest.raises(CheckpointError, match="Input/output error"):
+        Run(1).save(path)
+    assert_only_the_old_file(path)
