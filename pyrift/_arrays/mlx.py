@@ -1,27 +1,29 @@
 """MLX's arrays."""
 
 import importlib
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from pyrift._arrays.library import Library
-from pyrift._arrays.views import (
-    Device,
-    numpy_type,
-)
+from pyrift._arrays.views import Device, numpy_type
 
 
 class Mlx(Library):
-    shares_memory_unseen = True  # even `copy.deepcopy` does, and so does work not yet evaluated
+    # Two arrays can have one buffer: after `copy.deepcopy`, or through work not yet evaluated.
+    shares_memory_unseen = True
 
     def __init__(self) -> None:
         self._mlx = importlib.import_module("mlx.core")
 
     def unshare(self, arrays: list[Any]) -> None:
+        mlx = self._mlx
         for array in arrays:
-            array[...] = self._mlx.array(array)  # which keeps a dense layout
-        self._mlx.eval(arrays)
+            # On a Mac the default stream is the GPU's, which has no float64.
+            with mlx.stream(mlx.cpu) if array.dtype == mlx.float64 else nullcontext():
+                array[...] = mlx.array(array)  # which keeps a dense layout
+        mlx.eval(arrays)
 
     def synchronize(self) -> None:
         self._mlx.synchronize()
