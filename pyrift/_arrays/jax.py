@@ -3,9 +3,7 @@
 from typing import Any
 
 from pyrift._arrays.library import Library
-from pyrift._arrays.views import (
-    View,
-)
+from pyrift._arrays.views import View
 
 
 class Jax(Library):

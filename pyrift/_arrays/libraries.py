@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,7 @@ from pyrift._arrays.library import Library
 from pyrift._arrays.mlx import Mlx
 from pyrift._arrays.numpy import NumPy
 from pyrift._arrays.torch import Torch
-from pyrift._arrays.views import (
-    Device,
-    View,
-)
+from pyrift._arrays.views import Device, View
 from pyrift.errors import InvalidArgumentError
 
 # By the package that defines an array's class, or a base of it.
@@ -53,6 +51,25 @@ def make_safe_to_write(arrays: list[Any]) -> bool:
     for library in sharing:
         library.unshare([array for array in arrays if library_of(array) is library])
     return bool(sharing)
+
+
+def by_library(arrays: list[Any]) -> dict[Library, list[Any]]:
+    """Sorts arrays by their library, and leaves out None."""
+    kinds = dict.fromkeys(map(type, arrays))
+    libraries = {kind: _library_of_class(kind) for kind in kinds if kind is not NoneType}
+    if NoneType not in kinds and len(set(libraries.values())) == 1:
+        return dict.fromkeys(libraries.values(), arrays)
+    found: dict[Library, list[Any]] = {library: [] for library in libraries.values()}
+    for array in arrays:
+        if array is not None:
+            found[libraries[type(array)]].append(array)
+    return found
+
+
+def note_writes(arrays: list[Any]) -> None:
+    """After this, autograd refuses to go back through a graph that saved the old contents."""
+    for library, own in by_library(arrays).items():
+        library.note_write(own)
 
 
 def device_of(array: Any) -> Device:

@@ -47,10 +47,10 @@ def rows_if_aligned(
 class Library:
     """Any producer of DLPack. Its host arrays are copied through NumPy."""
 
-    # Set by a library whose arrays can be given other memory in place.
-    address_of: Callable[[Any], int] | None = None
-    # Set by one that takes memory to be immutable, and so lets separate arrays have the same.
+    # Set by a library that treats memory as immutable, and so lets separate arrays share it.
     shares_memory_unseen = False
+    # Set by a library with an autograd, which has to be told of writes and can make gradients.
+    has_autograd = False
 
     def view(self, array: Any) -> View:
         if isinstance(array, type):
@@ -87,7 +87,14 @@ class Library:
         """Gives each array a copy of its memory, if `shares_memory_unseen`."""
 
     def note_write(self, array: Any) -> None:
-        """Tells the library that librift has changed the array."""
+        """Tells the library's autograd that librift has changed an array, or a list of them."""
+
+    def watch(self, arrays: list[Any]) -> Callable[[], bool] | None:
+        """A test that no array has been given other memory or another layout in place.
+
+        None if the library's arrays cannot be changed so.
+        """
+        return None
 
     def anchor(self, array: Any) -> object:
         """Keeps the array's present memory alive."""

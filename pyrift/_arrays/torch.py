@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from operator import add, attrgetter, le, mul
 from typing import Any
 
@@ -55,11 +56,12 @@ def has_memory(tensor: Any) -> bool:
 
 
 class Torch(Library):
+    has_autograd = True
+
     def __init__(self) -> None:
         torch = self._torch = importlib.import_module("torch")
         self._private = importlib.import_module("pyrift._arrays.torch_private")
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
-        self.address_of = torch.Tensor.data_ptr
         self._plain_classes = {torch.Tensor, torch.nn.Parameter}
         self._capacity_of = torch.UntypedStorage.nbytes
         self._names = {getattr(torch, name): name for name in PLAIN_TYPES}
@@ -132,6 +134,12 @@ class Torch(Library):
 
     def note_write(self, array: Any) -> None:
         self._torch.autograd.graph.increment_version(array)
+
+    def watch(self, arrays: list[Any]) -> Callable[[], bool]:
+        address_of = self._torch.Tensor.data_ptr
+        have_same_forms = self._private.remember_forms(arrays)
+        addresses = list(map(address_of, arrays))
+        return lambda: have_same_forms(*arrays) and list(map(address_of, arrays)) == addresses
 
     def anchor(self, array: Any) -> object:
         return array.detach()  # assigning to .data would otherwise free the memory

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrift._arrays.libraries import library_of, make_safe_to_write
-from pyrift._arrays.library import Library
 from pyrift._arrays.streams import Ordered
 from pyrift._arrays.views import HOST, View, numpy_type
 from pyrift._ffi.native import check, encode, ffi, lib
@@ -19,7 +18,7 @@ class Value(NamedTuple):
     """Being dense, a value is one run of bytes, so no library has to help in copying it."""
 
     view: View
-    library: Library
+    array: Any
 
     def on_host(self) -> np.ndarray:
         """In C order. A value that is already so is not copied."""
@@ -44,11 +43,12 @@ class Value(NamedTuple):
 
     def overwrite(self, flat: np.ndarray) -> None:
         self._copy(self.view.pointer, ffi.from_buffer(flat))
+        library_of(self.array).note_write(self.array)
 
     def _copy(self, target: Any, source: Any) -> None:
         view = self.view
         if view.size:
-            with Ordered(view.device, [self.library]) as stream:
+            with Ordered(view.device, [library_of(self.array)]) as stream:
                 check(lib.rt_copy(view.device, stream, target, source, view.size * view.item_size))
 
 
@@ -64,7 +64,7 @@ def values_of(parameters: Parameters, *, written: bool) -> dict[str, Value]:
         encode(name, "a parameter's name")
         if not name or name in values:
             raise InvalidArgumentError(f"the parameter name {name!r} is empty or repeated")
-        values[name] = Value(view_of_value(array, name), library_of(array))
+        values[name] = Value(view_of_value(array, name), array)
     _check_apart(values)
     return values
 

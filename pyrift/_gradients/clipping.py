@@ -3,12 +3,12 @@
 Each takes `Parameter`s or bare gradient arrays, in a mapping or any iterable, and passes over None.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from pyrift._arrays.libraries import device_of, is_array, make_safe_to_write
+from pyrift._arrays.libraries import device_of, is_array, make_safe_to_write, note_writes
 from pyrift._arrays.library import Library
 from pyrift._arrays.streams import Ordered
 from pyrift._arrays.tables import GradientTable
@@ -30,7 +30,7 @@ def global_gradient_norm(parameters: Parameters) -> float:
     5.0
     """
     norm = ffi.new("double*")
-    _run(lib.rt_global_gradient_norm, parameters, norm, written=False)
+    _run(lib.rt_global_gradient_norm, parameters, norm, has_changed=None)
     return float(norm[0])
 
 
@@ -42,14 +42,14 @@ def clip_gradient_norm(parameters: Parameters, maximum: float) -> float:
     >>> clip_gradient_norm(gradients, 1), gradients
     (5.0, [array([0.6], dtype=float32), array([0.8], dtype=float32)])
     """
-    norm = ffi.new("double*")
-    _run(lib.rt_clip_gradient_norm, parameters, number("maximum", maximum), norm, written=True)
+    norm, limit = ffi.new("double*"), number("maximum", maximum)
+    _run(lib.rt_clip_gradient_norm, parameters, limit, norm, has_changed=lambda: norm[0] > limit)
     return float(norm[0])
 
 
 def clip_gradient_value(parameters: Parameters, limit: float) -> None:
     """Clamps every element of the gradients to [-limit, limit], in place."""
-    _run(lib.rt_clip_gradient_value, parameters, number("limit", limit), written=True)
+    _run(lib.rt_clip_gradient_value, parameters, number("limit", limit), has_changed=lambda: True)
 
 
 def call_on_gradients(
@@ -79,7 +79,11 @@ def _call_with_names(function: Any, gradients: Any, names: list[str], arguments:
     check(status)
 
 
-def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) -> None:
+def _run(
+    function: Any, parameters: Parameters, *arguments: Any, has_changed: Callable[[], bool] | None
+) -> None:
+    """`has_changed` tells afterwards whether the function wrote. None if it only ever reads."""
+    written = has_changed is not None
     names, gradients, _, _ = collect(parameters)
     device = HOST
     if set(map(type, gradients)) != {np.ndarray}:
@@ -88,16 +92,21 @@ def _run(function: Any, parameters: Parameters, *arguments: Any, written: bool) 
         if written:
             make_safe_to_write(gradients)
     table = GradientTable(names, gradients, device, None, written=written)
-    if not written:
+    if has_changed is None:
         call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
         return
     table.check_converted_apart(names)
 
+    def finish() -> None:
+        table.write_back()
+        if has_changed() and any(library.has_autograd for library in table.libraries):
+            note_writes(gradients)
+
     def clip() -> None:
         call_on_gradients(function, names, table.table, device, table.libraries, *arguments)
-        table.write_back()
+        finish()
 
-    carry_through(clip, table.write_back)
+    carry_through(clip, finish)
 
 
 def _gradient_of(item: Any, name: str) -> Any:

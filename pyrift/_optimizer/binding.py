@@ -1,19 +1,22 @@
 """Keeps an optimizer's handle pointed at its parameters' present arrays, and those alive."""
 
 import operator
-from collections.abc import Iterable
-from itertools import repeat
+from collections.abc import Callable, Iterable
+from itertools import compress, repeat
 from typing import Any
 
-from pyrift._arrays.libraries import library_of, make_safe_to_write
+from pyrift._arrays.libraries import by_library, make_safe_to_write, note_writes
 from pyrift._arrays.library import Library
 from pyrift._arrays.tables import GradientTable, Layouts
 from pyrift._arrays.views import Device, View
+from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import check, encode, ffi, lib, new_struct, query
 from pyrift._optimizer.parameters import Collected, Parameter, view_of_value
 from pyrift.errors import InvalidArgumentError
 
-_value_of, _gradient_of = operator.attrgetter("_value"), operator.attrgetter("_gradient")
+_value_of, _gradient_of = operator.attrgetter("_value"), operator.attrgetter("gradient")
+_own_gradient_of, _grad_of = operator.attrgetter("_gradient"), operator.attrgetter("grad")
+_follows_grad = operator.attrgetter("_follows_grad")
 
 
 def create_native(
@@ -54,6 +57,7 @@ class Binding:
         self.layouts = Layouts(self.names, list(map(view_of_value, self._values, self.names)))
         self.device = self.layouts.device
         self._value_table = _table_of(self.layouts)
+        self._value_watches = _watches_of(by_library(self._values))
         # Keeps the arrays' memory alive, but no wrapper that may refer back to the optimizer.
         self.memory: list[object] = []
         self._hold(self._read_gradients(self.layouts), epoch)
@@ -63,16 +67,39 @@ class Binding:
         parameters = zip(self.names, *arrays, self._group_indices, repeat(False))
         return create_native(self.device, parameters, options)
 
-    def has_moved(self) -> bool:
-        """Whether an array was given other memory in place, which may have freed the old."""
-        return any(list(map(read, arrays)) != seen for read, arrays, seen in self.movable)
+    def is_current(self) -> bool:
+        """Whether no array has changed in place, and autograd has made no new gradient."""
+        return all(map(operator.call, self.watches))
+
+    def read_passed(self, gradients: Any) -> GradientTable | None:
+        """The gradients that were passed to a step, or None if it is to use the bound ones."""
+        if gradients is not None:
+            layouts = self.layouts
+            listed = layouts.in_order(gradients)
+            return GradientTable(self.names, listed, self.device, layouts, written=False)
+        if self.takes_only_passed_gradients:
+            raise InvalidArgumentError("plain arrays have no gradients: pass them to step()")
+        return None
+
+    def finish_step(self, passed: GradientTable | None, *, skipped: bool) -> None:
+        """What is left to do after librift's step, if `needs_finishing`. It can be repeated."""
+        if passed is None:
+            self.finish_zeroing()
+        if not skipped:
+            present = map(operator.is_not, (passed or self.bound).gradients, repeat(None))
+            note_writes(list(compress(self._values, present)))
+
+    def finish_zeroing(self) -> None:
+        self.bound.write_back(zeros=True)
+        for library, gradients in self._gradients_by_library.items():
+            library.note_write(gradients)
 
     def refresh(self, handle: Any) -> None:
         """Takes in whatever was reassigned, and copies afresh the gradients that need a copy."""
         epoch = Parameter._epoch
         values = list(map(_value_of, self._parameters))
-        layouts, value_table = self.layouts, self._value_table
-        moved = make_safe_to_write(values) or self.has_moved()
+        layouts, value_table, watches = self.layouts, self._value_table, self._value_watches
+        moved = make_safe_to_write(values) or not all(map(operator.call, watches))
         if moved or not all(map(operator.is_, values, self._values)):
             views = [
                 self._rebound_view(index, value) if moved or value is not old else view
@@ -81,12 +108,13 @@ class Binding:
                 )
             ]
             layouts = Layouts(self.names, views)
-            value_table = _table_of(layouts)
+            value_table, watches = _table_of(layouts), _watches_of(by_library(values))
         bound = self._read_gradients(layouts)
         # Until the new arrays are held, no step may trust the handle's pointers.
         self.epoch = None
         check(lib.rt_adam_rebind(handle, value_table, bound.table, len(values)))
-        self._values, self.layouts, self._value_table = values, layouts, value_table
+        self._values, self.layouts = values, layouts
+        self._value_table, self._value_watches = value_table, watches
         self._hold(bound, epoch)
 
     def _rebound_view(self, index: int, value: Any) -> View:
@@ -101,7 +129,8 @@ class Binding:
         return new
 
     def _read_gradients(self, layouts: Layouts) -> GradientTable:
-        gradients = list(map(_gradient_of, self._parameters))
+        read = _gradient_of if any(map(_follows_grad, self._parameters)) else _own_gradient_of
+        gradients = list(map(read, self._parameters))
         make_safe_to_write(gradients)
         bound = GradientTable(self.names, gradients, self.device, layouts, written=True)
         bound.check_converted_apart(self.names, layouts.views)
@@ -109,23 +138,44 @@ class Binding:
 
     def _hold(self, bound: GradientTable, epoch: object) -> None:
         self.bound = bound
-        anchors = [library_of(array).anchor(array) for array in bound.gradients]
+        gradients = self._gradients_by_library = by_library(bound.gradients)
+        anchors = [list(map(library.anchor, arrays)) for library, arrays in gradients.items()]
         self.memory[:] = self.layouts, anchors, [converted.copy for converted in bound.converted]
-        kinds = dict(zip(map(type, self._values), self._values, strict=True)).values()
-        self.libraries = list(dict.fromkeys([*map(library_of, kinds), *bound.libraries]))
-        self.movable = _movable(self.libraries, self._values + bound.gradients)
+        self.libraries = list(dict.fromkeys([*by_library(self._values), *bound.libraries]))
+        self.watches = [*self._value_watches, *_watches_of(gradients)]
+        if followed := list(compress(self._values, map(_follows_grad, self._parameters))):
+            self.watches.append(_watch_grads(followed))
+        has_autograd = any(library.has_autograd for library in self.libraries)
+        self.needs_finishing = has_autograd or bool(bound.converted)
         may_be_shared = any(library.shares_memory_unseen for library in self.libraries)
         self.epoch = None if bound.converted or may_be_shared else epoch
 
 
-def _movable(libraries: list[Library], arrays: list[Any]) -> list[tuple[Any, list[Any], list[int]]]:
-    """For each library whose arrays can move: how to read an address, the arrays, and theirs."""
-    watched = []
-    for library in libraries:
-        if library.address_of:
-            own = [array for array in arrays if library_of(array) is library]
-            watched.append((library.address_of, own, list(map(library.address_of, own))))
-    return watched
+def step_and_finish(
+    step: Callable[[], None], stats: Any, stepped: list[tuple[Binding, GradientTable | None]]
+) -> None:
+    """Calls `step`, which fills in `stats`, and finishes it in each binding even after Ctrl-C."""
+    stats.step = -1  # until the step has been taken
+
+    def finish() -> None:
+        if stats.step >= 0:
+            for binding, passed in stepped:
+                binding.finish_step(passed, skipped=stats.skipped != 0)
+
+    def step_and_then_finish() -> None:
+        step()
+        finish()
+
+    carry_through(step_and_then_finish, finish)
+
+
+def _watches_of(arrays: dict[Library, list[Any]]) -> list[Callable[[], bool]]:
+    return [watch for library, own in arrays.items() if (watch := library.watch(own))]
+
+
+def _watch_grads(tensors: list[Any]) -> Callable[[], bool]:
+    seen = list(map(_grad_of, tensors))
+    return lambda: all(map(operator.is_, map(_grad_of, tensors), seen))
 
 
 def _table_of(layouts: Layouts) -> Any:

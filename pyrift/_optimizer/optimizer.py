@@ -5,18 +5,18 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 from pyrift._arrays.library import Library
 from pyrift._arrays.streams import Ordered, handle_of
-from pyrift._arrays.tables import GradientTable
 from pyrift._arrays.views import HOST
 from pyrift._ffi.forks import Abandoned, watch_lock_of
 from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
-from pyrift._optimizer.binding import Binding
+from pyrift._optimizer.binding import Binding, step_and_finish
 from pyrift._optimizer.options import (
     CHOICES,
     Flag,
@@ -29,7 +29,7 @@ from pyrift._optimizer.options import (
 )
 from pyrift._optimizer.parameters import Parameter, Parameters, collect
 from pyrift._optimizer.state import export_state, import_state
-from pyrift._optimizer.stats import StepStats
+from pyrift._optimizer.stats import StepStats, stats_of
 from pyrift.errors import InvalidArgumentError
 
 
@@ -106,43 +106,29 @@ class Optimizer:
         scale = number("gradient_scale", gradient_scale)
         with self._lock:
             binding, stats = self._refreshed(), self._stats
-            if gradients is not None:
-                layouts = binding.layouts
-                listed = layouts.in_order(gradients)
-                passed = GradientTable(
-                    layouts.names, listed, layouts.device, layouts, written=False
-                )
-                arguments = passed.table, len(listed), scale, stats
-                self._run(binding, passed.libraries, lib.rt_adam_step_with, *arguments)
-            elif binding.takes_only_passed_gradients:
-                raise InvalidArgumentError("plain arrays have no gradients: pass them to step()")
-            elif binding.bound.converted:
-                self._step_through_copies(binding, scale)
+            passed = binding.read_passed(gradients)
+            call: tuple[Any, ...]
+            if passed is None:
+                call = binding, (), lib.rt_adam_step, scale, stats
             else:
-                self._run(binding, (), lib.rt_adam_step, scale, stats)
-            return StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0)
-
-    def _step_through_copies(self, binding: Binding, scale: float) -> None:
-        """librift zeroes its copies of some gradients, and the originals have to follow."""
-        stats = self._stats
-        stats.step = -1  # until the step has been taken
-
-        def zero_originals() -> None:
-            if stats.step >= 0:
-                binding.bound.write_back(zeros=True)
-
-        def step() -> None:
-            self._run(binding, (), lib.rt_adam_step, scale, stats)
-            zero_originals()
-
-        carry_through(step, zero_originals)
+                arguments = passed.table, len(passed.gradients), scale, stats
+                call = binding, passed.libraries, lib.rt_adam_step_with, *arguments
+            if binding.needs_finishing:
+                step_and_finish(partial(self._run, *call), stats, [(binding, passed)])
+            else:
+                self._run(*call)
+            return stats_of(stats)
 
     def zero_gradients(self) -> None:
         """Zeroes the bound gradients."""
         with self._lock:
             binding = self._refreshed()
-            self._run(binding, (), lib.rt_adam_zero_gradients)
-            binding.bound.write_back(zeros=True)
+
+            def zero() -> None:
+                self._run(binding, (), lib.rt_adam_zero_gradients)
+                binding.finish_zeroing()
+
+            carry_through(zero)
 
     def state(self) -> dict[str, np.ndarray]:
         """Copies of the state: "step", "<slot>.<name>", and "step.<name>" where a count differs."""
@@ -271,7 +257,7 @@ class Optimizer:
 
     def _refreshed(self) -> Binding:
         binding = self._open()
-        if binding.epoch is not Parameter._epoch or (binding.movable and binding.has_moved()):
+        if binding.epoch is not Parameter._epoch or (binding.watches and not binding.is_current()):
             binding.refresh(self._handle)
         return binding
 

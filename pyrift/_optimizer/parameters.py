@@ -19,15 +19,24 @@ class Parameter:
 
     Both are borrowed, and either may be reassigned between steps. The gradient defaults to zeros
     for a host array and to None for a device array; while it is None, steps leave the value alone.
+
+    The default gradient of a torch tensor is its `.grad`, whichever tensor that is at each step,
+    until you assign another.
     """
 
-    __slots__ = ("_gradient", "_value")
+    __slots__ = ("_follows_grad", "_gradient", "_value")
 
     # Replaced whenever any parameter is reassigned, so that a step need not look at each one.
     _epoch: ClassVar[object] = object()
 
     def __init__(self, value: Any, gradient: Any = _DEFAULT) -> None:
         self._value = value
+        self._follows_grad = gradient is _DEFAULT and _has_grad(value)
+        if self._follows_grad and (value.requires_grad or value.grad is not None):
+            if value.grad is None and value.is_floating_point():  # others are refused later
+                value.grad = _default_gradient(value)
+            gradient = None
+        # For a parameter that follows `.grad`, this stands in while that is None.
         self._gradient = _default_gradient(value) if gradient is _DEFAULT else gradient
 
     @property
@@ -37,21 +46,38 @@ class Parameter:
     @value.setter
     def value(self, value: Any) -> None:
         if value is not self._value:
+            self._follows_grad = self._follows_grad and _has_grad(value)
             self._value = value
             Parameter._epoch = object()
 
     @property
     def gradient(self) -> Any:
+        if self._follows_grad and (gradient := self._value.grad) is not None:
+            return gradient
         return self._gradient
 
     @gradient.setter
     def gradient(self, gradient: Any) -> None:
-        if gradient is not self._gradient:
+        # `parameter.gradient *= 2` assigns the same array, and must not end the following.
+        is_other = gradient is not self.gradient
+        if is_other or gradient is not self._gradient:
+            self._follows_grad = self._follows_grad and not is_other
             self._gradient = gradient
             Parameter._epoch = object()
 
     def __repr__(self) -> str:
-        return f"Parameter({self._value!r}, {self._gradient!r})"
+        return f"Parameter({self._value!r}, {self.gradient!r})"
+
+
+def _has_grad(value: Any) -> bool:
+    if not library_of(value).has_autograd:
+        return False
+    if not value.is_leaf:
+        raise InvalidArgumentError(
+            "a parameter's value was computed from another tensor, so backward() gives it no "
+            ".grad: use the tensor that it came from, or pass a gradient"
+        )
+    return True
 
 
 def _default_gradient(value: Any) -> Any:
