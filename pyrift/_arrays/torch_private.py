@@ -23,6 +23,7 @@ def _find(name: str) -> Any:
 
 _tensor_guards = _find("torch._C._dynamo.guards:TensorGuards")
 _raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
+_storage_use_count = _find("torch._C:_storage_Use_Count")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
@@ -70,6 +71,15 @@ def local_part(distributed: Any) -> Tensor:
         with torch.no_grad():
             part = distributed.to_local()
     return part
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """False only if no view, `.data` or NumPy array of the tensor's memory is alive."""
+    try:
+        # The tensor counts once, and the storage's Python object once.
+        return bool(_storage_use_count(tensor.untyped_storage()._cdata) > 2)
+    except (TypeError, AttributeError):
+        return True
 
 
 def is_flat_shard(parameter: Tensor) -> bool:

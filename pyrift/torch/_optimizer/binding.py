@@ -99,7 +99,7 @@ class Binding:
             own, options = list(run), {**extras, "state_precision": precision}
             replicas = [ranks.is_replica(member.parameter, member.name) for member in own]
             handle = Handle(own, {m.group: settings[m.group] for m in own}, options, replicas)
-            handle.bind_state(self._state.rows(begin, begin + len(own)))
+            self._state.bind(handle, begin, begin + len(own))
             handle.gradients = self._gradients.table + begin
             self._handles.append(handle)
             begin += len(own)

@@ -26,6 +26,7 @@ from pyrift.torch._ranks.ranks import Ranks, group_of_enclosing_zero
 from pyrift.torch._settings import DEFAULT_EXTRAS, Extras, Rule
 from pyrift.torch._state.saving import load_state, save_state
 from pyrift.torch._state.slots import SlotMaker
+from pyrift.torch._state.watch import State, StateAttribute, state_for_step
 
 _extras_of = attrgetter(*DEFAULT_EXTRAS)
 
@@ -51,6 +52,8 @@ class Optimizer(torch.optim.Optimizer):
     state_spill: str | os.PathLike[str] | None
     last_step: StepStats | None = None
     skipped_step_count = 0
+
+    state: Any = StateAttribute()
 
     _rule: ClassVar[Rule]
     _maker: SlotMaker | None
@@ -146,7 +149,8 @@ class Optimizer(torch.optim.Optimizer):
 
         with self._lock:
             skipped_before = self.skipped_step_count
-            self._ready_binding().step(self.state, report)
+            state = state_for_step(self)  # asking for self.state would cost a read of all of it
+            self._ready_binding(state).step(state, report)
             was_skipped = self.skipped_step_count > skipped_before
         if was_skipped and self.skipped_step_count.bit_count() == 1:
             warnings.warn(
@@ -156,14 +160,14 @@ class Optimizer(torch.optim.Optimizer):
                 stacklevel=5,
             )
 
-    def _ready_binding(self) -> Binding:
+    def _ready_binding(self, state: State) -> Binding:
         binding, self._binding = self._binding, None
         extras, ranks = _extras_of(self), binding.ranks if binding else None
         try:
             if not (
                 binding
                 and extras == self._bound_extras
-                and binding.follow(self.param_groups, self.state)
+                and binding.follow(self.param_groups, state)
             ):
                 binding = ranks = None  # frees unused state before more is made
                 parameters = [each for group in self.param_groups for each in group["params"]]
@@ -172,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
                     self._rule,
                     self._slot_maker(),
                     self.param_groups,
-                    self.state,
+                    state,
                     vars(self),
                     ranks,
                     step_count=self._successful_step_count,

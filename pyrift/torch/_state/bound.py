@@ -2,36 +2,33 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyrift._arrays.views import Row
-from pyrift._ffi.native import lib
+from pyrift._ffi.native import check, encode, ffi, lib
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Rule, Setting
-from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
-from pyrift.torch._state.watch import Entry, State, Watch
+from pyrift.torch._state.counters import Counters, count_in, new_counter
+from pyrift.torch._state.slots import CODES, SlotMaker, has_slot, rows_of
+from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
+from pyrift.torch._tensors import is_distributed, local
 
 
-def _check_complete(rule: Rule, entry: Entry, name: str) -> None:
-    required = [slot for slot, key in rule.slots.items() if key is None]
-    for key in ["step"] * rule.keeps_count + required:
-        if not has_slot(entry, key):
-            raise InvalidArgumentError(f"the state of {name!r} lacks {key!r}")
-
-
-def _count_in(entry: Entry, name: str) -> int:
-    count = float(entry.get("step", 0))
-    if not (count.is_integer() and 0 <= count < 2**63):
-        raise InvalidArgumentError(f"the step of {name!r} is {count}; it must be a count")
-    return int(count)
-
-
-def _as_counter(count: int) -> Tensor:
-    return torch.from_numpy(np.array(count, np.float32))
+def _check_complete(rule: Rule, entry: object, name: str) -> None:
+    """An entry has all that the rule needs, or none of it."""
+    if not isinstance(entry, dict):
+        raise InvalidArgumentError(f"the state of {name!r} is a {type(entry).__name__}, not a dict")
+    if entry and any(has_slot(entry, key) for key in ("step", *rule.slots)):
+        required = [slot for slot, key in rule.slots.items() if key is None]
+        for key in ["step"] * rule.keeps_count + required:
+            if not has_slot(entry, key):
+                raise InvalidArgumentError(f"the state of {name!r} lacks {key!r}")
 
 
 def has_slots(entry: Entry | None, setting: Setting) -> bool:
@@ -40,9 +37,9 @@ def has_slots(entry: Entry | None, setting: Setting) -> bool:
 
 def _first_count(rule: Rule, entry: Entry, setting: Setting, name: str) -> int:
     if rule.keeps_count:
-        return _count_in(entry, name)
+        return count_in(entry, name)
     # SGD takes a count of 0 to mean that its buffer is new.
-    return max(_count_in(entry, name), 1) if has_slots(entry, setting) else 0
+    return max(count_in(entry, name), 1) if has_slots(entry, setting) else 0
 
 
 def copy_for_loading(
@@ -53,11 +50,24 @@ def copy_for_loading(
         return {}
     _check_complete(rule, entry, name)
     copied = {
-        key: _as_counter(_count_in(entry, name)) if key == "step" else copy.deepcopy(item)
+        key: new_counter(count_in(entry, name)) if key == "step" else copy.deepcopy(item)
         for key, item in entry.items()
         if key not in maker.keys
     }
     return copied | maker.fit(parameter, name, entry, setting, is_saved=True)
+
+
+def _is_alike(old: object, new: Tensor) -> bool:
+    """Whether a slot differs from its copy only in layout."""
+    return (
+        isinstance(old, Tensor)
+        and (old.dtype, old.device, old.shape) == (new.dtype, new.device, new.shape)
+        and not (is_distributed(old) or old.is_inference() or old.requires_grad)
+    )
+
+
+def _is_part_of_more(tensor: Tensor) -> bool:
+    return 0 not in tensor.stride() and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
 class BoundState:
@@ -75,61 +85,118 @@ class BoundState:
         members: Sequence[Member],
         settings: Sequence[Setting],
     ) -> None:
-        self._members, self._maker = members, maker
+        self._members, self._maker, self._least_count = members, maker, int(not rule.keeps_count)
         self._unpublished: list[Entry] | None = []
-        counts = []
-        for member in members:
+        self._stand_ins: set[tuple[int, str]] = set()  # by member and key
+        self._bindings: list[tuple[Handle, list[Any], Any]] = []
+        counts, steps = [], []
+        for index, member in enumerate(members):
             parameter, name, setting = member.parameter, member.name, settings[member.group]
             entry = state.get(parameter) or {}
-            if entry and any(has_slot(entry, key) for key in ("step", *rule.slots)):
-                _check_complete(rule, entry, name)
-            self._unpublished.append(maker.fit(parameter, name, entry, setting, is_saved=False))
+            _check_complete(rule, entry, name)
+            fields = maker.fit(parameter, name, entry, setting, is_saved=False)
+            self._unpublished.append(fields)
+            if entry:
+                self._stand_ins |= {(index, key) for key in self._to_copy_back(entry, fields, name)}
             counts.append(_first_count(rule, entry, setting, name))
-        self._first_counts = np.array(counts, np.int64)
-        # Each "step" is a window on this array, so that one addition advances them all.
-        self._counts = self._first_counts.astype(np.float32)
+            steps.append(entry.get("step"))
+        self._counts = np.array(counts, np.int64)  # librift reads them from here
+        self._counters = Counters(steps, self._counts) if maker.keeps_count else None
 
-    def rows(self, begin: int, end: int) -> dict[str, Row]:
-        """The arguments of rt_adam_bind_state for some of the members."""
+    def _to_copy_back(self, entry: Entry, fields: Entry, name: str) -> list[str]:
+        """The fields that stand in for a tensor whose memory others see, and so has to stay."""
+        keys, is_spilling = [], self._maker.place is not None
+        for key, new in fields.items():
+            old: Any = entry.get(key)
+            if old is new:
+                continue
+            if is_in_shared_memory(entry.get(key.removesuffix(CODES), old)):
+                if old is None or self._maker.place == "host":
+                    raise InvalidArgumentError(
+                        f"the state of {name!r} is in shared memory, and cannot stay there with "
+                        "this state_precision or state_spill: clone it, or leave the option out"
+                    )
+                is_number = new.is_floating_point() or new.is_complex()
+                if old.shape == new.shape and (is_number or old.dtype == new.dtype):
+                    keys.append(key)
+            elif not is_spilling and _is_alike(old, new) and _is_part_of_more(old):
+                keys.append(key)
+        return keys
+
+    def bind(self, handle: Handle, begin: int, end: int) -> None:
+        """Gives a handle the state of its members."""
         assert self._unpublished is not None
-        counts = self._first_counts
+        counts = self._counts
         first_count = counts.ctypes.data
-        rows = {}
+        count_rows: dict[str, Row] = {}
+        rows: dict[str, Row] = {}
         for index in range(begin, end):
             name = self._members[index].name
-            rows[f"step.{name}"] = first_count + index * counts.itemsize, 1, lib.RT_INT64
+            count_rows[f"step.{name}"] = first_count + index * counts.itemsize, 1, lib.RT_INT64
             rows |= rows_of(self._unpublished[index], name)
-        return rows
+        keys = [encode(key, "a parameter's name") for key in (*rows, *count_rows)]
+        arrays = ffi.new("rt_array[]", [*rows.values(), *count_rows.values()])
+        check(lib.rt_adam_bind_state(handle.pointer, keys, arrays, len(keys)))
+        # Without counters, only librift goes on counting.
+        self._bindings.append((handle, keys if self._counters else keys[: len(rows)], arrays))
 
     def is_current(self, state: State) -> bool:
-        return (
-            self._unpublished is None
-            and self._watch.is_undisturbed(state)
-            and self._seen_counts == self._counts.tobytes()
-        )
+        """False if the next step takes a new binding, which also says what is wrong."""
+        if self._unpublished is not None or self._stand_ins or not self._watch.is_in_place(state):
+            return False
+        counters = self._counters
+        if self._watch.needs_check or (counters and not counters.are_as_left()):
+            return self._check_again()
+        return True
+
+    def _check_again(self) -> bool:
+        """Has librift read the counts, check the slots' numbers and forget its bounds on them."""
+        if self._counters and not self._counters.read_into(self._counts):
+            return False
+        np.maximum(self._counts, self._least_count, out=self._counts)
+        for handle, keys, arrays in self._bindings:
+            handle.follow_stream()
+            if keys and lib.rt_adam_bind_state(handle.pointer, keys, arrays, len(keys)):
+                return False
+        self._watch.needs_check = self._watch.is_within_reach
+        return True
 
     def begin_step(self) -> None:
-        self._counts_before = self._counts.copy()
+        if self._counters:
+            self._counters.begin_step()
 
     def record_step(self, state: State, stepped: np.ndarray) -> None:
         """`stepped` is 1 for each member that had a gradient. Doing it again changes nothing."""
         if self._unpublished is not None:
-            self._publish(state, self._unpublished)
-        np.add(self._counts_before, stepped, self._counts)
-        self._seen_counts = self._counts.tobytes()
+            self._publish(state, self._unpublished, stepped)
+        if self._counters:
+            self._counters.advance(stepped)
         self._watch.announce_write()
 
-    def _publish(self, state: State, entries: list[Entry]) -> None:
-        counters, maker = [], self._maker
+    def _publish(self, state: State, entries: list[Entry], stepped: np.ndarray) -> None:
+        maker = self._maker
+        slots: dict[int, Tensor] = {}  # by id
+        counters = self._counters.tensors if self._counters else []
         for index, (member, fields) in enumerate(zip(self._members, entries, strict=True)):
-            if maker.keeps_count:
-                counters.append(torch.from_numpy(self._counts[index, ...]))
-                fields = {"step": counters[-1], **fields}
-            if fields or member.parameter in state:
-                entry = state.setdefault(member.parameter, {})
-                for key in entry.keys() & maker.keys - fields.keys():  # of an earlier format
-                    del entry[key]
-                entry.update(fields)
-        slots = [slot for fields in entries for slot in fields.values()]
-        self._watch = Watch(state, {"step", *maker.keys}, slots, counters, maker.witness)
+            if not (fields or counters or member.parameter in state):
+                continue
+            entry = state.setdefault(member.parameter, {})
+            if counters:
+                entry["step"] = counters[index]
+            for key in entry.keys() & maker.keys - fields.keys():  # of an earlier format
+                del entry[key]
+            for key, new in fields.items():
+                old: Any = entry.get(key, new)
+                if (index, key) in self._stand_ins:
+                    if stepped[index]:
+                        with torch.inference_mode():  # which may write to any tensor
+                            local(old).copy_(local(new))
+                elif not (old is new or id(old) in slots or maker.place) and _is_alike(old, new):
+                    old.data = new  # the caller may have kept the tensor
+                else:
+                    entry[key] = new
+                slots[id(entry[key])] = entry[key]
+        has_float16 = any(member.parameter.dtype == torch.float16 for member in self._members)
+        keys = {"step", *maker.keys}
+        self._watch = Watch(state, keys, [*slots.values()], counters, maker.witness, has_float16)
         self._unpublished = None

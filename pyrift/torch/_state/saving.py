@@ -10,11 +10,12 @@ from pyrift.torch._optimizer.handle import check_options
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule
 from pyrift.torch._state.bound import copy_for_loading
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import State
+from pyrift.torch._state.watch import State, note_saving
 
 
 def save_state(optimizer: torch.optim.Optimizer, rule: Rule, step_count: int) -> dict[str, Any]:
     """`step_count` is the number of successful steps."""
+    note_saving(optimizer)
     saved = torch.optim.Optimizer.state_dict(optimizer)
     for group in saved.get("param_groups", ()):
         for name in DEFAULT_EXTRAS:

@@ -33,6 +33,10 @@ def _home(place: str) -> tuple[str, int]:
     return place, os.getpid()
 
 
+def is_spilled(tensor: Tensor) -> bool:
+    return tensor.data_ptr() in _pieces
+
+
 def is_spilled_to(place: str | None, tensor: Tensor) -> bool:
     piece = _pieces.get(tensor.data_ptr())
     return place is None if piece is None else place is not None and piece.home == _home(place)

@@ -1,33 +1,104 @@
-"""Notices when the caller replaces, moves or writes to state that librift has checked."""
+"""Notices when the caller replaces or moves state that librift has checked, or may have written it.
 
+A write through `.data` or NumPy leaves no trace, and reading the state at every step to find one
+would be slow. But whoever writes has to get hold of the state first. So `optimizer.state` notes
+that it was asked for, and the state is checked at each step until nobody else refers to it.
+"""
+
+import sys
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
-from operator import attrgetter, call
+from operator import call
 from struct import Struct
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyrift._arrays.torch_private import remember_forms, shares_storage, version_of
+from pyrift.torch._state.spill import is_spilled
 from pyrift.torch._tensors import local
 
 Entry = dict[str, Any]  # the state of one parameter
-State = dict[Tensor, Entry]
+State = dict[Tensor, Entry]  # the caller may add any other keys and values
 
-_version_of = attrgetter("_version")
+_watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()  # by id(state)
+_HAS_SAVED = "_has_saved_state"
 
 
-def _contents_of(state: State) -> tuple[list[int], list[str]]:
+class StateAttribute:
+    """`optimizer.state`, as everyone but the step gets it."""
+
+    def __get__(self, optimizer: object, owner: object = None) -> Any:
+        if optimizer is None:
+            return self
+        if "state" not in vars(optimizer):
+            raise AttributeError("state")  # so that a wrapper's __getattr__ is asked
+        state = vars(optimizer)["state"]
+        if watch := _watches.get(id(state)):
+            watch.is_within_reach = watch.needs_check = True
+        return state
+
+    def __set__(self, optimizer: object, state: State) -> None:
+        vars(optimizer)["state"] = state
+
+
+def state_for_step(optimizer: object) -> State:
+    """The optimizer's state, taken without counting as the caller's doing."""
+    attributes = vars(optimizer)
+    watch = _watches.get(id(attributes["state"]))
+    if watch and watch.is_within_reach:
+        watch.is_within_reach = False  # first, for another thread may set it during the search
+        if _any_is_held(map(attributes.get, ["state"])) or watch.is_held(
+            attributes["state"], _HAS_SAVED in attributes
+        ):
+            watch.is_within_reach = True
+    state: State = attributes["state"]
+    return state
+
+
+def note_saving(optimizer: object) -> None:
+    vars(optimizer)[_HAS_SAVED] = True
+
+
+def is_in_shared_memory(item: object) -> bool:
+    """torch calls every CUDA tensor shared."""
+    return isinstance(item, Tensor) and item.is_cpu and local(item).untyped_storage().is_shared()
+
+
+def _most_references(items: Iterable[object]) -> int:
+    return max(map(sys.getrefcount, items), default=0)
+
+
+_ONE_HOLDER = _most_references({0: object()}.values())
+
+
+def _any_is_held(items: Iterable[object]) -> bool:
+    """Whether anything but its container refers to one. `items` must keep no reference itself."""
+    return _most_references(items) > _ONE_HOLDER
+
+
+def _is_borrowed(tensor: Tensor) -> bool:
+    """Whether another library, such as NumPy, may own the tensor's memory."""
+    return bool(tensor.numel()) and not (tensor.untyped_storage().resizable() or is_spilled(tensor))
+
+
+def _entries_of(state: State) -> Iterable[Entry]:
+    return filter(dict.__instancecheck__, state.values())
+
+
+def _contents_of(state: State, entries: Collection[Entry]) -> tuple[list[int], list[str]]:
     """What is in the dicts, by identity, and under which keys."""
-    items = chain.from_iterable(map(dict.values, state.values()))
-    return list(map(id, chain(state, items))), list(chain.from_iterable(state.values()))
+    items = chain.from_iterable(map(dict.values, entries))
+    return list(map(id, chain(state, items))), list(chain.from_iterable(entries))
 
 
 def _places_of(state: State, keys: Collection[str]) -> list[tuple[int, str, int]]:
     return [
         (id(parameter), key, id(item))
         for parameter, entry in state.items()
+        if isinstance(parameter, Tensor) and isinstance(entry, dict)
         for key, item in entry.items()
         if key in keys
     ]
@@ -36,8 +107,11 @@ def _places_of(state: State, keys: Collection[str]) -> list[tuple[int, str, int]
 class Watch:
     """Holds no tensor of the state, so that a caller who offloads it gets the memory back.
 
-    A step leaves none of these objects in the cache, and so each look at one counts.
+    A step pushes these objects out of the CPU's cache, so the usual path touches few of them.
     """
+
+    is_within_reach = True  # the caller may have a reference into the state now
+    needs_check = True  # the caller may have had one since the last check
 
     def __init__(
         self,
@@ -46,47 +120,88 @@ class Watch:
         slots: Sequence[Tensor],
         counters: Sequence[Tensor],
         witness: Tensor,
+        has_float16: bool,
     ) -> None:
         """`keys` are those of an entry that a step may read."""
+        self._state_id, self._has_float16 = id(state), has_float16
         self._keys, self._places = keys, _places_of(state, keys)
-        self._contents = _contents_of(state)
-        self._is_sharded = any(local(slot) is not slot for slot in slots)
+        self._contents: object = None
+        parts = list(map(local, slots))
+        self._is_sharded = any(part is not slot for part, slot in zip(parts, slots, strict=True))
+        self._have_same_forms = remember_forms(parts)
+        self._is_public = any(map(is_in_shared_memory, chain(parts, counters))) or any(
+            map(_is_borrowed, parts)
+        )
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
-        self._tensors = [weakref.ref(each, self._dead.append) for each in chain(slots, counters)]
+        self._slots = [weakref.ref(each, self._dead.append) for each in slots]
+        self._tensors = self._slots + [weakref.ref(each, self._dead.append) for each in counters]
         self._pack = Struct(f"{len(self._tensors)}P").pack
         self._addresses = self._read_addresses()
 
-        parts = [*slots, *map(local, slots)] if self._is_sharded else slots
-        before = list(map(_version_of, parts))
+        # Slots that the caller made have version counters of their own.
+        versioned = [*slots, *parts] if self._is_sharded else parts
+        before = list(map(version_of, versioned))
         torch.autograd.graph.increment_version(witness)
         independent = (
-            part for part, old in zip(parts, before, strict=True) if part._version == old
+            each for each, old in zip(versioned, before, strict=True) if version_of(each) == old
         )
-        self._witnesses = [weakref.ref(each, self._dead.append) for each in (witness, *independent)]
+        self._witnesses: list[Any] = [
+            weakref.ref(each, self._dead.append) for each in (witness, *independent)
+        ]
+        _watches[id(state)] = self
+
+    def _local_parts(self, references: Iterable[Any]) -> Iterable[Tensor]:
+        tensors: Iterable[Any] = map(call, references)
+        return map(local, tensors) if self._is_sharded else tensors
 
     def _read_addresses(self) -> bytes:
-        tensors: Iterable[Any] = map(call, self._tensors)
-        parts = map(local, tensors) if self._is_sharded else tensors
-        return self._pack(*map(Tensor.data_ptr, parts))
+        return self._pack(*map(Tensor.data_ptr, self._local_parts(self._tensors)))
 
     def _are_in_place(self, state: State) -> bool:
-        contents = _contents_of(state)
+        try:
+            contents = _contents_of(state, state.values())
+        except TypeError:  # such as state["epoch"] = 3
+            contents = _contents_of(state, list(_entries_of(state)))
         if contents == self._contents:
             return True
         self._contents = contents  # the caller may only have updated keys of its own
         return _places_of(state, self._keys) == self._places
 
-    def is_undisturbed(self, state: State) -> bool:
-        """Since the last `announce_write`."""
-        return (
+    def is_in_place(self, state: State) -> bool:
+        """Whether the state still consists of the same tensors, laid out in the same memory.
+
+        Sets `needs_check` if torch has written to one since the last `announce_write`.
+        """
+        if not (
             not self._dead
+            and id(state) == self._state_id
             and self._are_in_place(state)
             and self._addresses == self._read_addresses()
-            and self._versions == list(map(_version_of, map(call, self._witnesses)))
+        ):
+            return False
+        if self._versions != list(map(version_of, map(call, self._witnesses))):
+            self.needs_check = True
+        return not self.needs_check or self._have_same_forms(*self._local_parts(self._slots))
+
+    def is_held(self, state: State, has_saved: bool) -> bool:
+        """Whether the caller can get at a slot without asking the optimizer.
+
+        A `state_dict` holds the entries, and scripts often keep one by accident. That must not
+        slow all their steps, except with float16 values, which even an ordinary edit can overflow.
+        """
+        entries_count = self._has_float16 or not has_saved
+        entries = (state[key] for key in state if isinstance(key, Tensor))
+        return (
+            self._is_public
+            or bool(self._dead)
+            or (entries_count and _any_is_held(entries))
+            or _any_is_held(map(call, self._slots))
+            or (self._is_sharded and _any_is_held(self._local_parts(self._slots)))
+            or any(map(shares_storage, self._local_parts(self._slots)))
         )
 
     def announce_write(self) -> None:
-        witnesses: list[Any] = list(map(call, self._witnesses))
+        witnesses = list(map(call, self._witnesses))
         torch.autograd.graph.increment_version(witnesses)
-        self._versions = list(map(_version_of, witnesses))
+        self._versions = list(map(version_of, witnesses))
