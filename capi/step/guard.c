@@ -58,8 +58,11 @@ bool rt_guard_sees_spike(const rt_guard *guard, const rt_guard_options *options,
 }
 
 void rt_guard_follow(rt_guard *guard, double norm, bool is_spike) {
-    if (norm > 0)
-        increment(&guard->measured_steps);
+    /* A norm of 0 says nothing of the scale. If it wore the reference down, every real gradient
+     * after a long stretch without rewards or errors would be taken for a spike. */
+    if (norm == 0)
+        return;
+    increment(&guard->measured_steps);
     if (is_spike)
         increment(&guard->spike_count);
     guard->reference = is_spike ? fmin(2 * guard->reference, norm)

@@ -50,6 +50,29 @@ static rt_status check_members(const joint_step *joint) {
     return RT_OK;
 }
 
+/* Each has proved its step as if no other wrote to its arrays. */
+static rt_status check_apart(const joint_step *joint) {
+    uint64_t capacity = joint->optimizers[0]->held_count + joint->optimizers[0]->count;
+    for (uint64_t i = 1; i < joint->count; i++)
+        capacity += joint->optimizers[i]->held_count + joint->optimizers[i]->count;
+    rt_region *regions = malloc(capacity * sizeof *regions);
+    if (!regions)
+        return RT_OUT_OF_MEMORY();
+    uint64_t count = 0;
+    for (uint64_t i = 0; i < joint->count; i++) {
+        const rt_adam *optimizer = joint->optimizers[i];
+        const rt_step *step = &optimizer->step;
+        memcpy(regions + count, optimizer->held, optimizer->held_count * sizeof *regions);
+        count += optimizer->held_count;
+        FOR_EACH_STEPPED(tensor, step)
+            regions[count++] = rt_region_of(&step->gradients[tensor], step->clears_gradients,
+                                            rt_label_of(optimizer, "gradient", tensor));
+    }
+    const rt_status status = rt_check_overlap(regions, count);
+    free(regions);
+    return status;
+}
+
 /* Optimizers that have stepped apart bring different guards, and must still decide alike. */
 static void reconcile_guards(const joint_step *joint, rt_tally *tally) {
     const rt_guard *first = &joint->optimizers[0]->guard;
@@ -74,6 +97,8 @@ static rt_status take_phases(const joint_step *joint) {
                                 tally.survey));
         gradients = gradients ? gradients + optimizer->count : NULL;
     }
+    if (joint->count > 1)
+        RT_TRY(check_apart(joint));
     reconcile_guards(joint, &tally);
     for (uint64_t i = 0; i < joint->count && tally.survey[RT_TALLY_UNPROVED] > 0; i++)
         RT_TRY(rt_phase_agree(&joint->optimizers[i]->step, &tally));

@@ -22,6 +22,8 @@ static const char *const option_names[] = {"weight_decay",
                                            "alpha",
                                            "centered",
                                            "maximum_gradient_norm",
+                                           "spike_factor",
+                                           "max_consecutive_skips",
                                            "",
                                            NULL};
 static const char *const slot_names[][3] = {
@@ -56,6 +58,8 @@ static void draw_options(void) {
     o->page_size = PICK(page_sizes);
     o->group_count = 1 + draw(2);
     o->maximum_gradient_norm = draw(2) ? draw_number(1) : INFINITY;
+    o->spike_factor = draw(4) == 3 ? INFINITY : draw_number(20);
+    o->max_consecutive_skips = draw(4);
     o->learning_rate = draw_number(o->learning_rate);
     o->weight_decay = draw_number(o->weight_decay);
     if (o->rule == RT_RULE_SGD) {
@@ -123,6 +127,17 @@ static uint64_t hash_of_outcome(const trainee *t) {
     return mix_arrays(hash_of_state(&now), t->values);
 }
 
+static rt_guard guard_of(const trainee *t) {
+    rt_guard guard = {.struct_size = sizeof guard};
+    OK(rt_adam_get_guard(t->optimizer, &guard));
+    return guard;
+}
+
+static uint64_t hash_of_guard(uint64_t hash, const trainee *t) {
+    const rt_guard guard = guard_of(t);
+    return mix(hash, &guard, sizeof guard);
+}
+
 static uint64_t hash_of_all(void) {
     int64_t counts[2];
     OK(rt_adam_skipped_step_count(own.optimizer, &counts[0]));
@@ -133,7 +148,7 @@ static uint64_t hash_of_all(void) {
             if (has_option[i])
                 (void)rt_adam_get_option(own.optimizer, group, option_names[i],
                                          &numbers[group + 1][i]);
-    const uint64_t hash = mix_arrays(hash_of_outcome(&own), own.gradients);
+    const uint64_t hash = hash_of_guard(mix_arrays(hash_of_outcome(&own), own.gradients), &own);
     return mix(mix(hash, counts, sizeof counts), numbers, sizeof numbers);
 }
 
@@ -173,6 +188,8 @@ static bool resume(trainee *twin) {
     state saved;
     read_state(own.optimizer, &saved);
     OK(rt_adam_load_state(twin->optimizer, saved.keys, saved.arrays, saved.count));
+    const rt_guard guard = guard_of(&own);
+    OK(rt_adam_set_guard(twin->optimizer, &guard));
     CHECK(hash_of_outcome(twin) == hash_of_outcome(&own));
     return true;
 }
@@ -200,6 +217,24 @@ static void check_success(const rt_array *gradients, const bool *was_finite) {
                (!gradients[i].data || options.validation == RT_VALIDATION_GRADIENTS)));
 }
 
+static void check_norms(const rt_array *gradients, const rt_step_stats *stats) {
+    double norms[MOST_TENSORS];
+    const char *text = NULL;
+    OK(rt_adam_gradient_norms(own.optimizer, norms, count));
+    for (uint64_t i = 0; i < count; i++)
+        CHECK(gradients[i].data ? stats->skipped || isfinite(norms[i]) : norms[i] == 0);
+    OK(rt_explain_gradient_norms(names, norms, count, &text));
+    OK(rt_adam_explain_skip(own.optimizer, &text));
+    CHECK(*text || !stats->skipped);
+}
+
+static rt_status step_in_one_call(const rt_array *passed, double scale, rt_step_stats *stats) {
+    if (draw(4) == 3)
+        return rt_adam_step_together(&own.optimizer, 1, passed, count, scale, stats);
+    return passed ? rt_adam_step_with(own.optimizer, passed, count, scale, stats)
+                  : rt_adam_step(own.optimizer, scale, stats);
+}
+
 static void step(void) {
     const bool is_phased = draw(4) == 3, is_passed = draw(2);
     const double scale = draw_number(1);
@@ -218,10 +253,10 @@ static void step(void) {
         has_twin ? rt_adam_step_with(twin.optimizer, drawn, count, scale, &twin_stats) : RT_OK;
 
     const uint64_t outcome = hash_of_outcome(&own), gradients = mix_arrays(1, drawn);
-    ALL_OR_NOTHING(status, is_phased ? step_in_phases(is_passed ? drawn : NULL, scale, &stats)
-                           : is_passed
-                               ? rt_adam_step_with(own.optimizer, drawn, count, scale, &stats)
-                               : rt_adam_step(own.optimizer, scale, &stats));
+    const rt_array *passed = is_passed ? drawn : NULL;
+    ALL_OR_NOTHING(status, (is_phased ? step_in_phases : step_in_one_call)(passed, scale, &stats));
+    if (status == RT_OK && options.validation != RT_VALIDATION_NONE)
+        check_norms(drawn, &stats);
     CHECK(!is_passed || mix_arrays(1, drawn) == gradients);
     for (uint64_t i = 0; status == RT_OK && !is_passed && i < count; i++)
         CHECK(is_zero(drawn[i]));
@@ -230,7 +265,8 @@ static void step(void) {
     else if (status == RT_OK && options.validation != RT_VALIDATION_NONE)
         check_success(drawn, was_finite);
     if (has_twin && status != RT_ERROR_INVALID_ARGUMENT) /* overlap is no fault of the twin's */
-        CHECK(status == twin_status && hash_of_outcome(&twin) == hash_of_outcome(&own));
+        CHECK(status == twin_status && hash_of_guard(hash_of_outcome(&twin), &twin) ==
+                                           hash_of_guard(hash_of_outcome(&own), &own));
     if (has_twin)
         OK(rt_adam_release(twin.optimizer));
 }
@@ -301,6 +337,16 @@ static void set_option(void) {
     are_options_as_made &= status != RT_OK;
 }
 
+/* An input is too short to teach the guard a scale by steps alone. */
+static void set_guard(void) {
+    static const int64_t counts[] = {20, 19, 0, 1, INT64_MAX, -1};
+    rt_guard guard = {.struct_size = sizeof guard, .reference = draw_number(0.01)};
+    guard.measured_steps = PICK(counts);
+    guard.spike_count = PICK(counts);
+    guard.consecutive_skips = PICK(counts);
+    ALL_OR_NOTHING(status, rt_adam_set_guard(own.optimizer, &guard));
+}
+
 static void clip(void) {
     const rt_gradients set = {.struct_size = sizeof set, .arrays = own.gradients, .count = count};
     fill(own.gradients[draw(count)]);
@@ -317,17 +363,9 @@ static void zero_gradients(void) { OK(rt_adam_zero_gradients(own.optimizer)); }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     static const uint64_t sizes[] = {3, 1, 0, 17, 64, 65, 130};
-    static void (*const calls[])(void) = {step,
-                                          step,
-                                          step,
-                                          step,
-                                          load,
-                                          load,
-                                          bind,
-                                          rebind,
-                                          set_option,
-                                          clip,
-                                          overwrite_value,
+    static void (*const calls[])(void) = {step,          step,      step, step,
+                                          load,          load,      bind, rebind,
+                                          set_option,    set_guard, clip, overwrite_value,
                                           zero_gradients};
     begin_input(bytes, size);
     draw_options();
@@ -341,7 +379,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     are_options_as_made = true;
     if (create(&own, &options) == RT_OK) {
         for (size_t i = 0; i < LENGTH(option_names); i++)
-            has_option[i] = !rt_adam_get_option(own.optimizer, 0, option_names[i], &(double){0});
+            has_option[i] =
+                !rt_adam_get_option(own.optimizer, RT_ALL_GROUPS, option_names[i], &(double){0});
         if (options.state_storage == RT_STATE_BOUND)
             bind();
         for (int left = 32; left > 0 && has_input(); left--)

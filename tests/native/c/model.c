@@ -65,6 +65,14 @@ rt_status model_step(model *model) { return rt_adam_step(model->optimizer, 1, &m
 
 void model_close(model *model) { OK(rt_adam_release(model->optimizer)); }
 
+rt_guard guard_of(const model *model) {
+    rt_guard guard = {.struct_size = sizeof guard};
+    OK(rt_adam_get_guard(model->optimizer, &guard));
+    return guard;
+}
+
+bool same_guards(rt_guard a, rt_guard b) { return memcmp(&a, &b, sizeof a) == 0; }
+
 rt_status save_state(rt_adam *optimizer, saved_state *saved) {
     memset(saved, 0, sizeof *saved);
     const rt_status status = rt_adam_state_entry_count(optimizer, &saved->count);

@@ -42,6 +42,9 @@ void model_open(model *model, options_init *init);
 rt_status model_step(model *model);
 void model_close(model *model);
 
+rt_guard guard_of(const model *model);
+bool same_guards(rt_guard a, rt_guard b);
+
 /* A copy of a model's state, as rt_adam_load_state takes it. */
 typedef struct saved_state {
     uint64_t count;

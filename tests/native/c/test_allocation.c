@@ -120,11 +120,16 @@ static rt_status accumulate(model *m) {
     return rt_accumulate_gradients(&set, arrays_of(&m->values).of, 1, &(double){1});
 }
 
+static rt_status step_together(model *m) {
+    return rt_adam_step_together(&m->optimizer, 1, NULL, 0, 1, &m->stats);
+}
+
 TEST(steps_survive_each_failed_allocation) {
     check_each_failure(model_step, 1e-8);
     check_each_failure(model_step, 1e-40); /* takes the path in double */
     check_each_failure(step_in_phases, 1e-8);
     check_each_failure(step_in_phases, 1e-40);
+    check_each_failure(step_together, 1e-8);
 }
 
 TEST(state_calls_survive_each_failed_allocation) {
