@@ -76,13 +76,14 @@ static rt_status clip_norm(const call *call) {
     RT_TRY(measure_norm(call, &norm));
     if (!isfinite(norm))
         return fail_at_norm(call);
-    const rt_constants k = {.first_keep = rt_clip_scale(norm, call->argument)};
-    for (uint64_t i = 0; k.first_keep != 1 && i < call->set.count; i++) {
+    const double scale = rt_clip_scale(norm, call->argument);
+    for (uint64_t i = 0; scale != 1 && i < call->set.count; i++) {
         rt_span span = rt_span_of_array(&call->set.arrays[i], RT_READS_VALUE);
-        span.exact = is_lost_in_float(k.first_keep);
+        span.exact = is_lost_in_float(scale);
         rt_queue_push(call->queue, &span);
     }
-    RT_TRY(rt_queue_apply(call->queue, RT_FORMULA_BLEND, &k, 1));
+    RT_TRY(rt_queue_apply(call->queue, RT_FORMULA_BLEND,
+                          &(rt_constants){.own[RT_BLEND_KEEP] = scale}, 1));
     *call->result = norm;
     return RT_OK;
 }
@@ -102,8 +103,8 @@ static rt_status clip_value(const call *call) {
         if (call->extents[i].largest > call->argument)
             rt_queue_push(call->queue, &span);
     }
-    return rt_queue_apply(call->queue, RT_FORMULA_CLAMP, &(rt_constants){.limit = call->argument},
-                          1);
+    return rt_queue_apply(call->queue, RT_FORMULA_CLAMP,
+                          &(rt_constants){.own[RT_CLAMP_LIMIT] = call->argument}, 1);
 }
 
 /* A running mean, unlike a sum, needs no last pass and stays within its inputs' range. */
@@ -120,7 +121,8 @@ static rt_status accumulate(const call *call) {
             return RT_REFUSE("%s is null", rt_describe(label_of(call, "mean", i)).text);
     if (weight == 0)
         return RT_OK;
-    const rt_constants k = {.first_keep = held / total, .first_gain = weight / total};
+    const double keep = held / total, gain = weight / total;
+    const rt_constants k = {.own = {[RT_BLEND_KEEP] = keep, [RT_BLEND_GAIN] = gain}};
     for (uint64_t i = 0; i < call->set.count; i++) {
         const rt_array *addend = &call->addends[i];
         rt_span span =
@@ -128,7 +130,7 @@ static rt_status accumulate(const call *call) {
                                                        (addend->data ? RT_READS_GRADIENT : 0));
         span.operands[RT_GRADIENT] = addend->data;
         span.formats[RT_GRADIENT] = (rt_format)addend->dtype;
-        span.exact = is_lost_in_float(k.first_keep) || is_lost_in_float(k.first_gain);
+        span.exact = is_lost_in_float(keep) || is_lost_in_float(gain);
         rt_queue_push(call->queue, &span);
     }
     RT_TRY(rt_queue_apply(call->queue, RT_FORMULA_BLEND, &k, 1));

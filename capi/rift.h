@@ -156,10 +156,79 @@ rt_status rt_parameter_list_create(rt_parameter_list **list);
 rt_status rt_parameter_list_add(rt_parameter_list *list, const rt_parameter *parameter);
 rt_status rt_parameter_list_release(rt_parameter_list *list);
 
-/* ---- Options --------------------------------------------------------------------------------- */
+/* ---- Rules (any thread) ---------------------------------------------------------------------- */
 
+/* A rule is a formula for the step, with its options and its slots: the arrays of state that it
+ * keeps for each parameter. Rules are numbered from 0 and named "Adam", "AdamW", "SGD", "RMSProp",
+ * "Lion" and "Adagrad". The calls below describe them, so that a binding need restate nothing. All
+ * the text that they give is static. */
 typedef int32_t rt_rule;
 enum { RT_RULE_ADAM = 0, RT_RULE_ADAMW = 1, RT_RULE_SGD = 2, RT_RULE_RMSPROP = 3 };
+
+rt_status rt_rule_count(int32_t *count);
+rt_status rt_find_rule(const char *name, rt_rule *rule);
+
+typedef struct rt_rule_info {
+    uint64_t struct_size;
+    const char *name;
+    uint64_t option_count, slot_count;
+    int32_t decouples_decay; /* weight_decay acts on the values, not the gradients */
+} rt_rule_info;
+
+rt_status rt_describe_rule(rt_rule rule, rt_rule_info *info);
+
+/* Every rule's options begin with learning_rate, learning_rate_scale, weight_decay, maximize and
+ * maximum_gradient_norm. Its own follow. */
+typedef struct rt_option_info {
+    uint64_t struct_size;
+    const char *name;
+    double default_value;
+    double least, most;       /* both allowed */
+    const char *range;        /* the same in words, such as "in [0, 1)" */
+    int32_t is_flag;          /* 0 or 1, and nothing between */
+    int32_t is_for_optimizer; /* may be set for RT_ALL_GROUPS */
+    int32_t is_for_groups;    /* may be set for one group */
+} rt_option_info;
+
+rt_status rt_describe_option(rt_rule rule, uint64_t index, rt_option_info *info);
+
+typedef struct rt_slot_info {
+    uint64_t struct_size;
+    const char *name;
+    const char *enabled_by;   /* the option that needs the slot unless it is 0; NULL for always */
+    const char *starts_at;    /* the option that gives its initial value; NULL for zeros */
+    int32_t is_second_moment; /* never negative */
+} rt_slot_info;
+
+rt_status rt_describe_slot(rt_rule rule, uint64_t index, rt_slot_info *info);
+
+/* How the slots are stored. Arithmetic is the same for all. The compact ones round at random, from
+ * bits that depend only on the seed, the parameter's name, its step count and the element. */
+typedef int32_t rt_state_precision;
+enum {
+    RT_PRECISION_FLOAT32 = 0, /* float64 for a float64 parameter */
+    RT_PRECISION_BFLOAT16 = 1,
+    RT_PRECISION_INT8 = 2 /* a byte per element, and a 16-bit scale per block */
+};
+
+/* A field is one of the arrays that hold a parameter's state: a slot, the scales of an int8 slot,
+ * or the remainder of a 16-bit value. Its key in the state is "<name>.<parameter's name>". */
+typedef struct rt_field_info {
+    uint64_t struct_size;
+    const char *name;
+    const char *slot;    /* the field is needed if this slot is; NULL for the remainder */
+    uint64_t size;       /* ceil(the parameter's size / block_size) */
+    uint64_t block_size; /* the parameter's elements per element of the field */
+    rt_dtype dtype;
+} rt_field_info;
+
+/* The fields of all the rule's slots, for a parameter of `size` elements of `value_type`. */
+rt_status rt_state_field_count(rt_rule rule, rt_dtype value_type, rt_state_precision precision,
+                               uint64_t *count);
+rt_status rt_describe_state_field(rt_rule rule, rt_dtype value_type, rt_state_precision precision,
+                                  uint64_t size, uint64_t index, rt_field_info *info);
+
+/* ---- Options --------------------------------------------------------------------------------- */
 
 /* What a non-finite gradient or an overflowing result does. A non-finite value always fails. */
 typedef int32_t rt_on_nonfinite;
@@ -172,7 +241,7 @@ typedef int32_t rt_validation;
 enum {
     RT_VALIDATION_FULL = 0,
     /* Values that are already non-finite are not looked for, unless coupled weight decay would
-     * carry them into the state. Saves reading the values twice. */
+     * carry them into the state. An infinite one stays as it is. Saves reading the values twice. */
     RT_VALIDATION_GRADIENTS = 1,
     RT_VALIDATION_NONE = 2 /* one pass: no guarantee and no norm, so no skipping or clipping */
 };
@@ -184,20 +253,15 @@ enum {
     RT_STATE_BOUND = 2       /* the caller's own arrays: see rt_adam_bind_state */
 };
 
-/* How the slots are stored. Arithmetic is the same for all. The compact ones round at random, from
- * bits that depend only on the seed, the parameter's name, its step count and the element. */
-typedef int32_t rt_state_precision;
-enum {
-    RT_PRECISION_FLOAT32 = 0, /* float64 for a float64 parameter */
-    RT_PRECISION_BFLOAT16 = 1,
-    RT_PRECISION_INT8 = 2 /* a byte per element, and a 16-bit scale per block */
-};
-
 /* Elements per block of int8 state. Its page_size must be a multiple of this. */
 enum { RT_BLOCK_SIZE = 64 };
 
-/* Gives one group its own value of a rule's option, named as its field in rt_adam_options. A
- * group's rate is the optimizer's times its "learning_rate_scale", which starts at 1. */
+enum { RT_ALL_GROUPS = -1 };
+
+/* Sets an option by name, for one group or, with (uint64_t)RT_ALL_GROUPS, for the optimizer. The
+ * latter takes the place of the field in rt_adam_options, and is the way to give an option that has
+ * no field. A group's rate is the optimizer's times its "learning_rate_scale", which starts at 1.
+ */
 typedef struct rt_override {
     uint64_t group;
     const char *option;
@@ -221,8 +285,8 @@ typedef struct rt_adam_options {
 
     double learning_rate; /* every rule; at least 0 */
     double weight_decay;  /* every rule; at least 0 */
-    double beta1, beta2;  /* Adam, AdamW; in [0, 1) */
-    double epsilon;       /* Adam, AdamW, RMSProp; above 0 */
+    double beta1, beta2;  /* Adam, AdamW, Lion; in [0, 1) */
+    double epsilon;       /* Adam, AdamW, RMSProp, Adagrad; above 0 */
     double momentum;      /* SGD, RMSProp; at least 0 */
     double dampening;     /* SGD */
     double alpha;         /* RMSProp; in [0, 1) */
@@ -247,7 +311,11 @@ typedef struct rt_adam_options {
  *   Adam     learning_rate 1e-3, beta1 0.9, beta2 0.999, epsilon 1e-8, maximum_gradient_norm 1
  *   AdamW    the same, with a weight_decay of 0.01 that acts on the values, not the gradients
  *   SGD      learning_rate 1e-3, no clipping
- *   RMSProp  learning_rate 1e-2, alpha 0.99, epsilon 1e-8, no clipping */
+ *   RMSProp  learning_rate 1e-2, alpha 0.99, epsilon 1e-8, no clipping
+ *   Lion     learning_rate 1e-4, beta1 0.9, beta2 0.99, no clipping; decay acts on the values
+ *   Adagrad  learning_rate 1e-2, epsilon 1e-10, no clipping; by name, "learning_rate_decay" 0 and
+ *            "initial_accumulator_value" 0 */
+rt_status rt_rule_options_init(rt_adam_options *options, uint64_t struct_size, const char *name);
 rt_status rt_adam_options_init(rt_adam_options *options, uint64_t struct_size);
 rt_status rt_adamw_options_init(rt_adam_options *options, uint64_t struct_size);
 rt_status rt_sgd_options_init(rt_adam_options *options, uint64_t struct_size);
@@ -262,8 +330,9 @@ rt_status rt_rmsprop_options_init(rt_adam_options *options, uint64_t struct_size
  * fork. That copy may be half stepped: it refuses every call, and releasing it frees nothing. */
 typedef struct rt_adam rt_adam;
 
-/* Refuses an empty list, a repeated name, mixed devices, values or gradients that overlap or are
- * not finite, and options out of range. The state starts at zero, on the parameters' device. */
+/* Refuses an empty list, a repeated name, mixed devices, values or gradients that overlap, options
+ * out of range, and gradients or (with RT_VALIDATION_FULL) values that are not finite. The state is
+ * on the parameters' device, and starts at zero unless its slot has a `starts_at`. */
 rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_options *options,
                          rt_adam **optimizer);
 
@@ -318,8 +387,6 @@ rt_status rt_adam_set_stream(rt_adam *optimizer, void *stream);
 /* Waits for the optimizer's work on the device, and fails if any of it was lost. */
 rt_status rt_adam_synchronize(rt_adam *optimizer);
 
-enum { RT_ALL_GROUPS = -1 };
-
 /* Reads or changes a rule's option between steps. RT_ALL_GROUPS is the optimizer's own value, which
  * groups follow unless they override it, and also has "maximum_gradient_norm", "spike_factor" and
  * "max_consecutive_skips". A change that needs a state slot that the optimizer was made without is
@@ -336,7 +403,7 @@ rt_status rt_adam_skipped_step_count(rt_adam *optimizer, int64_t *count);
  * none. */
 rt_status rt_adam_slow_step_count(rt_adam *optimizer, int64_t *count);
 
-/* beta1 and beta2 to the power of the step count. Adam and AdamW only. */
+/* beta1 and beta2 to the power of the step count, for a rule that has them. */
 rt_status rt_adam_beta_powers(rt_adam *optimizer, double *beta1_power, double *beta2_power);
 
 /* ---- Spikes and skipped steps ---------------------------------------------------------------- */
@@ -402,7 +469,9 @@ rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
  * second moment), as the precision says. Only the slots that the options need exist, out of
  *   Adam, AdamW      exp_avg, exp_avg_sq, max_exp_avg_sq
  *   SGD              momentum_buffer
- *   RMSProp          square_avg, momentum_buffer, grad_avg */
+ *   RMSProp          square_avg, momentum_buffer, grad_avg
+ *   Lion             exp_avg
+ *   Adagrad          sum */
 typedef struct rt_state_entry {
     uint64_t struct_size;
     const char *key; /* valid until the next step, load or release */
@@ -438,6 +507,8 @@ rt_status rt_spill_release(rt_device device, void *memory, uint64_t bytes);
 /* Lends arrays on the parameters' device to an optimizer with RT_STATE_BOUND, which has no state of
  * its own. Keys that are not given stay as they were. A slot may be bound late, or taken back with
  * a NULL `data`: only a step that needs it is refused. Step counts are host integers, and copied.
+ * Fresh state is all zeros. A slot with a `starts_at` is filled in by this call, if it is all zeros
+ * and its parameter has taken no step; and likewise when that option is set.
  *
  * The arrays are checked as by rt_adam_load_state, and for overlap. Bind one again after writing to
  * it. So that such an optimizer can be made in mid-run, rt_adam_create leaves it to the step to

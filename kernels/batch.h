@@ -62,15 +62,19 @@ typedef enum rt_task {
     RT_TASK_COUNT
 } rt_task;
 
-typedef enum rt_formula {
-    RT_FORMULA_ADAM,
-    RT_FORMULA_SGD,
-    RT_FORMULA_RMSPROP,
+/* One of these, or RT_FORMULA_FIRST_RULE plus a place in kernels/rules/registry.hpp. */
+typedef uint32_t rt_formula;
+enum {
     RT_FORMULA_BLEND,
     RT_FORMULA_CLAMP,
     RT_FORMULA_COPY_SQUARES,
-    RT_FORMULA_MOMENT_RATIO
-} rt_formula;
+    RT_FORMULA_MOMENT_RATIO,
+    RT_FORMULA_FIRST_RULE
+};
+
+/* The own constants of the first two. */
+enum { RT_BLEND_KEEP, RT_BLEND_GAIN };
+enum { RT_CLAMP_LIMIT };
 
 typedef struct rt_extent {
     double largest; /* NaN if any element is */

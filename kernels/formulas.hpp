@@ -1,9 +1,7 @@
 // Every formula that a backend runs: the rules, and the small ones behind the helpers.
 #pragma once
 
-#include "kernels/rules/adam.hpp"
-#include "kernels/rules/rmsprop.hpp"
-#include "kernels/rules/sgd.hpp"
+#include "kernels/rules/registry.hpp"
 
 namespace {
 
@@ -21,12 +19,13 @@ struct Blend {
 
     template <class T>
     static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
+        const T keep = k.own[RT_BLEND_KEEP], gain = k.own[RT_BLEND_GAIN];
         if (uses == (RT_READS_VALUE | RT_READS_GRADIENT))
-            advance_first_moment(k, x[RT_VALUE], x[RT_GRADIENT]);
+            x[RT_VALUE] = blend(keep, x[RT_VALUE], gain, x[RT_GRADIENT]);
         else if (uses == RT_READS_GRADIENT)
-            x[RT_VALUE] = k.first_gain * x[RT_GRADIENT];
+            x[RT_VALUE] = gain * x[RT_GRADIENT];
         else
-            x[RT_VALUE] = uses == RT_READS_VALUE ? k.first_keep * x[RT_VALUE] : T(0);
+            x[RT_VALUE] = uses == RT_READS_VALUE ? keep * x[RT_VALUE] : T(0);
     }
 };
 
@@ -35,7 +34,8 @@ struct Clamp {
 
     template <class T>
     static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned, RT_THREAD T *x) {
-        x[RT_VALUE] = at_most(at_least(x[RT_VALUE], -k.limit), k.limit);
+        const T limit = k.own[RT_CLAMP_LIMIT];
+        x[RT_VALUE] = at_most(at_least(x[RT_VALUE], -limit), limit);
     }
 };
 
@@ -49,7 +49,7 @@ struct CopySquares {
     }
 };
 
-// How far Adam's first moment exceeds the root of its second.
+// A first moment over the square root of a second. Rehearsing it finds the largest such ratio.
 struct MomentRatio {
     RT_HELPER(RT_USES_SLOT_0 | RT_USES_SLOT_1, 0, rehearsed);
 
@@ -59,15 +59,18 @@ struct MomentRatio {
     }
 };
 
-template <class Visitor> inline void with_formula(rt_formula formula, Visitor visit) {
+// Calls `visit` with the formula that has this number.
+template <class Visitor> inline void with_formula(uint32_t formula, Visitor visit) {
     switch (formula) {
-    case RT_FORMULA_ADAM: return visit(Adam{});
-    case RT_FORMULA_SGD: return visit(Sgd{});
-    case RT_FORMULA_RMSPROP: return visit(RmsProp{});
     case RT_FORMULA_BLEND: return visit(Blend{});
     case RT_FORMULA_CLAMP: return visit(Clamp{});
     case RT_FORMULA_COPY_SQUARES: return visit(CopySquares{});
     case RT_FORMULA_MOMENT_RATIO: return visit(MomentRatio{});
+#define RT_VISIT(Rule)                                                                             \
+    case formula_of_##Rule: return visit(Stepping<Rule>{});
+        RT_FOR_EACH_RULE(RT_VISIT)
+#undef RT_VISIT
+    default: return;
     }
 }
 

@@ -32,6 +32,17 @@ foreach name, flags : instruction_sets
   )
 endforeach
 
+rule_table = declare_dependency(
+  link_whole: static_library(
+    'rule_table',
+    'rules/table.cpp',
+    cpp_args: '-fno-math-errno',
+    include_directories: root,
+    gnu_symbol_visibility: 'hidden',
+    override_options: always_optimised,
+  ),
+)
+
 # macOS has libdispatch, and no OpenMP runtime of its own.
 openmp = dependency(
   'openmp',

@@ -3,8 +3,8 @@
 // Kernel headers are compiled once per instruction set. They keep internal linkage, or the linker
 // could hand the AVX-512 copy of a function to the baseline loops.
 //
-// Metal compiles this header, formulas.hpp, rules/ and formats/ (but for its sets). So they are
-// C++14 with no double, lambda or base class. Every pointer and reference is RT_THREAD, or
+// Metal compiles this header, formulas.hpp, the rules' formulas and formats/ (but for its sets). So
+// they are C++14 with no double, lambda or base class. Every pointer and reference is RT_THREAD, or
 // RT_UNIFORM for a kernel's arguments, and every variable outside a function is RT_CONSTANT.
 #pragma once
 
@@ -65,28 +65,37 @@ template <class T> constexpr rt_dtype dtype_of = sizeof(T) == 4 ? RT_FLOAT32 : R
 template <class T> RT_INLINE T at_least(T x, T bound) { return bound > x ? bound : x; }
 template <class T> RT_INLINE T at_most(T x, T bound) { return bound < x ? bound : x; }
 
+// rt_constants in the type that a formula computes in.
 template <class T> struct Constants {
 #define RT_DECLARE(name) T name;
     RT_FOR_EACH_CONSTANT(RT_DECLARE)
 #undef RT_DECLARE
+    T own[RT_OWN_CONSTANT_LIMIT];
     T headroom, inverse_headroom;
     T keeps_second;    // 1 or 0: a factor that, unlike second_keep, cannot underflow
     T smallest_normal; // of the type that results are stored in
+    T quotient_limit;  // what a rule's `tighten` found; only the proof reads it
 
     // `Exact` has the fields of rt_constants.
     template <class Exact> RT_INLINE Constants(const RT_UNIFORM Exact &exact, T least_stored) {
 #define RT_ROUND(name) name = T(exact.name);
         RT_FOR_EACH_CONSTANT(RT_ROUND)
 #undef RT_ROUND
-        const bool has_headroom = sizeof(T) == 4 && exact.root_headroom > 1;
-        const T root_headroom = has_headroom ? T(exact.root_headroom) : T(1);
-        headroom = root_headroom * root_headroom;
-        inverse_headroom = 1 / headroom;
-        keeps_second = second_keep != 0;
-        second_keep *= headroom;
-        second_gain *= headroom;
-        root_correction /= root_headroom;
+        for (int i = 0; i < RT_OWN_CONSTANT_LIMIT; i++)
+            own[i] = T(exact.own[i]);
+        keeps_second = exact.second_keep != 0 ? T(1) : T(0);
         smallest_normal = least_stored;
+        quotient_limit = T(INFINITY);
+        headroom = inverse_headroom = T(1);
+        const bool is_double = sizeof(T) == 8;
+        if (!is_double && exact.root_headroom > 1) {
+            const T root_headroom = T(exact.root_headroom);
+            headroom = root_headroom * root_headroom;
+            inverse_headroom = T(1) / headroom;
+            second_keep = second_keep * headroom;
+            second_gain = second_gain * headroom;
+            root_correction = root_correction / root_headroom;
+        }
     }
 };
 

@@ -51,7 +51,8 @@ rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_a
             if (pieces[i].fields[field]) {
                 const rt_array array = rt_field_of(optimizer, i, &pieces[i], field);
                 regions[count++] = rt_region_of(
-                    &array, true, rt_label_of(optimizer, rt_field_name(optimizer, field), i));
+                    &array, true,
+                    rt_label_of(optimizer, rt_field_name(optimizer->settings.rule, field), i));
             }
     }
     RT_TRY(rt_check_overlap(regions, count));

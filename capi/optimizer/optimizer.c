@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "capi/runtime.h"
+#include "capi/state/start.h"
 #include "capi/structs.h"
 
 static int by_name(const void *left, const void *right) {
@@ -30,10 +31,11 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->held = calloc(most_regions, sizeof(rt_region));
     optimizer->regions = calloc(most_regions, sizeof(rt_region));
     optimizer->constants = calloc(count, sizeof(rt_constants));
+    optimizer->cohorts = calloc(count, sizeof(rt_cohort));
     optimizer->group_plans = calloc(optimizer->settings.group_count, sizeof(rt_group_plan));
     if (!optimizer->tensors || !optimizer->names || !optimizer->by_name || !optimizer->values ||
         !optimizer->extents || !optimizer->held || !optimizer->regions || !optimizer->constants ||
-        !optimizer->group_plans || !optimizer->gradient_norms)
+        !optimizer->cohorts || !optimizer->group_plans || !optimizer->gradient_norms)
         return RT_OUT_OF_MEMORY();
     optimizer->gradients = optimizer->values + count;
     optimizer->checked_gradients = optimizer->gradients + count;
@@ -57,6 +59,7 @@ static void destroy(rt_adam *optimizer) {
     free(optimizer->held);
     free(optimizer->regions);
     free(optimizer->constants);
+    free(optimizer->cohorts);
     free(optimizer->group_plans);
     free(optimizer->settings.groups);
     pthread_mutex_destroy(&optimizer->turn.mutex);
@@ -130,10 +133,12 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
     RT_TRY(rt_queue_open(&optimizer->queue, list->items[0]->parameter.device, options->stream));
     RT_TRY(bind_as_added(optimizer));
     if (!rt_has_bound_state(optimizer)) {
-        RT_TRY(check_finite(optimizer, "value", optimizer->values));
+        if (optimizer->settings.validation == RT_VALIDATION_FULL)
+            RT_TRY(check_finite(optimizer, "value", optimizer->values));
         RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
     }
-    return rt_storage_create(optimizer, options->state_spill);
+    RT_TRY(rt_storage_create(optimizer, options->state_spill));
+    return rt_has_bound_state(optimizer) ? RT_OK : rt_start_slots(optimizer);
 }
 
 rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_options *options,

@@ -55,6 +55,7 @@ struct rt_adam {
     rt_extent *extents; /* RT_SLOT_LIMIT + 2 per tensor */
     rt_region *regions; /* as many as `held` has room for */
     rt_constants *constants;
+    struct rt_cohort *cohorts;         /* 1 per row of constants */
     struct rt_group_plan *group_plans; /* 1 per group */
 };
 
@@ -62,9 +63,22 @@ struct rt_adam {
 typedef struct rt_group_plan {
     int64_t step_count;
     uint32_t constants_row;
-    unsigned uses;
-    bool suits_float;
 } rt_group_plan;
+
+/* The largest magnitudes over some tensors, and the verdict of the proof on them. */
+typedef struct rt_maxima {
+    uint32_t count;
+    bool is_proved;
+    double gradient, value;
+    rt_bounds bounds;
+} rt_maxima;
+
+/* The tensors of a step that share a row of constants. */
+typedef struct rt_cohort {
+    unsigned uses; /* their RT_USES_SLOT bits */
+    bool suits_float;
+    rt_maxima wide, float16; /* by the values' type: float16 has far less room than the others */
+} rt_cohort;
 
 /* Returns the status of `call`, made with the optimizer to itself and in the IEEE mode. */
 #define RT_RETURN_IN_TURN(optimizer, call)                                                         \
@@ -96,7 +110,7 @@ static inline const rt_group *rt_group_of(const rt_adam *optimizer, uint64_t ten
 
 /* The RT_USES_SLOT bits of a tensor in the step that was last planned. */
 static inline unsigned rt_slots_used(const rt_adam *optimizer, uint64_t tensor) {
-    return optimizer->group_plans[optimizer->tensors[tensor].group].uses;
+    return optimizer->cohorts[optimizer->tensors[tensor].constants_row].uses;
 }
 
 static inline rt_label rt_label_of(const rt_adam *optimizer, const char *role, uint64_t index) {

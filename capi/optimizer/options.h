@@ -6,19 +6,19 @@
 #include "capi/step/guard.h"
 
 typedef struct rt_group {
-    double options[RT_OPTION_COUNT];
-    uint32_t overridden; /* a bit per rt_option */
+    double options[RT_OPTION_LIMIT];
+    uint32_t overridden; /* a bit per option */
     unsigned slots;      /* the RT_USES_SLOT bits that its parameters have state for */
 } rt_group;
 
 typedef struct rt_settings {
-    const rt_rule_row *rule;
+    const rt_rule_definition *rule;
     rt_on_nonfinite on_nonfinite;
     rt_validation validation;
     rt_state_storage state_storage;
     rt_state_precision state_precision;
     uint64_t page_size, seed;
-    double options[RT_OPTION_COUNT]; /* the optimizer's own */
+    double options[RT_OPTION_LIMIT]; /* the optimizer's own */
     rt_guard_options guard;
     rt_group *groups;
     uint64_t group_count;

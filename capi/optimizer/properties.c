@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "capi/optimizer/optimizer.h"
+#include "capi/state/start.h"
 
 #define RETURN_PROPERTY(result, expression)                                                        \
     RT_REQUIRE(result);                                                                            \
@@ -64,8 +65,13 @@ rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *opti
     RT_RETURN_IN_TURN(optimizer, rt_get_option(&optimizer->settings, group, option, value));
 }
 
+static rt_status set_option(rt_adam *optimizer, int64_t group, const char *name, double value) {
+    RT_TRY(rt_set_option(&optimizer->settings, group, name, value));
+    return rt_is_start_option(optimizer->settings.rule, name) ? rt_start_slots(optimizer) : RT_OK;
+}
+
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value) {
-    RT_RETURN_CHANGING(optimizer, rt_set_option(&optimizer->settings, group, option, value));
+    RT_RETURN_CHANGING(optimizer, set_option(optimizer, group, option, value));
 }
 
 static rt_status set_stream(rt_queue *queue, void *stream) {

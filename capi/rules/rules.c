@@ -1,47 +1,29 @@
 #include "capi/rules/rules.h"
 
-#include <stddef.h>
+#include <string.h>
 
-#include "capi/step/proof.h"
+#include "capi/error.h"
 
-static const rt_rule_row *const rules[] = {
-    [RT_RULE_ADAM] = &rt_adam_rule,
-    [RT_RULE_ADAMW] = &rt_adamw_rule,
-    [RT_RULE_SGD] = &rt_sgd_rule,
-    [RT_RULE_RMSPROP] = &rt_rmsprop_rule,
-};
-
-const rt_rule_row *rt_find_rule(rt_rule rule) {
-    return rule >= 0 && (size_t)rule < sizeof rules / sizeof *rules ? rules[rule] : NULL;
+rt_status rt_definition_of(rt_rule rule, const rt_rule_definition **definition) {
+    if (rule < 0 || rule >= rt_rules.count)
+        return RT_REFUSE("%" PRId32 " is not a rule", rule);
+    *definition = &rt_rules.of[rule];
+    return RT_OK;
 }
 
-unsigned rt_needed_slots(const rt_rule_row *rule, const double *options) {
+int rt_option_named(const rt_rule_definition *rule, const char *name) {
+    for (int option = 0; option < rule->option_count; option++)
+        if (strcmp(name, rule->options[option].name) == 0)
+            return option;
+    return RT_NO_OPTION;
+}
+
+unsigned rt_needed_slots(const rt_rule_definition *rule, const double *options) {
     unsigned uses = 0;
-    for (int slot = 0; slot < RT_SLOT_LIMIT && rule->slots[slot].name; slot++)
-        if (rule->slots[slot].needed_by == RT_ALWAYS || options[rule->slots[slot].needed_by] != 0)
+    for (int slot = 0; slot < rule->slot_count; slot++) {
+        const int enabled_by = rule->slots[slot].enabled_by;
+        if (enabled_by == RT_NO_OPTION || options[enabled_by] != 0)
             uses |= RT_USES_SLOT_0 << slot;
+    }
     return uses;
-}
-
-unsigned rt_all_slots(const rt_rule_row *rule) {
-    unsigned uses = 0;
-    for (int slot = 0; slot < RT_SLOT_LIMIT && rule->slots[slot].name; slot++)
-        uses |= RT_USES_SLOT_0 << slot;
-    return uses;
-}
-
-rt_constants rt_rule_constants(const rt_rule_row *rule, const double *options, int64_t count,
-                               double gradient_scale) {
-    const double rate = options[RT_LEARNING_RATE] * options[RT_LEARNING_RATE_SCALE];
-    const double decay = options[RT_WEIGHT_DECAY];
-    rt_constants k = {
-        .gradient_scale = options[RT_MAXIMIZE] != 0 ? -gradient_scale : gradient_scale,
-        .coupled_decay = rule->decouples_decay ? 0 : decay,
-        .decoupled_decay = rule->decouples_decay ? rate * decay : 0,
-        .learning_rate = rate,
-        .epsilon = options[RT_EPSILON],
-    };
-    rule->prepare(options, count, &k);
-    k.root_headroom = rt_root_headroom(&k);
-    return k;
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "capi/state/keys.h"
+#include "capi/state/start.h"
 
 /* What the optimizer will have if every entry passes. */
 typedef struct candidate {
@@ -62,6 +63,10 @@ static rt_status check_and_bind(const candidate *candidate, const char *const *k
         RT_TRY(rt_check_slot_numbers(optimizer, &optimizer->queue, candidate->measurable));
     RT_TRY(rt_hold_regions(optimizer, optimizer->values, optimizer->gradients, candidate->pieces));
     commit(candidate);
+    for (uint64_t i = 0; i < candidate->count; i++)
+        if (candidate->keys[i].field < RT_REMAINDER_FIELD)
+            RT_TRY(rt_start_slot(optimizer, candidate->keys[i].tensor,
+                                 candidate->keys[i].field % RT_SLOT_LIMIT));
     return RT_OK;
 }
 
@@ -94,7 +99,7 @@ rt_status rt_adam_bind_state(rt_adam *optimizer, const char *const *keys, const 
 rt_status rt_check_state_is_bound(const rt_adam *optimizer, uint64_t tensor) {
     const unsigned slots =
         rt_needed_slots(optimizer->settings.rule, rt_group_of(optimizer, tensor)->options);
-    unsigned needed = rt_needed_fields(optimizer, tensor, slots);
+    unsigned needed = rt_fields_for(rt_layout_of(optimizer, tensor), slots);
     for (int field = 0; optimizer->values[tensor].size > 0 && needed != 0; field++, needed >>= 1)
         if (needed & 1 && !optimizer->storage.pieces[tensor].fields[field])
             return RT_REFUSE(

@@ -4,7 +4,7 @@
 
 #include "capi/arrays.h"
 #include "capi/error.h"
-#include "capi/state/fields.h"
+#include "capi/rules/layout.h"
 
 rt_stored_slot rt_slice_slot(const rt_stored_slot *slot, uint64_t begin, uint64_t size) {
     return (rt_stored_slot){
@@ -32,7 +32,7 @@ rt_status rt_convert_slot(rt_queue *host, rt_stored_slot to, rt_stored_slot from
                                    .uses = RT_READS_GRADIENT,
                                    .exact = from_type != to_type});
     return rt_queue_apply(host, is_square ? RT_FORMULA_COPY_SQUARES : RT_FORMULA_BLEND,
-                          &(rt_constants){.first_gain = 1}, 1);
+                          &(rt_constants){.own[RT_BLEND_GAIN] = 1}, 1);
 }
 
 void rt_convert_remainder(rt_array to, rt_array from) {

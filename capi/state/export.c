@@ -28,13 +28,12 @@ static bool is_listed(const rt_adam *optimizer, rt_state_key key) {
 }
 
 static rt_status make_listing(rt_adam *optimizer) {
-    enum { MOST_PREFIX_BYTES = 32 };
     if (optimizer->listing)
         return RT_OK;
     const uint64_t most_keys = 1 + RT_FIELD_COUNT * optimizer->count;
     size_t text_bytes = 0;
     for (uint64_t i = 0; i < optimizer->count; i++)
-        text_bytes += RT_FIELD_COUNT * (MOST_PREFIX_BYTES + strlen(optimizer->names[i]));
+        text_bytes += RT_FIELD_COUNT * (RT_FIELD_NAME_BYTES + 1 + strlen(optimizer->names[i]));
     rt_listing *listing = malloc(sizeof *listing + most_keys * sizeof(listed_key) + text_bytes);
     if (!listing)
         return RT_OUT_OF_MEMORY();
@@ -46,7 +45,8 @@ static rt_status make_listing(rt_adam *optimizer) {
         for (key.tensor = 0; key.tensor < optimizer->count; key.tensor++)
             if (is_listed(optimizer, key)) {
                 listing->keys[listing->count++] = (listed_key){key, text};
-                text = stpcpy(stpcpy(text, rt_field_name(optimizer, key.field)), ".");
+                text =
+                    stpcpy(stpcpy(text, rt_field_name(optimizer->settings.rule, key.field)), ".");
                 text = stpcpy(text, optimizer->names[key.tensor]) + 1;
             }
     optimizer->listing = listing;

@@ -16,7 +16,7 @@ rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_stat
         key->tensor = rt_find_tensor(optimizer, text + length + 1);
     for (key->field = 0; key->tensor < optimizer->count && key->field < RT_FIELD_COUNT;
          key->field++) {
-        const char *name = rt_field_name(optimizer, key->field);
+        const char *name = rt_field_name(optimizer->settings.rule, key->field);
         if (name && strlen(name) == length && memcmp(name, text, length) == 0)
             return RT_OK;
     }
@@ -37,30 +37,33 @@ rt_status rt_check_count(const char *text, const rt_array *array) {
 }
 
 rt_array rt_state_shape(const rt_adam *optimizer, rt_state_key key) {
-    const uint64_t elements = key.field == RT_STEP_FIELD ? 1 : optimizer->values[key.tensor].size;
-    return (rt_array){NULL, rt_field_size(key.field, elements),
-                      rt_field_type(optimizer, key.tensor, key.field)};
+    if (key.field == RT_STEP_FIELD)
+        return (rt_array){NULL, 1, RT_INT64};
+    return (rt_array){NULL, rt_field_size(key.field, optimizer->values[key.tensor].size),
+                      rt_field_type(rt_layout_of(optimizer, key.tensor), key.field)};
 }
 
 rt_status rt_check_slot_numbers(rt_adam *optimizer, rt_queue *queue, const rt_array *slots) {
     const uint64_t count = optimizer->count * RT_SLOT_LIMIT;
     for (uint64_t row = 0; row < count; row++) {
-        const bool is_square = rt_is_square(optimizer, (int)(row % RT_SLOT_LIMIT));
+        const bool is_square = rt_is_square(optimizer->settings.rule, (int)(row % RT_SLOT_LIMIT));
         rt_queue_push_measurement(queue, &slots[row],
                                   is_square ? RT_MEASURE_NONNEGATIVE : RT_MEASURE_LARGEST, row);
     }
     RT_TRY(rt_queue_measure(queue, 1, optimizer->extents, count));
     for (uint64_t row = 0; row < count; row++) {
         const rt_state_key key = {row / RT_SLOT_LIMIT, (int)(row % RT_SLOT_LIMIT)};
-        const bool is_wide = rt_field_type(optimizer, key.tensor, key.field) == RT_FLOAT64;
+        const bool is_wide =
+            rt_field_type(rt_layout_of(optimizer, key.tensor), key.field) == RT_FLOAT64;
         const rt_dtype range = is_wide ? RT_FLOAT64 : RT_FLOAT32;
         if (optimizer->extents[row].largest < rt_overflow_threshold(range))
             continue;
         const rt_label label = rt_state_label(optimizer, key);
         if (rt_is_block_type(slots[row].dtype))
             return RT_REFUSE("%s has a scale beyond float32's range", rt_describe(label).text);
-        return rt_fail_at_bad_element(queue, &slots[row], range, rt_is_square(optimizer, key.field),
-                                      label, RT_ERROR_INVALID_ARGUMENT);
+        return rt_fail_at_bad_element(queue, &slots[row], range,
+                                      rt_is_square(optimizer->settings.rule, key.field), label,
+                                      RT_ERROR_INVALID_ARGUMENT);
     }
     return RT_OK;
 }

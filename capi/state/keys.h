@@ -23,7 +23,7 @@ static inline int64_t *rt_count_of(rt_adam *optimizer, uint64_t tensor) {
 }
 
 static inline rt_label rt_state_label(const rt_adam *optimizer, rt_state_key key) {
-    return rt_label_of(optimizer, rt_field_name(optimizer, key.field), key.tensor);
+    return rt_label_of(optimizer, rt_field_name(optimizer->settings.rule, key.field), key.tensor);
 }
 
 /* The entry's size and type, with no data. */

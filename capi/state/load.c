@@ -32,7 +32,8 @@ static rt_stored_slot slot_source(const load *load, uint64_t tensor, int slot) {
 static bool can_convert(const rt_adam *optimizer, int field, rt_dtype type) {
     if (field >= RT_SCALE_FIELD)
         return type == RT_INT16 || (field == RT_REMAINDER_FIELD && type == RT_INT8);
-    return rt_is_float_type(type) || type == (rt_is_square(optimizer, field) ? RT_UINT8 : RT_INT8);
+    return rt_is_float_type(type) ||
+           type == (rt_is_square(optimizer->settings.rule, field) ? RT_UINT8 : RT_INT8);
 }
 
 static rt_status match_entry(const load *load, const char *text, rt_array array) {
@@ -66,14 +67,15 @@ static rt_status check_complete(const load *load) {
     FOR_EACH_SLOT(i, slot, optimizer) {
         const rt_stored_slot source = slot_source(load, i, slot);
         const char *name = optimizer->names[i],
-                   *scale = rt_field_name(optimizer, RT_SCALE_FIELD + slot);
+                   *scale = rt_field_name(optimizer->settings.rule, RT_SCALE_FIELD + slot);
         if (!source.elements.data)
-            return RT_REFUSE("the state lacks '%s.%.200s'", rt_field_name(optimizer, slot), name);
+            return RT_REFUSE("the state lacks '%s.%.200s'",
+                             rt_field_name(optimizer->settings.rule, slot), name);
         if (rt_is_block_type(source.elements.dtype) != (source.scales.data != NULL))
             return RT_REFUSE("the state must have '%s.%.200s' if, and only if, its slot is 8-bit",
                              scale, name);
         if (rt_has_field(optimizer, i, RT_SCALE_FIELD + slot) !=
-            rt_is_block_type(rt_field_type(optimizer, i, slot)))
+            rt_is_block_type(rt_field_type(rt_layout_of(optimizer, i), slot)))
             return RT_REFUSE("the %s of '%.200s' is not bound", scale, name);
         load->measurable[i * RT_SLOT_LIMIT + slot] = rt_measurable(source.elements, source.scales);
     }
@@ -102,7 +104,7 @@ static rt_status copy_batch(const load *load, rt_state_key key, rt_stored_slot t
     } else {
         const rt_stored_slot from = slot_source(load, key.tensor, key.field);
         RT_TRY(rt_convert_slot(load->host, near, rt_slice_slot(&from, begin, size), begin,
-                               rt_is_square(load->optimizer, key.field)));
+                               rt_is_square(load->optimizer->settings.rule, key.field)));
     }
     RT_TRY(upload(load, to.elements, near.elements));
     return upload(load, to.scales, near.scales);

@@ -84,8 +84,9 @@ static rt_status fail_at_misfit(const rt_step *step) {
     }
     double gradient = 0;
     RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
-    const char *role =
-        misfit.operand == RT_VALUE ? "value" : rt_field_name(optimizer, misfit.operand - RT_SLOT);
+    const char *role = misfit.operand == RT_VALUE
+                           ? "value"
+                           : rt_field_name(optimizer->settings.rule, misfit.operand - RT_SLOT);
     const char *type = optimizer->values[i].dtype == RT_FLOAT64 ? "float64" : "float32";
     if (misfit.operand != RT_VALUE && optimizer->settings.state_precision != RT_PRECISION_FLOAT32)
         type = "float32's range";

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "capi/optimizer/optimizer.h"
-#include "capi/step/proof.h"
 
 /* Checkpoints resume exactly only while this stays as it is. */
 static uint64_t random_key(uint64_t seed, int64_t step_count) {
@@ -11,48 +10,83 @@ static uint64_t random_key(uint64_t seed, int64_t step_count) {
     return x ^ x >> 32;
 }
 
-/* A centered variance is the difference of two slots, so their rounding errors can cancel it and
- * leave a gradient divided by epsilon alone. One as small as those errors is not believed. */
-static double least_variance(rt_state_precision precision) {
-    return precision == RT_PRECISION_INT8       ? 0x1p-4
-           : precision == RT_PRECISION_BFLOAT16 ? 0x1p-6
-                                                : 0;
-}
-
-static const rt_group_plan *plan_group(rt_step *step, const rt_tensor *tensor) {
+static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     rt_adam *optimizer = step->optimizer;
     const rt_settings *settings = &optimizer->settings;
-    rt_group_plan *plan = &optimizer->group_plans[tensor->group];
-    if (plan->step_count != tensor->step_count + 1) {
-        const double *options = settings->groups[tensor->group].options;
-        rt_constants *k = &optimizer->constants[step->constants_count];
-        *k = rt_rule_constants(settings->rule, options, tensor->step_count + 1,
-                               step->gradient_scale * step->stats.clip_scale);
-        k->random_key = random_key(settings->seed, tensor->step_count + 1);
-        k->least_variance = least_variance(settings->state_precision);
-        *plan =
-            (rt_group_plan){tensor->step_count + 1, (uint32_t)step->constants_count++,
-                            rt_needed_slots(settings->rule, options), rt_constants_suit_float(k)};
-    }
-    return plan;
+    const rt_occasion occasion = {settings->groups[tensor->group].options, tensor->step_count + 1,
+                                  step->gradient_scale * step->stats.clip_scale,
+                                  settings->state_precision, settings->rule->decouples_decay};
+    const uint32_t row = (uint32_t)step->constants_count++;
+    rt_cohort *cohort = &optimizer->cohorts[row];
+    cohort->suits_float = settings->rule->prepare(&occasion, &optimizer->constants[row]);
+    optimizer->constants[row].random_key = random_key(settings->seed, occasion.count);
+    cohort->uses = rt_needed_slots(settings->rule, occasion.options);
+    cohort->wide.count = cohort->float16.count = 0;
+    return row;
 }
 
-static bool prove_from(const rt_step *step, uint64_t i, rt_bounds bounds) {
+/* A tensor shares the constants of the one before it in its group, if their step counts agree. */
+static void assign_constants(rt_step *step, rt_tensor *tensor) {
+    rt_group_plan *plan = &step->optimizer->group_plans[tensor->group];
+    if (plan->step_count != tensor->step_count + 1)
+        *plan = (rt_group_plan){tensor->step_count + 1, add_constants(step, tensor)};
+    tensor->constants_row = plan->constants_row;
+}
+
+static rt_cohort *cohort_of(const rt_adam *optimizer, uint64_t i) {
+    return &optimizer->cohorts[optimizer->tensors[i].constants_row];
+}
+
+static rt_maxima *maxima_for(const rt_adam *optimizer, uint64_t i) {
+    rt_cohort *cohort = cohort_of(optimizer, i);
+    return optimizer->values[i].dtype == RT_FLOAT16 ? &cohort->float16 : &cohort->wide;
+}
+
+static rt_maxima own_maxima(const rt_step *step, uint64_t i, rt_bounds bounds) {
+    return (rt_maxima){.count = 1,
+                       .gradient = step->gradient_extents[i].largest,
+                       .value = step->value_extents[i].largest,
+                       .bounds = bounds};
+}
+
+/* Keeps a NaN, which no proof accepts. */
+static void raise_to(double *bound, double other) {
+    *bound = other > *bound || isnan(other) ? other : *bound;
+}
+
+static void include(rt_maxima *all, rt_maxima one) {
+    if (all->count++ == 0) {
+        *all = one;
+        return;
+    }
+    raise_to(&all->gradient, one.gradient);
+    raise_to(&all->value, one.value);
+    raise_to(&all->bounds.ratio, one.bounds.ratio);
+    for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
+        raise_to(&all->bounds.of[slot], one.bounds.of[slot]);
+}
+
+/* Runs the rule's proof, which advances the bounds to those after the step. */
+static void prove(const rt_adam *optimizer, uint64_t row, bool is_float16, rt_maxima *maxima) {
+    const rt_cohort *cohort = &optimizer->cohorts[row];
+    const rt_premises known = {cohort->uses, is_float16, optimizer->settings.state_precision,
+                               maxima->gradient, maxima->value};
+    maxima->is_proved =
+        maxima->count > 0 && cohort->suits_float &&
+        optimizer->settings.rule->prove(&optimizer->constants[row], &known, &maxima->bounds);
+}
+
+static bool prove_alone(const rt_step *step, uint64_t i, rt_bounds bounds) {
     const rt_adam *optimizer = step->optimizer;
     rt_tensor *tensor = &optimizer->tensors[i];
-    tensor->next_bounds = bounds;
-    const rt_premises known = {rt_slots_used(optimizer, i), optimizer->values[i].dtype,
-                               optimizer->settings.state_precision,
-                               step->gradient_extents[i].largest, step->value_extents[i].largest};
-    return rt_prove_tensor(optimizer->settings.rule, &optimizer->constants[tensor->constants_row],
-                           &known, &tensor->next_bounds);
+    rt_maxima own = own_maxima(step, i, bounds);
+    prove(optimizer, tensor->constants_row, optimizer->values[i].dtype == RT_FLOAT16, &own);
+    tensor->next_bounds = own.bounds;
+    return own.is_proved;
 }
 
 static bool could_be_proved(const rt_step *step, uint64_t i) {
-    const rt_tensor *tensor = &step->optimizer->tensors[i];
-    return !tensor->proved &&
-           rt_constants_suit_float(&step->optimizer->constants[tensor->constants_row]) &&
-           prove_from(step, i, (rt_bounds){0});
+    return !step->optimizer->tensors[i].proved && prove_alone(step, i, (rt_bounds){0});
 }
 
 static rt_status measure_slots(const rt_step *step) {
@@ -74,9 +108,9 @@ static rt_status measure_slots(const rt_step *step) {
 }
 
 static bool needs_ratio(const rt_adam *optimizer, uint64_t i) {
-    const rt_rule_row *rule = optimizer->settings.rule;
+    const rt_rule_definition *rule = optimizer->settings.rule;
     return optimizer->tensors[i].is_remeasured && optimizer->values[i].dtype == RT_FLOAT16 &&
-           rule->first_moment != rule->second_moment &&
+           rule->first_moment >= 0 &&
            rt_slots_used(optimizer, i) & RT_USES_SLOT_0 << rule->first_moment;
 }
 
@@ -120,7 +154,7 @@ static rt_status prove_from_measured_state(rt_step *step) {
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];
         if (tensor->is_remeasured)
-            tensor->proved = prove_from(step, i, tensor->bounds);
+            tensor->proved = prove_alone(step, i, tensor->bounds);
         step->all_proved &= tensor->proved;
     }
     return RT_OK;
@@ -128,16 +162,34 @@ static rt_status prove_from_measured_state(rt_step *step) {
 
 rt_status rt_step_prove(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
-    const bool checked = rt_is_checked(optimizer);
     memset(optimizer->group_plans, 0, optimizer->settings.group_count * sizeof(rt_group_plan));
     step->constants_count = 0;
     step->all_proved = true;
+    if (!rt_is_checked(optimizer)) {
+        FOR_EACH_STEPPED(i, step) {
+            assign_constants(step, &optimizer->tensors[i]);
+            optimizer->tensors[i].proved = cohort_of(optimizer, i)->suits_float;
+            step->all_proved &= optimizer->tensors[i].proved;
+        }
+        return RT_OK;
+    }
+
+    /* What holds for the maxima over a cohort holds for each of its tensors, so in ordinary
+     * training one proof serves them all. */
+    FOR_EACH_STEPPED(i, step) {
+        assign_constants(step, &optimizer->tensors[i]);
+        include(maxima_for(optimizer, i), own_maxima(step, i, optimizer->tensors[i].bounds));
+    }
+    for (uint64_t row = 0; row < step->constants_count; row++) {
+        prove(optimizer, row, false, &optimizer->cohorts[row].wide);
+        prove(optimizer, row, true, &optimizer->cohorts[row].float16);
+    }
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];
-        const rt_group_plan *plan = plan_group(step, tensor);
-        tensor->constants_row = plan->constants_row;
-        tensor->proved = plan->suits_float && (!checked || prove_from(step, i, tensor->bounds));
+        const rt_maxima *shared = maxima_for(optimizer, i);
+        tensor->next_bounds = shared->bounds;
+        tensor->proved = shared->is_proved || prove_alone(step, i, tensor->bounds);
         step->all_proved &= tensor->proved;
     }
-    return step->all_proved || !checked ? RT_OK : prove_from_measured_state(step);
+    return step->all_proved ? RT_OK : prove_from_measured_state(step);
 }

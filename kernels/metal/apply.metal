@@ -139,7 +139,7 @@ kernel void apply(constant rt_metal_arguments &arguments [[buffer(0)]],
                                Load{&lane, operand, elements[operand], extras[operand]});
 
     const Constants<float> k(arguments.constants, FLT_MIN);
-    with_formula(rt_formula(arguments.formula), Compute{&lane, &k, uses});
+    with_formula(arguments.formula, Compute{&lane, &k, uses});
 
 #pragma clang loop unroll(full)
     for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)

@@ -17,6 +17,7 @@ typedef struct rt_metal_constants {
 #define RT_DECLARE(name) float name;
     RT_FOR_EACH_CONSTANT(RT_DECLARE)
 #undef RT_DECLARE
+    float own[RT_OWN_CONSTANT_LIMIT];
     float root_headroom;
 } rt_metal_constants;
 

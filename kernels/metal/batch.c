@@ -93,6 +93,8 @@ static rt_metal_arguments arguments_of(const rt_batch *batch, const rt_span *spa
 #define ROUND(name) arguments.constants.name = (float)exact->name;
         RT_FOR_EACH_CONSTANT(ROUND)
         ROUND(root_headroom)
+        for (int i = 0; i < RT_OWN_CONSTANT_LIMIT; i++)
+            ROUND(own[i])
         arguments.random_key = (uint32_t)exact->random_key;
     }
     return arguments;

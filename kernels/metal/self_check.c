@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "kernels/rules/table.h"
+
 /* More than one partial or threadgroup, and ending inside a block. */
 enum { SIZE = RT_PARTIAL_SIZE + 100 };
 
@@ -9,18 +11,17 @@ enum { SIZE = RT_PARTIAL_SIZE + 100 };
 enum { MOST_STRAYS = 4 };
 
 typedef struct trial {
-    rt_formula formula;
     rt_format formats[RT_OPERAND_COUNT];
 } trial;
 
 #define SLOTS(format) format, format, format
 static const trial trials[] = {
-    {RT_FORMULA_ADAM, {RT_FLOAT32, RT_FLOAT32, SLOTS(RT_FLOAT32)}},
-    {RT_FORMULA_SGD, {RT_FORMAT_FLOAT16_AND_INT16, RT_FLOAT16, SLOTS(RT_FLOAT32)}},
-    {RT_FORMULA_RMSPROP, {RT_FORMAT_BFLOAT16_AND_INT16, RT_BFLOAT16, SLOTS(RT_FLOAT32)}},
-    {RT_FORMULA_ADAM, {RT_FLOAT32, RT_FLOAT32, SLOTS(RT_FORMAT_STOCHASTIC_BFLOAT16)}},
-    {RT_FORMULA_ADAM, {RT_FORMAT_BFLOAT16_AND_INT8, RT_BFLOAT16, RT_INT8, RT_UINT8, RT_UINT8}},
-    {RT_FORMULA_SGD, {RT_FORMAT_FLOAT16_AND_INT8, RT_FLOAT16, SLOTS(RT_INT8)}},
+    {{RT_FLOAT32, RT_FLOAT32, SLOTS(RT_FLOAT32)}},
+    {{RT_FORMAT_FLOAT16_AND_INT16, RT_FLOAT16, SLOTS(RT_FLOAT32)}},
+    {{RT_FORMAT_BFLOAT16_AND_INT16, RT_BFLOAT16, SLOTS(RT_FLOAT32)}},
+    {{RT_FLOAT32, RT_FLOAT32, SLOTS(RT_FORMAT_STOCHASTIC_BFLOAT16)}},
+    {{RT_FORMAT_BFLOAT16_AND_INT8, RT_BFLOAT16, RT_INT8, RT_UINT8, RT_UINT8}},
+    {{RT_FORMAT_FLOAT16_AND_INT8, RT_FLOAT16, SLOTS(RT_INT8)}},
 };
 
 static const rt_constants constants = {
@@ -29,13 +30,10 @@ static const rt_constants constants = {
     .decoupled_decay = 0.02,
     .learning_rate = 0.1,
     .epsilon = 0.01,
-    .first_keep = 0.3,
-    .first_gain = 0.2,
-    .first_correction = 1.5,
     .second_keep = 0.9,
     .second_gain = 0.1,
     .root_correction = 1.25,
-    .momentum = 0.7,
+    .own = {0.3, 0.2, 0.7, 0.1, 0.4, 0.6},
     .root_headroom = 0x1p24,
     .random_key = 0x12345678,
 };
@@ -69,7 +67,7 @@ static rt_outcome convert(void *cpu, side *side, const trial *trial, int operand
     span.operands[stored] = side->elements[operand];
     span.extras[stored] = side->extras[operand];
     span.formats[stored] = trial->formats[operand];
-    const rt_constants copying = {.first_gain = 1};
+    const rt_constants copying = {.own[RT_BLEND_GAIN] = 1};
     rt_batch batch = batch_of(RT_TASK_APPLY, RT_FORMULA_BLEND, &span, &copying);
     return rt_cpu_backend.run(cpu, &batch);
 }
@@ -98,10 +96,11 @@ static rt_outcome compare_extents(rt_metal_context *context, side *side, const t
     return (rt_outcome){RT_ERROR_DEVICE, "in a self-check, the GPU's norm differs from the CPU's"};
 }
 
-static rt_outcome compare_steps(rt_metal_context *context, side *sides, const trial *trial) {
+static rt_outcome compare_steps(rt_metal_context *context, side *sides, const trial *trial,
+                                rt_formula formula) {
     rt_span spans[] = {span_of(&sides[0], trial), span_of(&sides[1], trial)};
-    rt_batch on_gpu = batch_of(RT_TASK_APPLY, trial->formula, &spans[0], &constants);
-    rt_batch on_cpu = batch_of(RT_TASK_APPLY, trial->formula, &spans[1], &constants);
+    rt_batch on_gpu = batch_of(RT_TASK_APPLY, formula, &spans[0], &constants);
+    rt_batch on_cpu = batch_of(RT_TASK_APPLY, formula, &spans[1], &constants);
     RT_ATTEMPT(rt_metal_run(context, &on_gpu));
     RT_ATTEMPT(rt_cpu_backend.run(context->cpu, &on_cpu));
     for (int operand = 0; operand < RT_OPERAND_COUNT; operand++) {
@@ -117,12 +116,15 @@ static rt_outcome compare_steps(rt_metal_context *context, side *sides, const tr
     return RT_DONE;
 }
 
+/* Tries every rule, and every set of formats, at least once. */
 static rt_outcome run_trials(rt_metal_context *context, side *sides) {
-    for (const trial *trial = trials; trial < trials + sizeof trials / sizeof *trial; trial++) {
+    const int32_t trial_count = sizeof trials / sizeof *trials;
+    for (int32_t i = 0; i < trial_count || i < rt_rules.count; i++) {
+        const trial *trial = &trials[i % trial_count];
         RT_ATTEMPT(fill(context->cpu, &sides[0], trial));
         sides[1] = sides[0];
         RT_ATTEMPT(compare_extents(context, &sides[0], trial));
-        RT_ATTEMPT(compare_steps(context, sides, trial));
+        RT_ATTEMPT(compare_steps(context, sides, trial, rt_rules.of[i % rt_rules.count].formula));
     }
     return RT_DONE;
 }

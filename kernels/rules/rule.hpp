@@ -1,24 +1,33 @@
-// What the rules' formulas are made of. Each maps one element of every operand, `x`, to its new
-// contents. `uses` is the same for a whole span, so its tests cost nothing in a loop.
+// What a rule's formula is made of. docs/architecture.md walks through writing one.
+//
+// A rule's `apply` takes one element's gradient and slots, updates the slots, and returns the
+// direction that the learning rate multiplies. `Stepping` adds what every rule has: scaling,
+// clipping, weight decay and the move itself. T is float, double or an Interval.
 #pragma once
 
 #include "kernels/scalar.hpp"
 
+#ifndef __METAL_VERSION__
+#include "kernels/rules/description.hpp"
+#endif
+
 namespace {
 
-// Without decay the value is not looked at: it may be infinite when only gradients are validated.
-template <class T> RT_INLINE T decay_term(T decay, T value) {
-    return decay != 0 ? decay * value : T(0);
+// A rule's formula also runs on intervals, for which interval.hpp has its own version of these
+// three.
+// `?:` cannot be overloaded, so `select` takes its place.
+template <class T> RT_INLINE T select(bool condition, T yes, T no) { return condition ? yes : no; }
+
+// gain * x * x + sum
+template <class T> RT_INLINE T add_scaled_square(T gain, T x, T sum) {
+    return multiply_add(gain * x, x, sum);
 }
 
-template <class T>
-RT_INLINE T effective_gradient(const RT_THREAD Constants<T> &k, const RT_THREAD T *x) {
-    return multiply_add(k.gradient_scale, x[RT_GRADIENT], decay_term(k.coupled_decay, x[RT_VALUE]));
-}
+// a / b, whose magnitude is known not to exceed the third argument.
+template <class T> RT_INLINE T quotient_within(T a, T b, T) { return a / b; }
 
-template <class T>
-RT_INLINE T advance_first_moment(const RT_THREAD Constants<T> &k, RT_THREAD T &moment, T gradient) {
-    return moment = multiply_add(k.first_keep, moment, k.first_gain * gradient);
+template <class T> RT_INLINE T blend(T keep, T old, T gain, T fresh) {
+    return multiply_add(keep, old, gain * fresh);
 }
 
 // Returns the new moment times the headroom. A positive moment is never stored as zero, which would
@@ -26,30 +35,51 @@ RT_INLINE T advance_first_moment(const RT_THREAD Constants<T> &k, RT_THREAD T &m
 template <class T>
 RT_INLINE T advance_second_moment(const RT_THREAD Constants<T> &k, RT_THREAD T &moment,
                                   T gradient) {
-    const bool positive = multiply_add(k.keeps_second, moment, absolute(gradient)) > 0;
-    const T floor = positive ? k.smallest_normal : T(0);
-    const T raised = multiply_add(k.second_gain * gradient, gradient, k.second_keep * moment);
-    moment = at_least(raised * k.inverse_headroom, floor);
+    const auto is_positive = multiply_add(k.keeps_second, moment, absolute(gradient)) > T(0);
+    const T raised = add_scaled_square(k.second_gain, gradient, k.second_keep * moment);
+    moment = at_least(raised * k.inverse_headroom, select(is_positive, k.smallest_normal, T(0)));
     return raised;
 }
 
-template <class T> RT_INLINE T denominator(const RT_THREAD Constants<T> &k, T raised_square) {
-    return multiply_add(square_root(raised_square), k.root_correction, k.epsilon);
-}
-
-// Decay joins the update before the value is rounded, so that a small one is not lost.
+// `raised_square` is a second moment times the headroom.
 template <class T>
-RT_INLINE void descend(const RT_THREAD Constants<T> &k, RT_THREAD T &value, T direction) {
-    value -= multiply_add(k.learning_rate, direction, decay_term(k.decoupled_decay, value));
+RT_INLINE T divide_by_root(const RT_THREAD Constants<T> &k, T numerator, T raised_square) {
+    const T denominator = multiply_add(square_root(raised_square), k.root_correction, k.epsilon);
+    return quotient_within(numerator, denominator, k.quotient_limit);
 }
 
-// A formula says what its spans always use and what they may, so that only those loops are built,
-// and which slots are second moments.
-#define RT_RULE(Always, Optional, Squares)                                                         \
-    static RT_CONSTANT unsigned squares = (Squares);                                               \
-    static RT_CONSTANT unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | (Always);            \
-    static RT_CONSTANT unsigned optional = RT_CLEARS_GRADIENT | (Optional);                        \
-    static RT_CONSTANT bool may_flush_subnormals = true;                                           \
-    static RT_CONSTANT bool is_rehearsed = true, is_applied_on_devices = true
+// Without coupled decay the value is left out, since it may be infinite.
+template <class T>
+RT_INLINE T effective_gradient(const RT_THREAD Constants<T> &k, T gradient, T value) {
+    const T decay = select(k.coupled_decay != T(0), k.coupled_decay * value, T(0));
+    return multiply_add(k.gradient_scale, gradient, decay);
+}
+
+// Decay joins the update before the value is rounded, so that a small one is not lost. An infinite
+// value, such as a masked bias, is not decayed: subtracting a share of it would give NaN.
+template <class T> RT_INLINE T descend(const RT_THREAD Constants<T> &k, T value, T direction) {
+    const T decays_below = k.decoupled_decay != 0 ? T(INFINITY) : T(0);
+    const T decay = absolute(value) < decays_below ? k.decoupled_decay * value : T(0);
+    return value - multiply_add(k.learning_rate, direction, decay);
+}
+
+// A rule as a formula that a backend can run. `uses` is the same for a whole span, so its tests
+// cost nothing in a loop.
+template <class Rule> struct Stepping {
+#ifndef __METAL_VERSION__
+    // Loops are built only for the combinations of operands that the rule's slots allow.
+    static constexpr unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | SlotsOf<Rule>::always;
+    static constexpr unsigned optional = RT_CLEARS_GRADIENT | SlotsOf<Rule>::optional;
+    static constexpr unsigned squares = SlotsOf<Rule>::squares;
+    static constexpr bool may_flush_subnormals = true;
+    static constexpr bool is_rehearsed = true, is_applied_on_devices = true;
+#endif
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
+        const T gradient = effective_gradient(k, x[RT_GRADIENT], x[RT_VALUE]);
+        x[RT_VALUE] = descend(k, x[RT_VALUE], Rule::apply(k, uses, gradient, x + RT_SLOT));
+    }
+};
 
 } // namespace

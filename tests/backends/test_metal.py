@@ -96,7 +96,7 @@ def test_the_shaders_keep_to_metals_language(shaders):
     [
         ("const T gradient =", "const double gradient =", "'double' requires"),
         ("const RT_THREAD Constants<T> &k", "const Constants<T> &k", r"k \(.*no address space"),
-        ("RT_THREAD T &value", "device T &value", "no matching function"),
+        ("RT_THREAD T &moment", "device T &moment", "no matching function"),
         ("thread Lane *lane;", "Lane *lane;", "no matching function"),
         ("<const device int32_t *>", "<const int32_t *>", "no address space"),
         ("RT_CONSTANT uint32_t random_stride", "constexpr uint32_t random_stride", "not constant"),

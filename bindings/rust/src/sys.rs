@@ -81,6 +81,57 @@ pub const RT_RULE_ADAMW: i32 = 1;
 pub const RT_RULE_SGD: i32 = 2;
 pub const RT_RULE_RMSPROP: i32 = 3;
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_rule_info {
+    pub struct_size: u64,
+    pub name: *const c_char,
+    pub option_count: u64,
+    pub slot_count: u64,
+    pub decouples_decay: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_option_info {
+    pub struct_size: u64,
+    pub name: *const c_char,
+    pub default_value: f64,
+    pub least: f64,
+    pub most: f64,
+    pub range: *const c_char,
+    pub is_flag: i32,
+    pub is_for_optimizer: i32,
+    pub is_for_groups: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_slot_info {
+    pub struct_size: u64,
+    pub name: *const c_char,
+    pub enabled_by: *const c_char,
+    pub starts_at: *const c_char,
+    pub is_second_moment: i32,
+}
+
+pub type rt_state_precision = i32;
+
+pub const RT_PRECISION_FLOAT32: i32 = 0;
+pub const RT_PRECISION_BFLOAT16: i32 = 1;
+pub const RT_PRECISION_INT8: i32 = 2;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_field_info {
+    pub struct_size: u64,
+    pub name: *const c_char,
+    pub slot: *const c_char,
+    pub size: u64,
+    pub block_size: u64,
+    pub dtype: rt_dtype,
+}
+
 pub type rt_on_nonfinite = i32;
 
 pub const RT_ON_NONFINITE_RAISE: i32 = 0;
@@ -98,13 +149,9 @@ pub const RT_STATE_CONTIGUOUS: i32 = 0;
 pub const RT_STATE_PAGED: i32 = 1;
 pub const RT_STATE_BOUND: i32 = 2;
 
-pub type rt_state_precision = i32;
-
-pub const RT_PRECISION_FLOAT32: i32 = 0;
-pub const RT_PRECISION_BFLOAT16: i32 = 1;
-pub const RT_PRECISION_INT8: i32 = 2;
-
 pub const RT_BLOCK_SIZE: i32 = 64;
+
+pub const RT_ALL_GROUPS: i32 = -1;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -164,8 +211,6 @@ pub struct rt_step_stats {
     pub skipped: i32,
     pub is_spike: i32,
 }
-
-pub const RT_ALL_GROUPS: i32 = -1;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -260,6 +305,30 @@ unsafe extern "C" {
         parameter: *const rt_parameter,
     ) -> rt_status;
     pub fn rt_parameter_list_release(list: *mut rt_parameter_list) -> rt_status;
+    pub fn rt_rule_count(count: *mut i32) -> rt_status;
+    pub fn rt_find_rule(name: *const c_char, rule: *mut rt_rule) -> rt_status;
+    pub fn rt_describe_rule(rule: rt_rule, info: *mut rt_rule_info) -> rt_status;
+    pub fn rt_describe_option(rule: rt_rule, index: u64, info: *mut rt_option_info) -> rt_status;
+    pub fn rt_describe_slot(rule: rt_rule, index: u64, info: *mut rt_slot_info) -> rt_status;
+    pub fn rt_state_field_count(
+        rule: rt_rule,
+        value_type: rt_dtype,
+        precision: rt_state_precision,
+        count: *mut u64,
+    ) -> rt_status;
+    pub fn rt_describe_state_field(
+        rule: rt_rule,
+        value_type: rt_dtype,
+        precision: rt_state_precision,
+        size: u64,
+        index: u64,
+        info: *mut rt_field_info,
+    ) -> rt_status;
+    pub fn rt_rule_options_init(
+        options: *mut rt_adam_options,
+        struct_size: u64,
+        name: *const c_char,
+    ) -> rt_status;
     pub fn rt_adam_options_init(options: *mut rt_adam_options, struct_size: u64) -> rt_status;
     pub fn rt_adamw_options_init(options: *mut rt_adam_options, struct_size: u64) -> rt_status;
     pub fn rt_sgd_options_init(options: *mut rt_adam_options, struct_size: u64) -> rt_status;

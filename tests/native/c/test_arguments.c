@@ -191,7 +191,7 @@ TEST(construction_refuses_bad_parameters_and_options) {
     OVERRIDDEN(0, NULL, 0, "null");
     OVERRIDDEN(0, "betta1", 0, "betta1");
     OVERRIDDEN(0, "beta1", -1, "beta1");
-    OVERRIDDEN(UINT64_MAX, "beta1", 0, "no group");
+    OVERRIDDEN(UINT64_MAX - 1, "beta1", 0, "no group");
 }
 
 TEST(a_refused_call_leaves_the_optimizer_as_it_was) {

@@ -1,0 +1,85 @@
+/* The fields of a parameter's state: the arrays that it is stored in. Their names, types and sizes
+ * follow from the rule, the value's type and the state's precision. */
+#ifndef RT_LAYOUT_H
+#define RT_LAYOUT_H
+
+#include "kernels/rules/table.h"
+
+/* The slots come first. */
+enum {
+    RT_SCALE_FIELD = RT_SLOT_LIMIT, /* one for each slot */
+    RT_REMAINDER_FIELD = RT_SCALE_FIELD + RT_SLOT_LIMIT,
+    RT_ARRAY_FIELDS,
+    RT_STEP_FIELD = RT_ARRAY_FIELDS,
+    RT_FIELD_COUNT
+};
+
+typedef struct rt_layout {
+    const rt_rule_definition *rule;
+    rt_dtype value_type;
+    rt_state_precision precision;
+} rt_layout;
+
+static inline bool rt_is_block_type(rt_dtype type) { return type == RT_INT8 || type == RT_UINT8; }
+
+static inline bool rt_is_scale_field(int field) {
+    return field >= RT_SCALE_FIELD && field < RT_REMAINDER_FIELD;
+}
+
+/* The size of a field over so many of a tensor's elements. */
+static inline uint64_t rt_field_size(int field, uint64_t elements) {
+    return rt_is_scale_field(field) ? (elements + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE : elements;
+}
+
+static inline bool rt_is_square(const rt_rule_definition *rule, int field) {
+    return field < RT_SLOT_LIMIT && rule->slots[field].is_square;
+}
+
+/* NULL for a slot that the rule does not have, and for its scales. */
+static inline const char *rt_field_name(const rt_rule_definition *rule, int field) {
+    if (field >= RT_REMAINDER_FIELD)
+        return field == RT_REMAINDER_FIELD ? "remainder" : "step";
+    const rt_slot_definition *slot = &rule->slots[field % RT_SLOT_LIMIT];
+    return slot->name && rt_is_scale_field(field) ? slot->scale_name : slot->name;
+}
+
+/* A bit for each field that a tensor with these RT_USES_SLOT bits has. */
+static inline unsigned rt_fields_for(rt_layout layout, unsigned slots) {
+    const unsigned fields = slots >> RT_SLOT;
+    return fields | (layout.precision == RT_PRECISION_INT8 ? fields << RT_SCALE_FIELD : 0) |
+           (rt_dtype_size(layout.value_type) == 2 ? 1U << RT_REMAINDER_FIELD : 0);
+}
+
+/* Of any field but the step count. */
+static inline rt_dtype rt_field_type(rt_layout layout, int field) {
+    const bool is_int8 = layout.precision == RT_PRECISION_INT8;
+    if (field >= RT_SCALE_FIELD)
+        return field == RT_REMAINDER_FIELD && is_int8 ? RT_INT8 : RT_INT16;
+    if (is_int8)
+        return rt_is_square(layout.rule, field) ? RT_UINT8 : RT_INT8;
+    if (layout.precision == RT_PRECISION_BFLOAT16)
+        return RT_BFLOAT16;
+    return layout.value_type == RT_FLOAT64 ? RT_FLOAT64 : RT_FLOAT32;
+}
+
+/* What to measure to bound a slot: its own array or, for blocks, their scales under its type. */
+static inline rt_array rt_measurable(rt_array slot, rt_array scales) {
+    return rt_is_block_type(slot.dtype) ? (rt_array){scales.data, scales.size, slot.dtype} : slot;
+}
+
+/* The format in which a step keeps a slot of this type. */
+static inline rt_format rt_slot_format(rt_dtype type) {
+    return (rt_format)(type == RT_BFLOAT16 ? RT_FORMAT_STOCHASTIC_BFLOAT16 : type);
+}
+
+/* The format of the value, together with any remainder. */
+static inline rt_format rt_value_format(rt_layout layout) {
+    const bool is_int8 = layout.precision == RT_PRECISION_INT8;
+    if (layout.value_type == RT_BFLOAT16)
+        return is_int8 ? RT_FORMAT_BFLOAT16_AND_INT8 : RT_FORMAT_BFLOAT16_AND_INT16;
+    if (layout.value_type == RT_FLOAT16)
+        return is_int8 ? RT_FORMAT_FLOAT16_AND_INT8 : RT_FORMAT_FLOAT16_AND_INT16;
+    return (rt_format)layout.value_type;
+}
+
+#endif

@@ -1,0 +1,74 @@
+// The terms in which a rule describes itself. Metal never compiles this part of a rule, so it may
+// use doubles and text. Besides `apply`, a rule has:
+//
+//   presets[]      its names, each with defaults for the options that every rule has
+//   options[]      its own options, in the order of an enum that names them
+//   slots[]        its state: arrays with one number per element
+//   prepare        fills in its constants for one step
+//   find_conflict  optional: says what is wrong with a combination of options, or gives nullptr
+//   tighten        optional: bounds the quotient in divide_by_root better than intervals can
+#pragma once
+
+#include "kernels/rules/table.h"
+#include "kernels/scalar.hpp"
+
+namespace {
+
+struct Preset {
+    const char *name;
+    double learning_rate;
+    double weight_decay = 0;
+    bool decouples_decay = false; // decay joins the update, not the gradient
+    double maximum_gradient_norm = INFINITY;
+};
+
+using Option = rt_option_definition;
+
+constexpr rt_range any_finite = {-DBL_MAX, DBL_MAX, "finite", false};
+constexpr rt_range nonnegative = {0, DBL_MAX, "finite and at least 0", false};
+constexpr rt_range positive = {0x1p-1074, DBL_MAX, "finite and above 0", false};
+constexpr rt_range fraction = {0, 1 - DBL_EPSILON / 2, "in [0, 1)", false};
+constexpr rt_range flag = {0, 1, "0 or 1", true};
+
+struct Slot {
+    const char *name;
+    int enabled_by = RT_NO_OPTION; // the slot exists only while this option is not 0
+    int starts_at = RT_NO_OPTION;  // its initial value, if not 0
+    bool is_square = false;        // a second moment: never negative
+    bool has_ratio = false; // `tighten` follows its ratio to the root of the first second moment
+};
+
+// What `prepare` is told of a step.
+struct Occasion {
+    const double *options; // the rule's own
+    int64_t count;         // 1 in a parameter's first step
+    rt_state_precision precision;
+};
+
+template <class Rule, class Test> constexpr unsigned slots_where(Test test) {
+    unsigned uses = 0, bit = RT_USES_SLOT_0;
+    for (const Slot &slot : Rule::slots)
+        uses |= test(slot) ? bit : 0, bit *= 2;
+    return uses;
+}
+
+constexpr bool is_optional(Slot slot) { return slot.enabled_by != RT_NO_OPTION; }
+constexpr bool is_required(Slot slot) { return !is_optional(slot); }
+constexpr bool is_square(Slot slot) { return slot.is_square; }
+
+// A rule's slots as RT_USES_SLOT bits.
+template <class Rule> struct SlotsOf {
+    static constexpr unsigned always = slots_where<Rule>(is_required);
+    static constexpr unsigned optional = slots_where<Rule>(is_optional);
+    static constexpr unsigned squares = slots_where<Rule>(is_square);
+};
+
+// For `tighten`: the most that |first moment| / sqrt(second moment) can be after a step, if it was
+// at most `ratio` before. This is the Cauchy-Schwarz inequality applied to the two recurrences.
+RT_INLINE double advance_ratio(const rt_constants &k, double keep, double gain, double ratio) {
+    const double kept = keep * ratio, rounding = 1 + 0x1p-20;
+    const double from_state = kept != 0 ? kept * kept / k.second_keep : 0;
+    return sqrt(from_state + gain * gain / k.second_gain) * rounding + FLT_MIN;
+}
+
+} // namespace

@@ -1,0 +1,19 @@
+// Every rule. The C ABI, the three backends and the bindings all follow from this list.
+#pragma once
+
+#include "kernels/rules/adagrad.hpp"
+#include "kernels/rules/adam.hpp"
+#include "kernels/rules/lion.hpp"
+#include "kernels/rules/rmsprop.hpp"
+#include "kernels/rules/sgd.hpp"
+
+// Add at the end: the order gives the numbers in rt_rule.
+#define RT_FOR_EACH_RULE(X) X(Adam) X(Sgd) X(RmsProp) X(Lion) X(Adagrad)
+
+namespace {
+
+#define RT_NUMBER(Rule) formula_of_##Rule,
+enum { last_helper_formula = RT_FORMULA_FIRST_RULE - 1, RT_FOR_EACH_RULE(RT_NUMBER) };
+#undef RT_NUMBER
+
+} // namespace

@@ -1,0 +1,96 @@
+/* The registered rules as plain data, for the C code that runs a step. table.cpp makes this table
+ * from the rules' headers. */
+#ifndef RT_RULE_TABLE_H
+#define RT_RULE_TABLE_H
+
+#include <stdbool.h>
+
+#include "kernels/batch.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Options are numbered within a rule: first these, which every rule has, and then its own. */
+enum {
+    RT_LEARNING_RATE,
+    RT_LEARNING_RATE_SCALE,
+    RT_WEIGHT_DECAY,
+    RT_MAXIMIZE,
+    RT_MAXIMUM_GRADIENT_NORM,
+    RT_FIRST_OWN_OPTION,
+    RT_OPTION_LIMIT = RT_FIRST_OWN_OPTION + 8,
+    RT_NO_OPTION = -1
+};
+
+typedef struct rt_range {
+    double least, most; /* both allowed */
+    const char *text;   /* completes "it must be" */
+    bool is_flag;
+} rt_range;
+
+typedef struct rt_option_definition {
+    const char *name;
+    double default_value;
+    rt_range range;
+} rt_option_definition;
+
+enum { RT_FIELD_NAME_BYTES = 32 };
+
+typedef struct rt_slot_definition {
+    const char *name;
+    char scale_name[RT_FIELD_NAME_BYTES];
+    int enabled_by, starts_at; /* options, or RT_NO_OPTION */
+    bool is_square;
+} rt_slot_definition;
+
+/* Upper bounds on the magnitudes in each slot of a tensor; infinite if unknown. */
+typedef struct rt_bounds {
+    double of[RT_SLOT_LIMIT];
+    double ratio; /* of a first moment to the root of its second; kept only for float16 values */
+} rt_bounds;
+
+/* What the proof needs to know of a tensor, besides the bounds on its state. */
+typedef struct rt_premises {
+    unsigned uses;
+    bool is_float16;
+    rt_state_precision precision;
+    double gradient, value; /* the largest magnitudes; the value's for coupled decay or float16 */
+} rt_premises;
+
+/* What a parameter's constants depend on. */
+typedef struct rt_occasion {
+    const double *options;
+    int64_t count; /* 1 in the parameter's first step */
+    double gradient_scale;
+    rt_state_precision precision;
+    bool decouples_decay;
+} rt_occasion;
+
+typedef struct rt_rule_definition {
+    const char *name;
+    rt_formula formula;
+    bool decouples_decay;
+    int option_count, slot_count;
+    rt_option_definition options[RT_OPTION_LIMIT];
+    rt_slot_definition slots[RT_SLOT_LIMIT];
+    int first_moment, second_moment; /* the slots of rt_bounds.ratio; -1 if there is none */
+    /* Says what is wrong with a combination of options, or gives NULL. */
+    const char *(*find_conflict)(const double *options);
+    /* Fills in the constants. Returns whether float32 arithmetic can work with them. */
+    bool (*prepare)(const rt_occasion *step, rt_constants *k);
+    /* Whether the step is safe in float32. If so, `bounds` now hold for the state after it. */
+    bool (*prove)(const rt_constants *k, const rt_premises *known, rt_bounds *bounds);
+} rt_rule_definition;
+
+typedef struct rt_rule_table {
+    const rt_rule_definition *of; /* by rt_rule */
+    int32_t count;
+} rt_rule_table;
+
+extern const rt_rule_table rt_rules;
+
+#ifdef __cplusplus
+}
+#endif
+#endif
