@@ -5,16 +5,28 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxlib import xla_client
 
 from pyrift._arrays.views import NATIVE_TYPES, name_of_type
 from pyrift.errors import InvalidArgumentError
+from pyrift.jax._private import Placement, is_tracer, place
 from pyrift.jax._snapshots import Snapshots
 
-# A tracer is a jax.Array too, and so is an array of random keys.
-ConcreteArray: Any = xla_client.ArrayImpl
 _NO_HOST_COPY = (TypeError, ValueError, RuntimeError)
-_LENT_BYTES = 1 << 20  # below which malloc has memory at hand, and one thread copies it best
+# A smaller array is simply copied: malloc has memory at hand for it, and threads would not help.
+_LENT_BYTES = 1 << 20
+_plain_classes: set[type] = set()
+
+
+def is_plain(item: Any) -> bool:
+    """Whether it is a JAX array of numbers. Tracers and random keys count as jax.Array too."""
+    if type(item) in _plain_classes:
+        return True
+    if not isinstance(item, jax.Array) or is_tracer(item):
+        return False
+    if jax.numpy.issubdtype(item.dtype, jax.dtypes.extended):
+        return False
+    _plain_classes.add(type(item))
+    return True
 
 
 class Leaf:
@@ -22,6 +34,8 @@ class Leaf:
 
     value: np.ndarray | None = None
     """The host's copy, if the leaf can be trained."""
+    carried: np.ndarray | None = None
+    """The host's copy, if the leaf is an array that cannot."""
 
     def __init__(self, original: Any) -> None:
         self._kept = original
@@ -29,6 +43,10 @@ class Leaf:
     def publish(self) -> Any:
         """A leaf like the original, which nothing that the optimizer does later can change."""
         return self._kept
+
+    def frozen(self) -> "Leaf":
+        """A leaf with the present contents, which training does not change."""
+        return self if self.value is None else HostLeaf(self.value)
 
 
 class HostLeaf(Leaf):
@@ -41,6 +59,8 @@ class HostLeaf(Leaf):
             self._kept = self._kept.astype(self._kept.dtype.newbyteorder())
         if name_of_type(self._kept.dtype) in NATIVE_TYPES:
             self.value = self._kept
+        elif not self._kept.dtype.hasobject:
+            self.carried = self._kept
 
     def publish(self) -> Any:
         if issubclass(self._kind, np.generic):
@@ -57,32 +77,19 @@ class DeviceLeaf(HostLeaf):
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
-        self._type, self._sharding = jax.typeof(original), original.sharding
-        self._committed = original.committed
-        shards = self._sharding.addressable_devices_indices_map(original.shape)
-        self._devices = list(shards)
-        self._indices = None if original.is_fully_replicated else list(shards.values())
-        # jaxlib 0.10 fails at `force_copy` where a sharded array has replicas.
+        shards = original.sharding.addressable_devices_indices_map(original.shape)
+        indices = None if original.is_fully_replicated else list(shards.values())
+        self._placement = Placement(
+            jax.typeof(original), original.sharding, list(shards), indices, original.committed
+        )
+        # jaxlib 0.10 fails when asked to copy a sharded array that has replicas.
         is_copied = len(shards) == 1 and self._kept.nbytes < _LENT_BYTES
         self._snapshots = None if is_copied else Snapshots(self._kept)
 
     def publish(self) -> Any:
-        whole = self._kept if self._snapshots is None else self._snapshots.take()
-        if self._indices is None:
-            shards = [whole] * len(self._devices)
-        else:
-            shards = [whole[index] for index in self._indices]
-        # The call that jax.device_put ends in. That takes six times as long on the way, drops weak
-        # types, and narrows float64 outside `enable_x64`.
-        return xla_client.batched_device_put(
-            self._type,
-            self._sharding,
-            shards,
-            self._devices,
-            self._committed,
-            force_copy=whole is self._kept,
-            enable_x64=True,
-        )
+        if self._snapshots is None:
+            return place(self._kept, self._placement, copy=True)
+        return place(self._snapshots.take(), self._placement, copy=False)
 
 
 class KeyLeaf(DeviceLeaf):
@@ -105,7 +112,7 @@ def mirror(original: Any, name: str) -> Leaf:
 
 def _class_for(original: Any) -> type[Leaf]:
     _refuse_unreachable(original)
-    if isinstance(original, ConcreteArray):
+    if is_plain(original):
         return DeviceLeaf
     if isinstance(original, jax.Array):
         if not jax.numpy.issubdtype(original.dtype, jax.dtypes.prng_key):
@@ -119,26 +126,26 @@ def _class_for(original: Any) -> type[Leaf]:
 
 
 def _refuse_unreachable(array: Any) -> None:
-    if isinstance(array, jax.core.Tracer):
+    if is_tracer(array):
         raise TypeError("it is a tracer; pyrift runs outside jit, grad, vmap and scan")
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("its mask would be ignored")
     if isinstance(array, jax.Array):
         _refuse_unreduced(array)
-    if isinstance(array, ConcreteArray) and not array.is_fully_addressable:
+    if is_plain(array) and not array.is_fully_addressable:
         raise ValueError("it is not fully addressable: some of it belongs to another process")
 
 
 def _refuse_unreduced(array: Any) -> None:
     """JAX 0.10.0 would pass off one device's part of the sum as the whole."""
-    if array.aval.sharding.spec.unreduced:
+    if (spec := getattr(array.sharding, "spec", None)) is not None and spec.unreduced:
         raise ValueError("it is unreduced; sum it with jax.reshard")
 
 
 def start_fetching(arrays: list[Any]) -> None:
     """Lets the transfers overlap. An array that cannot be fetched is named when it is read."""
     for array in arrays:
-        if type(array) is ConcreteArray:
+        if is_plain(array):
             with suppress(*_NO_HOST_COPY):
                 array.copy_to_host_async()
 
@@ -146,7 +153,7 @@ def start_fetching(arrays: list[Any]) -> None:
 def fetch(gradient: Any, name: str) -> Any:
     """The gradient on the host, or None if there is none. On the CPU platform nothing is copied."""
     try:
-        if type(gradient) is ConcreteArray:
+        if type(gradient) in _plain_classes or is_plain(gradient):
             _refuse_unreduced(gradient)
             return np.asarray(gradient)
         _refuse_unreachable(gradient)

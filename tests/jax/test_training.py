@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jaxlib import xla_client
 
 import pyrift
 from pyrift import CheckpointError, InvalidArgumentError, NonFiniteError
-from pyrift.jax import SGD, Adam, AdamW, Group, RMSProp
+from pyrift.jax import SGD, Adam, AdamW, Group, RMSProp, _private
 from tests.jax.trees import bits, everything, random_tree
 
 CLIP = optax.clip_by_global_norm(1.0)
@@ -129,7 +128,7 @@ def test_a_failure_while_placing_loses_nothing(failure, monkeypatch):
     optimizer, twin, gradients = Adam(random_tree(0)), Adam(random_tree(0)), random_tree(1)
     earlier = optimizer.parameters
     twin.step(gradients)
-    place, calls = xla_client.batched_device_put, iter(range(10))
+    place, calls = _private._batched_device_put, iter(range(10))
 
     def fail_third(*arguments, **keywords):
         if next(calls) == 2:
@@ -137,7 +136,7 @@ def test_a_failure_while_placing_loses_nothing(failure, monkeypatch):
         return place(*arguments, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(type(failure)) as raised:
-        patch.setattr(xla_client, "batched_device_put", fail_third)
+        patch.setattr(_private, "_batched_device_put", fail_third)
         optimizer.step(gradients)
     if isinstance(failure, Exception):
         assert "step is complete" in raised.value.__notes__[0]
