@@ -73,7 +73,7 @@ def train(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace)
                     warmup_steps=2 * batches,
                     total_steps=EPOCHS * batches,
                 )
-                network, _ = optimizer.step(gradients)
+                network, _ = optimizer.step(gradients, network)
             optimizer.save_checkpoint(path, rng=rng)
             progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
     return network

@@ -10,6 +10,8 @@ from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Group, Parameter
 from pyrift._optimizer.rules import SGD, Adam, AdamW, RMSProp
 from pyrift._optimizer.stats import StepStats
+from pyrift._optimizer.together import step_together
+from pyrift._public import claim_exports as _claim_exports
 from pyrift.errors import (
     BackendUnavailableError,
     CheckpointError,
@@ -48,5 +50,8 @@ __all__ = [
     "save_checkpoint",
     "schedules",
     "set_thread_count",
+    "step_together",
     "thread_count",
 ]
+
+_claim_exports(__name__)

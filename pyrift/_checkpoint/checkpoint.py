@@ -1,7 +1,5 @@
 """Saves and restores all that a run needs to go on as if it had never stopped."""
 
-from __future__ import annotations  # numpy.random is slow to import
-
 import copy
 import errno
 import os
@@ -20,6 +18,8 @@ from pyrift._ffi.native import path_of
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Parameters
 from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError
+
+# Annotations quote np.random.Generator, because numpy.random is slow to import.
 
 _MODEL, _STATE = "model.", "optim."
 _DIAGNOSTICS = (
@@ -47,7 +47,7 @@ def save_checkpoint(
     parameters: Parameters,
     optimizer: Optimizer | None = None,
     *,
-    rng: np.random.Generator | None = None,
+    rng: "np.random.Generator | None" = None,
     batch_position: Any = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
@@ -77,7 +77,7 @@ def load_checkpoint(
     parameters: Parameters,
     optimizer: Optimizer | None = None,
     *,
-    rng: np.random.Generator | None = None,
+    rng: "np.random.Generator | None" = None,
 ) -> TrainingCheckpoint:
     """Restores the values, the optimizer's state and the generator in place, or none of them.
 
@@ -157,7 +157,7 @@ def _match_model(values: Mapping[str, Value], saved: Tensors) -> Tensors:
     return {name: value.in_memory_order(name, saved[name]) for name, value in values.items()}
 
 
-def _match_generator(rng: np.random.Generator, saved: Any) -> None:
+def _match_generator(rng: "np.random.Generator", saved: Any) -> None:
     if saved is None:
         raise CheckpointError("it was saved without an rng")
     try:

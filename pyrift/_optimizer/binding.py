@@ -56,14 +56,15 @@ class Binding:
         make_safe_to_write(self._values)
         self.layouts = Layouts(self.names, list(map(view_of_value, self._values, self.names)))
         self.device = self.layouts.device
-        self._value_table = _table_of(self.layouts)
+        self.value_table = _table_of(self.layouts)
         self._value_watches = _watches_of(by_library(self._values))
         # Keeps the arrays' memory alive, but no wrapper that may refer back to the optimizer.
         self.memory: list[object] = []
+        self.tables_seen_apart: list[Any] = []  # by the latest `step_together` that this one led
         self._hold(self._read_gradients(self.layouts), epoch)
 
     def create_handle(self, options: Any) -> Any:
-        arrays = self._value_table, self.bound.table
+        arrays = self.value_table, self.bound.table
         parameters = zip(self.names, *arrays, self._group_indices, repeat(False))
         return create_native(self.device, parameters, options)
 
@@ -98,7 +99,7 @@ class Binding:
         """Takes in whatever was reassigned, and copies afresh the gradients that need a copy."""
         epoch = Parameter._epoch
         values = list(map(_value_of, self._parameters))
-        layouts, value_table, watches = self.layouts, self._value_table, self._value_watches
+        layouts, value_table, watches = self.layouts, self.value_table, self._value_watches
         moved = make_safe_to_write(values) or not all(map(operator.call, watches))
         if moved or not all(map(operator.is_, values, self._values)):
             views = [
@@ -114,7 +115,7 @@ class Binding:
         self.epoch = None
         check(lib.rt_adam_rebind(handle, value_table, bound.table, len(values)))
         self._values, self.layouts = values, layouts
-        self._value_table, self._value_watches = value_table, watches
+        self.value_table, self._value_watches = value_table, watches
         self._hold(bound, epoch)
 
     def _rebound_view(self, index: int, value: Any) -> View:

@@ -19,6 +19,7 @@ from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, n
 from pyrift._optimizer.binding import Binding, step_and_finish
 from pyrift._optimizer.options import (
     CHOICES,
+    CountLimit,
     Flag,
     GroupOptions,
     Groups,
@@ -69,6 +70,8 @@ class Optimizer:
     weight_decay = Number()
     maximize = Flag()
     maximum_gradient_norm = Limit()
+    spike_factor = Limit()
+    max_consecutive_skips = CountLimit()
 
     def __init__(self, parameters: Parameters, **options: Any) -> None:
         if not hasattr(self, "_initialize_options"):
@@ -130,6 +133,18 @@ class Optimizer:
 
             carry_through(zero)
 
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of each parameter's gradient in the latest step, before clipping.
+
+        A step that was skipped or refused has them too: the bad gradients' are not finite. An
+        absent gradient's is 0.
+        """
+        with self._lock:
+            names = self._open().names
+            norms = ffi.new("double[]", len(names))
+            self._call(lib.rt_adam_gradient_norms, norms, len(names))
+            return dict(zip(names, norms, strict=True))
+
     def state(self) -> dict[str, np.ndarray]:
         """Copies of the state: "step", "<slot>.<name>", and "step.<name>" where a count differs."""
         with self._on_stream() as binding:
@@ -157,6 +172,14 @@ class Optimizer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        try:
+            count, options = self.parameter_tensor_count, self.options
+        except (InvalidArgumentError, AttributeError):  # closed, or refused at construction
+            return f"{type(self).__name__}(closed)"
+        listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        return f"{type(self).__name__}({count} parameter{'s' * (count != 1)}, {listed})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an optimizer cannot be copied or pickled; use state() and load_state()")
@@ -214,6 +237,11 @@ class Optimizer:
         return int(self._query("int64_t", lib.rt_adam_skipped_step_count))
 
     @property
+    def spike_count(self) -> int:
+        """Steps whose gradients were scaled down because of `spike_factor`."""
+        return int(self._guard().spike_count)
+
+    @property
     def slow_step_count(self) -> int:
         """Steps too extreme to be proved safe, which ran in double. Ordinary training has none."""
         return int(self._query("int64_t", lib.rt_adam_slow_step_count))
@@ -254,6 +282,11 @@ class Optimizer:
         if self._binding is None:
             raise InvalidArgumentError("the optimizer is closed")
         return self._binding
+
+    def _guard(self) -> Any:
+        guard = new_struct("rt_guard")
+        self._call(lib.rt_adam_get_guard, guard)
+        return guard
 
     def _refreshed(self) -> Binding:
         binding = self._open()

@@ -40,6 +40,8 @@ class CommonOptions(TypedDict, total=False):
     weight_decay: float
     maximize: bool
     maximum_gradient_norm: float | None
+    spike_factor: float | None
+    max_consecutive_skips: int | None
     on_nonfinite: OnNonfinite
     validation: Validation
     state_storage: Literal["contiguous", "paged"]
@@ -101,16 +103,25 @@ class Flag(Option[bool]):
 
 
 class Limit(Option[float | None]):
+    """A positive number, or None for no limit, which librift takes as infinity."""
+
     def to_c(self, value: Any) -> float:
         if value is None:
             return math.inf
         limit = number(self.name, value)
-        if limit == math.inf:
-            raise InvalidArgumentError(f"{self.name} is inf; it must be finite, or None")
+        if limit in (0, math.inf):  # librift would read 0 as a request for the default
+            raise InvalidArgumentError(
+                f"{self.name} is {limit:g}; it must be finite and above 0, or None"
+            )
         return limit
 
     def from_c(self, value: float) -> float | None:
         return None if value == math.inf else value
+
+
+class CountLimit(Limit):
+    def from_c(self, value: float) -> int | None:
+        return None if value == math.inf else int(value)
 
 
 _RATE_SCALE = Number()

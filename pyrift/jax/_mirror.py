@@ -1,15 +1,27 @@
 """A pytree's values on the host, and the leaves that were last made from them."""
 
-from typing import Any
+from itertools import compress, count
+from operator import is_not
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from pyrift._ffi.interrupts import carry_through
 from pyrift.errors import InvalidArgumentError, NonFiniteError
-from pyrift.jax._leaves import ConcreteArray, fetch, mirror, start_fetching
+from pyrift.jax._leaves import Leaf, fetch, is_plain, mirror, start_fetching
 from pyrift.jax._trees import names_of
 
 _STALE = object()
+
+
+class Change(NamedTuple):
+    """What a step with some gradients and edits needs, and what undoes it if it is refused."""
+
+    gradients: dict[str, Any]
+    edits: dict[int, Leaf]  # by the leaf's index
+    originals: dict[int, Leaf]
+    published: list[Any]
 
 
 class Mirror:
@@ -26,9 +38,9 @@ class Mirror:
             if leaf.value is not None
         }
         self._carried = [name for name in self.names if name not in self.values]
-        # Otherwise gradients are on the host already, each in one piece.
+        # On the CPU platform, only an array that is split between devices has to be transferred.
         self._transfers = jax.default_backend() != "cpu" or any(
-            type(leaf) is ConcreteArray and not leaf.is_fully_replicated for leaf in originals
+            is_plain(leaf) and not leaf.is_fully_replicated for leaf in originals
         )
         self.forget_published()
 
@@ -49,12 +61,41 @@ class Mirror:
     def forget_published(self) -> None:
         self.published = [_STALE] * len(self.names)
 
-    def forget_trained(self, gradients: dict[str, Any]) -> None:
-        """Replaces `published`, keeping only what a step with these gradients leaves alone."""
+    def carried_arrays(self) -> dict[str, np.ndarray]:
+        """The host's copies of the arrays that are not trained, such as counters and keys."""
+        pairs = zip(self.names, self._leaves, strict=True)
+        return {name: leaf.carried for name, leaf in pairs if leaf.carried is not None}
+
+    def plan_step(self, gradients: Any, parameters: Any) -> Change:
+        """Checks a step's arguments, and changes nothing."""
+        fetched = self.fetch(gradients)
+        if parameters is None:
+            return Change(fetched, {}, {}, self.published)
+        edits = self._edits_in(parameters)
+        originals = {index: self._leaves[index].frozen() for index in edits}
+        return Change(fetched, edits, originals, self.published)
+
+    def begin_step(self, change: Change) -> None:
+        """Forgets each published leaf that the step will outdate, and takes in the edits.
+
+        Forgetting them before the step means that no interrupt can pass old leaves off as new.
+        """
+        gradients = change.gradients
         self.published = [
             leaf if gradients.get(name) is None else _STALE
             for name, leaf in zip(self.names, self.published, strict=True)
         ]
+        if change.edits:
+            self._take(change.edits)
+
+    def skip_step(self, change: Change) -> None:
+        """The step wrote nothing, but the edits stand."""
+        edits = change.edits
+        self.published = [_STALE if i in edits else old for i, old in enumerate(change.published)]
+
+    def undo_step(self, change: Change) -> None:
+        self._take(change.originals)
+        self.published = change.published
 
     def publish(self) -> Any:
         published = self.published
@@ -65,20 +106,33 @@ class Mirror:
 
     def overwrite(self, tree: Any) -> None:
         """Takes every leaf of `tree`, or none."""
-        originals = self._flatten(tree, "new parameters")
-        start_fetching(originals)
-        leaves = list(map(mirror, originals, self.names))
-        for name, leaf in zip(self.names, leaves, strict=True):
+        self._take(self._edits_in(tree))
+
+    def _edits_in(self, tree: Any) -> dict[int, Leaf]:
+        """Checked copies of the leaves that are not the very ones last handed out."""
+        listed = self._flatten(tree, "new parameters")
+        edited = list(compress(count(), map(is_not, listed, self.published)))
+        start_fetching([listed[index] for index in edited])
+        edits = {}
+        for index in edited:
+            name = self.names[index]
+            leaf = edits[index] = mirror(listed[index], name)
             _check_replacement(name, self.values.get(name), leaf.value)
-        for name, original in zip(self.names, originals, strict=True):
-            if not jax.tree_util.all_leaves([original]):
+            if not jax.tree_util.all_leaves([listed[index]]):
                 raise InvalidArgumentError(f"{name!r} cannot change from a leaf to a subtree")
-        self.forget_published()
-        for index, (old, new) in enumerate(zip(self._leaves, leaves, strict=True)):
-            if old.value is None:
-                self._leaves[index] = new
-            else:
-                old.value[...] = new.value
+        return edits
+
+    def _take(self, edits: dict[int, Leaf]) -> None:
+        def take() -> None:
+            for index, new in edits.items():
+                self.published[index] = _STALE
+                value = self._leaves[index].value
+                if value is None:
+                    self._leaves[index] = new
+                else:
+                    value[...] = new.value
+
+        carry_through(take)
 
     def _flatten(self, tree: Any, what: str) -> list[Any]:
         try:

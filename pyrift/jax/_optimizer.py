@@ -2,20 +2,18 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 import pyrift
+from pyrift._optimizer.together import members_of, one_for_each, with_locks
 from pyrift.errors import InvalidArgumentError, RiftError
-from pyrift.jax._mirror import Mirror
-from pyrift.jax._trees import Group, sort_into
-
-with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
+from pyrift.jax._mirror import Change, Mirror
+from pyrift.jax._private import is_tracing
+from pyrift.jax._trees import Group, refuse_learning_rate, sort_into
 
 
 class Optimizer:
@@ -33,6 +31,7 @@ class Optimizer:
     _rule: ClassVar[type[pyrift.Optimizer]] = pyrift.Optimizer
 
     def __init__(self, parameters: Any, *, groups: Sequence[Group] = (), **options: Any) -> None:
+        refuse_learning_rate(parameters, type(self).__name__)
         mirror = Mirror(parameters)
         originals = dict(zip(mirror.names, jax.tree.leaves(parameters), strict=True))
         trained = {name: originals[name] for name in mirror.values}
@@ -44,30 +43,22 @@ class Optimizer:
         self._mirror: Mirror | None = mirror
         self._lock = threading.RLock()
 
-    def step(self, gradients: Any, *, gradient_scale: float = 1.0) -> tuple[Any, pyrift.StepStats]:
+    def step(
+        self, gradients: Any, parameters: Any = None, *, gradient_scale: float = 1.0
+    ) -> tuple[Any, pyrift.StepStats]:
         """Returns the new parameters, and what the step did. Call it outside `jax.jit`.
 
         `gradients` has the parameters' structure. A leaf whose gradient is None is left alone.
+        `parameters` is the pytree to step from, with any changes that you have made to it. Without
+        it, the step goes on from the optimizer's own copy.
         """
         with self._lock:
             mirror = self._open()
-            fetched = mirror.fetch(gradients)
-            # Forgotten beforehand, so that no interrupt can leave old leaves passing for new ones.
-            unchanged = mirror.published
-            mirror.forget_trained(fetched)
-            try:
-                stats = self._core.step(fetched, gradient_scale=gradient_scale)
-            except RiftError:
-                mirror.published = unchanged
-                raise
-            if stats.skipped:
-                mirror.published = unchanged
-            del unchanged, fetched  # the devices may need the room
-            try:
-                return mirror.publish(), stats
-            except Exception as error:
-                error.add_note(f"The step is complete ({stats}): read optimizer.parameters.")
-                raise
+            stats = _step(
+                [(mirror, mirror.plan_step(gradients, parameters))],
+                lambda fetched: self._core.step(fetched[0], gradient_scale=gradient_scale),
+            )
+            return _publish(mirror, stats), stats
 
     @property
     def parameters(self) -> Any:
@@ -126,6 +117,9 @@ class Optimizer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        return type(self).__name__ + repr(self._core).removeprefix(self._rule.__name__)
+
     def __reduce__(self) -> NoReturn:
         self._core.__reduce__()
 
@@ -146,9 +140,59 @@ class Optimizer:
     def _open(self) -> Mirror:
         if self._mirror is None:
             raise InvalidArgumentError("the optimizer is closed")
-        if get_opaque_trace_state() != _EAGER:  # it would act once, as the function is traced
+        if is_tracing():  # the call would act only once, while the function is being traced
             raise InvalidArgumentError(
                 "the optimizer cannot be used under jit, grad, vmap or scan: "
                 "return the gradients from the traced function, and step outside it"
             )
         return self._mirror
+
+
+def step_together(
+    optimizers: Iterable[Optimizer],
+    gradients: Sequence[Any],
+    parameters: Sequence[Any] | None = None,
+    *,
+    gradient_scale: float = 1.0,
+) -> tuple[list[Any], pyrift.StepStats]:
+    """`pyrift.step_together` over pytrees. Each list has an entry for each optimizer."""
+    members = members_of(optimizers, Optimizer)
+    given = one_for_each(members, gradients, "gradients")
+    trees = one_for_each(members, parameters, "parameters")
+    cores = [member._core for member in members]
+
+    def step() -> tuple[list[Any], pyrift.StepStats]:
+        mirrors = [member._open() for member in members]
+        stats = _step(
+            list(zip(mirrors, map(Mirror.plan_step, mirrors, given, trees), strict=True)),
+            lambda fetched: pyrift.step_together(cores, fetched, gradient_scale=gradient_scale),
+        )
+        return [_publish(mirror, stats) for mirror in mirrors], stats
+
+    return with_locks(members, step)
+
+
+def _step(
+    changes: list[tuple[Mirror, Change]], step_cores: Callable[[list[Any]], pyrift.StepStats]
+) -> pyrift.StepStats:
+    """The gradients and old leaves are let go on return, as the devices may need their room."""
+    for mirror, change in changes:
+        mirror.begin_step(change)
+    try:
+        stats = step_cores([change.gradients for _, change in changes])
+    except (RiftError, MemoryError):
+        for mirror, change in changes:
+            mirror.undo_step(change)
+        raise
+    if stats.skipped:
+        for mirror, change in changes:
+            mirror.skip_step(change)
+    return stats
+
+
+def _publish(mirror: Mirror, stats: pyrift.StepStats) -> Any:
+    try:
+        return mirror.publish()
+    except Exception as error:
+        error.add_note(f"The step is complete ({stats}): read optimizer.parameters.")
+        raise

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import numpy as np
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import KeyPath, all_leaves, keystr
 
 from pyrift.errors import InvalidArgumentError
 
@@ -20,6 +20,16 @@ class Group:
         if not callable(selects):
             raise InvalidArgumentError("a group takes a function of a leaf's name and the leaf")
         self.selects, self.overrides = selects, overrides
+
+
+def refuse_learning_rate(parameters: Any, rule: str) -> None:
+    """optax takes a rate or a schedule where pyrift takes the pytree, and a number is a pytree."""
+    is_rate = isinstance(parameters, int | float | np.generic)
+    if is_rate or (callable(parameters) and all_leaves([parameters])):
+        raise InvalidArgumentError(
+            f"the first argument is the parameters, not a learning rate as in optax: write "
+            f"{rule}(parameters, learning_rate=...). To train one number, put it in a list"
+        )
 
 
 def names_of(paths: Sequence[KeyPath[Any]]) -> list[str]:
@@ -45,7 +55,7 @@ def sort_into(
     if not isinstance(groups, Sequence) or not all(isinstance(each, Group) for each in groups):
         raise InvalidArgumentError("groups must be a list of pyrift.jax.Group")
     members = []
-    # A function that asks for `leaf.ndim` has to get past a dropout rate.
+    # A Python float, such as a dropout rate, has no `ndim` for a group's function to read.
     remaining = {
         name: np.float64(leaf) if isinstance(leaf, float) else leaf for name, leaf in leaves.items()
     }

@@ -23,7 +23,9 @@ OUT_OF_RANGE = {
     "epsilon": [0, -1e-8],
     "maximum_gradient_norm": [0, -1],
 }
-FIXED = {
+COMMON = {
+    "spike_factor": 20,
+    "max_consecutive_skips": 50,
     "on_nonfinite": "raise",
     "validation": "full",
     "state_storage": "contiguous",
@@ -37,7 +39,7 @@ FIXED = {
 def test_options_report_the_defaults_and_rebuild_the_optimizer(device, variant):
     model = Model(device, variant)
     options = model.optimizer.options
-    assert options == FIXED | oracle.DEFAULTS[variant.rule] | variant.options
+    assert options == COMMON | oracle.DEFAULTS[variant.rule] | variant.options
     assert type(model.optimizer)(model.parameters, **options).options == options
 
 

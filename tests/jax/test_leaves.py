@@ -176,7 +176,7 @@ jax.tree_util.register_pytree_with_keys(
 @pytest.mark.parametrize(
     ("tree", "names"),
     [
-        (0.0, ["0"]),
+        (np.zeros(()), ["0"]),
         ({"a": [0.0, (1.0,)], "b.c": 2.0}, ["a.0", "a.1.0", "b.c"]),
         ({"a": {"b": 0.0}, "a.b": 1.0}, ["['a']['b']", "['a.b']"]),
         (OrderedDict([(1, 0.0), ("1", 1.0), ("[1]", 2.0)]), ["[1]+", "['1']", "[1]"]),
@@ -185,7 +185,7 @@ jax.tree_util.register_pytree_with_keys(
     ],
 )
 def test_names_are_unique_and_survive_a_checkpoint(tree, names, tmp_path):
-    optimizer, other = SGD(tree), SGD(jax.tree.map(lambda leaf: 9.0, tree))
+    optimizer, other = SGD(tree), SGD(jax.tree.map(lambda leaf: np.array(9.0), tree))
     assert list(optimizer.parameter_names) == names
     optimizer.save_checkpoint(tmp_path / "file")
     other.load_checkpoint(tmp_path / "file")

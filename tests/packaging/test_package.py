@@ -11,8 +11,8 @@ import pyrift
 MODULES = [
     importlib.import_module(module.name)
     for module in pkgutil.walk_packages(pyrift.__path__, "pyrift.")
-    if not module.ispkg and module.name != "pyrift.librift"
-]
+    if module.name != "pyrift.librift"
+] + [pyrift]
 EXAMPLES = [
     test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples
 ]
