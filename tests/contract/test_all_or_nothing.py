@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,15 +13,40 @@ from tests.reference import oracle
 from tests.support.model import Model, normal
 from tests.support.variants import ADAM, CODED_FORMATS, FORMATS, RMSPROP, SGD, VARIANTS
 
-SHAPES = {"a": (3,), "b": ()}
+
+class Layout(NamedTuple):
+    """A tensor whose elements are ordinary but for one short run, which starts in `starts`.
+
+    A check that skips part of the tensor then has nothing elsewhere to alert it.
+    """
+
+    size: int
+    starts: range
+    page_size: int
+
+
+SHORT = Layout(3, range(1), 2)
+# An int8 block is 64 elements, which is a whole number of vectors. CUDA has tiles of 4096, and its
+# fast layouts take a tile that is a multiple of 128. The CPU has tiles of 65,536.
+LONG = [
+    Layout(3 * 64 + 37, range(3 * 64), 128),  # in a vector body and a whole block
+    Layout(3 * 64 + 37, range(3 * 64 + 32, 3 * 64 + 37), 128),  # in the tail after them
+    Layout(3 * 128, range(3 * 128), 256),  # in a fast layout
+    Layout(4096 + 128, range(4096, 4096 + 128), 4096),  # in a later CUDA tile
+]
+TWO_TILES = Layout(65_536 + 165, range(65_536, 65_536 + 165), 65_536 + 128)
 
 
 class Extremes:
     """Draws numbers that are wild with a chance that differs from case to case."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, layout):
         self.rng = np.random.default_rng(seed)
         self.wildness = self.pick(0.05, 0.2, 0.5)
+        self.run = slice(None)
+        if layout is not SHORT:
+            start = self.pick(*layout.starts)
+            self.run = slice(start, start + self.pick(1, 3, 40))
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -37,8 +63,13 @@ class Extremes:
         return self.pick(0.0, near, near**3, 1 - near) if self.is_wild() else usual
 
     def array(self, shape, dtype):
-        if not self.is_wild():
-            return normal(self.rng, shape, dtype)
+        drawn = np.asarray(normal(self.rng, shape, dtype))
+        if self.is_wild():
+            run = drawn[self.run] if shape else drawn
+            run[...] = self.wild_array(run.shape, dtype)
+        return drawn
+
+    def wild_array(self, shape, dtype):
         limits = finfo(dtype if dtype != np.float64 else self.pick(np.float32, dtype))
         least, most = math.log2(float(limits.smallest_subnormal)), math.log2(float(limits.max))
         anywhere = self.rng.uniform(least, most)
@@ -92,26 +123,26 @@ def step_or_refuse(model, gradient_scale):
     return "slow" if model.optimizer.slow_step_count > slow_steps else "fast"
 
 
-def run_case(device, variant, format, seed):
-    draw = Extremes(seed)
-    values = {name: draw.array(shape, format.dtype) for name, shape in SHAPES.items()}
+def run_case(device, variant, format, layout, seed):
+    draw, shapes = Extremes(seed, layout), {"a": (layout.size,), "b": ()}
+    values = {name: draw.array(shape, format.dtype) for name, shape in shapes.items()}
     storage = {
         "state_storage": draw.pick("contiguous", "paged"),
         "state_precision": format.precision,
     }
-    storage["page_size"] = 64 if format.precision == "int8" else 2
+    storage["page_size"] = max(layout.page_size, 64 if format.precision == "int8" else 1)
     model = Model(device, variant, values, **draw.options(variant), **storage)
     if draw.pick(False, True):
         model.optimizer.load_state(draw.state(model))
     if draw.is_wild():
-        model["a"].gradient = device.put(np.zeros(SHAPES["a"], draw.pick("f4", "f8")))
+        model["a"].gradient = device.put(np.zeros(layout.size, draw.pick("f4", "f8")))
     for _ in range(3):
         like = model.gradients()
         model.write_gradients({name: draw.array(g.shape, g.dtype) for name, g in like.items()})
         try:
             yield step_or_refuse(model, draw.positive(1.0))
         except AssertionError as error:
-            error.add_note(f"seed {seed}: {model.variant.options}")
+            error.add_note(f"seed {seed}, {layout}: {model.variant.options}")
             raise
 
 
@@ -123,8 +154,21 @@ def test_a_step_matches_the_oracle_or_changes_nothing(device, rule, format, requ
     cases = max(40, int(request.config.getoption("--cases") * share))
     paths = Counter()
     for seed in range(cases):
-        paths.update(run_case(device, variants[seed % len(variants)], format, seed))
+        paths.update(run_case(device, variants[seed % len(variants)], format, SHORT, seed))
     assert set(paths) == {"fast", "slow", "refused"}, paths
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize(
+    ("layouts", "share"), [(LONG, 0.5), ([TWO_TILES], 0.04)], ids=["long", "two tiles"]
+)
+def test_wherever_in_a_tensor_the_extremes_lie(device, layouts, share, format, request):
+    cases = max(12, int(request.config.getoption("--cases") * share * device.effort))
+    first_seed, paths = FORMATS.index(format) * cases, Counter()
+    for seed in range(first_seed, first_seed + cases):
+        variant = VARIANTS[seed // len(layouts) % len(VARIANTS)]
+        paths.update(run_case(device, variant, format, layouts[seed % len(layouts)], seed))
+    assert len(paths) > 1, paths
 
 
 def one_element(device, variant, **slots):
