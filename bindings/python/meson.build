@@ -2,7 +2,8 @@ python = import('python').find_installation(pure: false)
 package = python.get_install_dir() / 'pyrift'
 in_package = {'install': true, 'install_dir': package, 'install_tag': 'python-runtime'}
 
-# These three lie side by side for other languages, here too for the sake of editable installs.
+# Other languages build against librift, rift.h and rift.pc in one folder of the package. They are
+# made in one folder of the build too, because an editable install uses them from there.
 librift = shared_library('rift', install_dir: package, kwargs: librift_arguments)
 import('fs').copyfile(header, kwargs: in_package)
 configure_file(
@@ -23,13 +24,25 @@ custom_target(
 # Lets the package in a clone tell whether the installed library is its own.
 custom_target(
   output: 'sources.sha256',
-  command: [python, files('../../pyrift/_ffi/sources.py'), '@OUTPUT@'],
+  command: [python, '-P', files('../../pyrift/_ffi/sources.py'), '@OUTPUT@'],
   build_always_stale: true,
   kwargs: in_package,
 )
 
+# Use in the clone leaves bytecode in the package. Meson has no patterns for leaving it out, and
+# meson-python's do not reach inside an installed folder.
+caches = run_command(
+  python,
+  '-c',
+  '''import os, sys
+for folder, *_ in os.walk(sys.argv[1]):
+    print(os.path.relpath(folder + "/__pycache__", sys.argv[1]))''',
+  meson.project_source_root() / 'pyrift',
+  check: true,
+)
 install_subdir(
   '../../pyrift',
+  exclude_directories: caches.stdout().split(),
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
 )

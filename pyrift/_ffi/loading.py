@@ -14,7 +14,7 @@ _ADVICE = "Build and install it with `pip install .` in the repository"
 def _find_installed_beside_clone() -> machinery.ModuleSpec:
     """In the root of a clone, Python imports the clone's package, in which nothing is built.
 
-    The installed library then serves, but only if it was built from the clone's sources.
+    It then uses the installed package's library, if that was built from the clone's sources.
     """
     from pyrift._ffi import sources  # hashing is not needed anywhere else
 

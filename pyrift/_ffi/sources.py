@@ -5,13 +5,16 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".metal"}
+_SUFFIXES = {".build", ".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".metal"}
 
 
 def fingerprint() -> str:
-    paths = (path for folder in ("capi", "kernels") for path in (ROOT / folder).rglob("[!.]*"))
-    sources = sorted(path for path in paths if path.suffix in _SUFFIXES)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    paths = [*ROOT.glob("meson.build"), *ROOT.glob("capi/**/[!.]*"), *ROOT.glob("kernels/**/[!.]*")]
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        if path.suffix in _SUFFIXES:
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 if __name__ == "__main__":
