@@ -4,8 +4,8 @@
 #   scripts/check_gpu.sh [tests] [sanitizer] [benchmarks]      (default: all three)
 #
 # It uses no network, so these must be installed: nvcc and compute-sanitizer, torch for CUDA, CuPy,
-# meson-python, ninja, pytest-xdist, and what pyproject.toml lists for the package, tests and
-# benchmarks. Logs go to build/gpu/.
+# meson-python, ninja, pytest-xdist, and what pyproject.toml lists for the package and for the
+# extras test-all and benchmarks. Logs go to build/gpu/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 stages=" ${*:-tests sanitizer benchmarks} "
@@ -15,8 +15,10 @@ rm -rf "$work" && mkdir -p "$work"
 architecture=$(python3 -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
 python3 -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$work/site" \
     -Csetup-args=-Dcuda=enabled -Csetup-args=-Dgpu_architectures="$architecture" .
+# Python imports the clone's package from here, and that loads the first library on the path.
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH}
-python3 -m pyrift info
+python3 -m pyrift info | tee "$work/info.log"
+grep -q "^cuda: built, usable" "$work/info.log" # or the tests marked `gpu` would skip
 
 jobs=()
 start() { # a name, and a command that runs beside the others
@@ -32,13 +34,14 @@ finish() {
     jobs=()
 }
 
+contract=(tests/contract tests/torch/test_rules.py)
 pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
 # Host backtraces would keep Python frames alive, which the tests of collection notice.
 sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace device --tool)
 if [[ $stages == *" tests "* ]]; then
-    start contract-torch "${pytest[@]}" tests/contract --device torch -n 4
-    start contract-cupy "${pytest[@]}" tests/contract --device cupy -n 4
-    start hardware "${pytest[@]}" -m gpu -k "not does_not_fit" -n 4
+    start contract-torch "${pytest[@]}" "${contract[@]}" --device torch -n 4
+    start contract-cupy "${pytest[@]}" "${contract[@]}" --device cupy -n 4
+    start hardware "${pytest[@]}" tests -m gpu -k "not does_not_fit" -n 4
 fi
 if [[ $stages == *" sanitizer "* ]]; then
     # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows.
@@ -49,7 +52,8 @@ if [[ $stages == *" sanitizer "* ]]; then
 fi
 finish
 if [[ $stages == *" tests "* ]]; then
-    start full-card "${pytest[@]}" -m gpu -k does_not_fit tests/backends/test_cuda_streams.py # so, alone
+    # These fill the GPU's memory, so they run alone.
+    start full-card "${pytest[@]}" tests -m gpu -k does_not_fit
     finish
 fi
 if [[ $stages == *" benchmarks "* ]]; then

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs the latest commit as an sdist, a wheel and a git URL under each Python given, outside the
 # checkout, and trains on the digits: check_packaging.sh python3.11 python3.15
-# The first Python builds the one wheel that all of them install. Needs a package index.
+# The first Python builds the one wheel that all of them install. Needs a package index, and
+# no uncommitted change to librift's sources.
 set -euo pipefail
 (($# > 0)) || { echo "usage: $0 PYTHON..." >&2; exit 2; }
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -26,6 +27,7 @@ for python in "$@"; do
             cd "$(mktemp -d "$work/run.XXXXXX")"
             PATH=$tools "$bin"/pip install --quiet "$cpu_only" "pyrift-optim[examples] @ $source"
             TQDM_DISABLE=1 "$bin"/python "$root/examples/digits.py" | grep -E "$accurate"
+            (cd "$root" && "$bin"/python -m pyrift info >/dev/null) # the clone accepts this build
             "$bin"/pip uninstall --quiet --yes pyrift-optim
         )
     done

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Formatters, linters and the type checker. Needs `pip install ".[test,lint]"`, cargo and Go.
+# Formatters, linters and the type checker. Needs `pip install ".[test-all,lint]"`, cargo and Go.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # The stress tests at full size: about half an hour, and 17 GB of memory. Arguments go to pytest.
-# Needs `pip install ".[test,benchmarks]"`, and the system packages that .ci/run lists.
+# Needs `pip install ".[test-all,benchmarks]"`, and the system packages that .ci/run lists.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 pytest tests/stress --full -m "not huge" -rsP "$@"
-pytest -m huge "$@"
+pytest tests -m huge "$@"
 python benchmarks/scaling.py

@@ -1,6 +1,6 @@
 """The C tests and the fuzz target under other compilers, sanitizers and processors.
 
-The quick forms are built without optimisation. Every build here makes errors of warnings.
+Every build here makes errors of warnings.
 """
 
 import platform
@@ -36,17 +36,15 @@ def test_threads_under_thread_sanitizer(size):
     assert f"{len(names)} passed" in builds.run(program, *names, **environment)
 
 
-def test_aarch64(size):
+def test_aarch64():
     builds.require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    program = built(
-        "aarch64", "tests/native/c/c_tests", size(0, 3), "--cross-file", HERE / "aarch64.ini"
-    )
+    program = built("aarch64", "tests/native/c/c_tests", 3, "--cross-file", HERE / "aarch64.ini")
     assert ALL_PASSED in builds.run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program)
 
 
-def test_clang(size):
+def test_clang():
     builds.require("clang++")
-    assert ALL_PASSED in builds.run(built("clang", "tests/native/c/c_tests", size(0, 3), *CLANG))
+    assert ALL_PASSED in builds.run(built("clang", "tests/native/c/c_tests", 3, *CLANG))
 
 
 @pytest.mark.full

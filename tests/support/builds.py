@@ -1,11 +1,13 @@
 """Meson builds for the tests. Those of the repository itself are kept under build/."""
 
+import fcntl
 import functools
 import os
 import shutil
 import subprocess
 import sysconfig
 import venv
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,10 +54,20 @@ def run(*command, cwd=ROOT, **environment):
     return result.stdout
 
 
+@contextmanager
+def alone_in(directory):
+    """Test processes that run side by side share build directories, and take turns in each."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with (directory / "tests.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def configure(source, directory, *options):
     require("meson", "ninja")
     common = "-Dtests=true", "-Dlibdir=lib"
-    run("meson", "setup", "--reconfigure", directory, source, *common, *options)
+    with alone_in(directory):
+        run("meson", "setup", "--reconfigure", directory, source, *common, *options)
     return directory
 
 
@@ -66,7 +78,8 @@ def configured(kind):
 
 def build(directory, target):
     """Brings a file of a build directory up to date, and gives its path."""
-    run("ninja", "-C", directory, target)
+    with alone_in(directory):
+        run("ninja", "-C", directory, target)
     return directory / target
 
 
@@ -80,9 +93,10 @@ class Installed(NamedTuple):
 def install(prefix):
     require("pkg-config")
     directory = configured("release")
-    run("meson", "configure", directory, f"--prefix={prefix}")
-    run("meson", "compile", "-C", directory, "rift")
-    run("meson", "install", "-C", directory, "--no-rebuild")
+    with alone_in(directory):
+        run("meson", "configure", directory, f"--prefix={prefix}")
+        run("meson", "compile", "-C", directory, "rift")
+        run("meson", "install", "-C", directory, "--no-rebuild")
     libraries = prefix / "lib"
     paths = {"PKG_CONFIG_PATH": libraries / "pkgconfig", "LD_LIBRARY_PATH": libraries}
     return Installed(prefix, {name: str(path) for name, path in paths.items()})
