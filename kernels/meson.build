@@ -51,7 +51,7 @@ openmp = dependency(
 )
 
 cpu_backend = declare_dependency(
-  sources: files('cpu/backend.c', 'cpu/isa.c', 'cpu/loss.c', 'cpu/parallel.c'),
+  sources: files('cpu/backend.c', 'cpu/isa.c', 'cpu/loss.c', 'cpu/parallel.c', 'forks.c'),
   link_whole: cpu_loops,
   dependencies: openmp,
 )

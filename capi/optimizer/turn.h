@@ -1,4 +1,5 @@
-/* A lock that a forked child never waits for in vain. */
+/* A lock that is safe across fork. If another thread held it at the fork, the child gets an error
+ * where a plain mutex would hang. */
 #ifndef RT_TURN_H
 #define RT_TURN_H
 
@@ -11,10 +12,10 @@
 typedef struct rt_turn {
     pthread_mutex_t mutex;
     _Atomic uint32_t callers;    /* the threads that hold the turn or wait for it */
-    _Atomic uint32_t generation; /* of their process */
+    _Atomic uint32_t generation; /* rt_fork_generation() in those threads' process */
 } rt_turn;
 
-/* Whether its callers are threads of an ancestor, which will never give it back here. */
+/* Whether threads of a parent process held or awaited it at a fork. They do not exist here. */
 bool rt_turn_is_abandoned(const rt_turn *turn);
 
 /* Refuses an abandoned turn. */

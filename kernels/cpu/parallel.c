@@ -3,17 +3,17 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
+
+#include "kernels/forks.h"
 
 typedef struct job {
     rt_range_function *run;
     const void *work;
     uint64_t count, shares;
     _Atomic uint64_t next;
-    _Atomic int64_t busy_time; /* what one thread would have taken */
+    _Atomic int64_t busy_time; /* the threads' CPU time: about what one alone would have taken */
 } job;
 
 static int64_t nanoseconds(clockid_t clock) {
@@ -22,8 +22,8 @@ static int64_t nanoseconds(clockid_t clock) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
-/* Threads claim a share of what is left as they go, so one that starts late or is descheduled holds
- * up little, and they all finish within a tile of each other. */
+/* Each thread repeatedly claims a fraction of the work that is left. So a thread that starts late
+ * or is descheduled delays little, and the last claims are small enough for all to end together. */
 static void work_on(void *shared, size_t thread) {
     (void)thread;
     job *job = shared;
@@ -58,8 +58,8 @@ static bool can_start(int32_t count) {
     return started == count;
 }
 
-/* OpenMP ends the process if it cannot start a thread, as under a cap on memory. So a team is
- * tried before it first grows. */
+/* OpenMP ends the process if it cannot start a thread, as under a cap on memory. So before asking
+ * it for more threads than ever before, check that so many can be started. */
 static int32_t startable_threads(int32_t wanted) {
     static _Thread_local int32_t tried = 1;
     if (wanted > tried && can_start(wanted - tried))
@@ -95,41 +95,22 @@ static void run_on_threads(job *job, int32_t threads) {
 #endif
 
 static _Atomic int32_t requested_threads;
-static bool is_forked_child;
-
-static void note_fork(void) { is_forked_child = true; }
-
-/* Whether the library was loaded after a fork, too late to see it. Linux flags a process that has
- * forked and not yet run exec, in the seventh field after its name. */
-static bool was_loaded_in_child(void) {
-    enum { FORKED_WITHOUT_EXEC = 0x40, FIELDS_BEFORE_FLAGS = 7 };
-    char line[512] = "";
-    FILE *file = fopen("/proc/self/stat", "re");
-    if (!file)
-        return false;
-    const char *field = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
-    (void)fclose(file);
-    for (int i = 0; field && i < FIELDS_BEFORE_FLAGS; i++)
-        field = strchr(field + 1, ' ');
-    return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
-}
-
-/* A child has none of its parent's workers, and would wait for them for ever. */
-__attribute__((constructor)) static void watch_for_fork(void) {
-    is_forked_child = was_loaded_in_child();
-    pthread_atfork(NULL, NULL, note_fork);
-}
 
 void rt_parallel_set_threads(int32_t count) { requested_threads = count; }
 
+/* A forked child has none of its parent's workers, and would wait for them for ever. */
 int32_t rt_parallel_threads(void) {
-    return is_forked_child ? 1 : usable_threads(requested_threads);
+    return rt_is_forked_child() ? 1 : usable_threads(requested_threads);
 }
 
-/* Threads can lose time: when another pool is spinning on the cores, as that of NumPy's BLAS does
- * after a product, ours wait milliseconds for each other. So they keep an account of what they
- * save, and an overdraft sends calls to the calling thread for long enough to make the loss
- * negligible. Races here only blur the account. */
+/* Threads can be slower than one thread. When another pool is spinning on the cores, as that of
+ * NumPy's BLAS does after a product, ours wait milliseconds for each other.
+ *
+ * So `credit` sums the time that threaded calls have saved or lost. When it falls below zero, calls
+ * stay on the calling thread for REST_PER_LOSS times the shortfall, which holds the cost of trying
+ * threads again to about 1%. MOST_CREDIT limits how long past gains can hide new losses, and
+ * MOST_DEBT limits the rest after a single stall. Concurrent callers may lose each other's updates,
+ * which affects only speed. */
 enum { MILLISECOND = 1000000, REST_PER_LOSS = 100 };
 enum { MOST_CREDIT = 200 * MILLISECOND, MOST_DEBT = 30 * MILLISECOND };
 static _Atomic int64_t credit = INT64_C(20) * MILLISECOND, resting_until;
@@ -146,7 +127,7 @@ void rt_parallel_for(rt_range_function *run, const void *work, uint64_t count,
     enum { SHARES_PER_THREAD = 8 };
     uint64_t threads = useful_threads > 1 ? (uint64_t)rt_parallel_threads() : 1;
     const int64_t start = threads > 1 ? nanoseconds(CLOCK_MONOTONIC) : 0;
-    /* A count that was asked for is taken at its word. */
+    /* A caller who has set the thread count gets threads even during a rest. */
     if (threads == 1 || (start < resting_until && !requested_threads)) {
         run(work, 0, count);
         return;

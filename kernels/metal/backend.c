@@ -7,24 +7,17 @@
 #include <string.h>
 
 #include "kernels/float_mode.h"
+#include "kernels/forks.h"
 #include "kernels/metal/buffers.h"
 #include "kernels/metal/self_check.h"
 
 extern const char rt_metal_shaders[]; /* made by embed.py */
 
 static rt_outcome started;
-static bool is_forked_child;
-
-static void note_fork(void) { is_forked_child = true; }
-
-/* From the start, since the parent may use Metal through another library first. */
-__attribute__((constructor)) static void watch_for_fork(void) {
-    pthread_atfork(NULL, NULL, note_fork);
-}
 
 /* Metal's threads and its connection to the driver stay with the parent. */
 static rt_outcome check_process(void) {
-    return is_forked_child
+    return rt_is_forked_child()
                ? (rt_outcome){RT_ERROR_BACKEND_UNAVAILABLE, "a forked child cannot use Metal"}
                : RT_DONE;
 }
@@ -43,7 +36,7 @@ static rt_outcome open_context(int32_t device, void **opened) {
 
 static void close_context(void *opaque) {
     rt_metal_context *context = opaque;
-    if (!is_forked_child)
+    if (!rt_is_forked_child())
         rt_apple_release(context->partials.object);
     rt_cpu_backend.close(context->cpu);
     free(context->cpu_spans.memory);
@@ -104,13 +97,13 @@ static rt_outcome allocate(void *context, rt_residence where, uint64_t bytes, vo
 
 static void release(void *context, rt_residence where, void *memory) {
     (void)context, (void)where;
-    if (!is_forked_child)
+    if (!rt_is_forked_child())
         (void)rt_drop_buffer(rt_locate(memory, 1).buffer);
 }
 
 static rt_residence residence_of(void *context, const void *memory) {
     (void)context;
-    return is_forked_child || rt_locate(memory, 1).buffer ? RT_ON_DEVICE : RT_OUT_OF_REACH;
+    return rt_is_forked_child() || rt_locate(memory, 1).buffer ? RT_ON_DEVICE : RT_OUT_OF_REACH;
 }
 
 static rt_outcome copy(void *context, void *to, const void *from, uint64_t bytes) {
