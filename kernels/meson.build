@@ -60,38 +60,54 @@ cuda_sources = files('cuda/apply.cu', 'cuda/backend.cu', 'cuda/loss.cu', 'cuda/m
 no_cuda_backend = declare_dependency(sources: files('cuda/absent.c'))
 cuda_backend = no_cuda_backend
 
+# Under `auto`, a toolkit that cannot build the backend gives a warning and a library without it.
 has_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
 if has_cuda
+  nvcc = meson.get_compiler('cuda')
   # The static runtime lets the library load where there is no driver.
-  cuda_runtime = dependency(
-    'cuda',
-    modules: ['cudart_static'],
-    static: true,
-    required: get_option('cuda'),
+  cuda_runtime = dependency('cuda', modules: ['cudart_static'], static: true, required: false)
+  # Always built. Its PTX serves any card that has no machine code; cuda/devices.hpp relies on this.
+  cuda_flags = [
+    '-gencode=arch=compute_75,code=compute_75',
+    '-gencode=arch=compute_75,code=sm_75',
+    '-std=c++20',
+    '--fmad=false',
+    '-Xcompiler=-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics',
+  ]
+  cuda_problem = ''
+  if nvcc.version().version_compare('<12.0')
+    cuda_problem = 'it is version @0@, and 12.0 or later is needed'.format(nvcc.version())
+  elif not cuda_runtime.found()
+    cuda_problem = 'its libcudart_static was not found; set CUDA_PATH to the toolkit'
+  elif not nvcc.compiles(
+    files('cuda/measure.cu'),
+    args: cuda_flags,
+    include_directories: root,
+    name: 'the smallest kernel',
   )
-  has_cuda = cuda_runtime.found()
+    cuda_problem = 'it fails on kernels/cuda/measure.cu; meson-log.txt has its errors'
+  endif
+  if cuda_problem != ''
+    cuda_problem = 'nvcc cannot build the CUDA backend: ' + cuda_problem
+    assert(not get_option('cuda').enabled(), cuda_problem)
+    warning(cuda_problem)
+    has_cuda = false
+  endif
 endif
 if has_cuda
-  nvcc = meson.get_compiler('cuda').cmd_array()
-  known = run_command(nvcc, '--list-gpu-code', check: true).stdout().split()
-  cuda_flags = ['-gencode=arch=compute_75,code=compute_75']
+  known = run_command(nvcc.cmd_array(), '--list-gpu-code', check: true).stdout().split()
   foreach architecture : get_option('gpu_architectures')
-    if 'sm_' + architecture in known
+    if 'sm_' + architecture in known and architecture.to_int() > 75
       cuda_flags += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
     endif
   endforeach
   cuda_kernels = static_library(
     'cuda_kernels',
     cuda_sources,
-    cuda_args: cuda_flags + [
-      '-std=c++20',
-      '--fmad=false',
-      '--threads=0',
-      '-Xcompiler=-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics',
-    ],
+    cuda_args: cuda_flags + '--threads=0',
     include_directories: root,
   )
-  cuda_backend = declare_dependency(link_whole: cuda_kernels, dependencies: cuda_runtime)
+  cuda_backend = declare_dependency(link_whole: cuda_kernels, dependencies: [cuda_runtime, dependency('dl')])
 endif
 
 # Metal is loaded, and the shaders compiled, at run time, so this builds with no Apple SDK.

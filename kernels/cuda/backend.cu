@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cuda/devices.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/loss.hpp"
 
@@ -17,7 +18,8 @@
 
 namespace {
 
-// A table on the device, and what it holds: most steps send the same spans as the one before.
+// A table on the device, with a host copy of its contents. Most steps have the same table as the
+// one before, and comparing with the copy saves sending it again.
 struct Mirror {
     void *device, *host;
     uint64_t size, capacity;
@@ -37,7 +39,7 @@ struct Mirror {
         if (bytes != size || memcmp(host, table, bytes) != 0) {
             size = 0;
             CUDA_TRY(reserve(bytes));
-            // A copy from pageable memory has taken its bytes by the time that it returns.
+            // The caller may reuse `table` at once: CUDA reads pageable memory before it returns.
             CUDA_TRY(cudaMemcpyAsync(device, table, bytes, cudaMemcpyHostToDevice, stream));
             memcpy(host, table, bytes);
             size = bytes;
@@ -76,7 +78,8 @@ struct Context {
         return cudaSuccess;
     }
 
-    // Must not fail, for writing has begun. A device that is lost says so at the next call.
+    // Records that work is still queued. Writing has begun, so an error here must not be reported
+    // as a step that changed nothing. If the device is lost, the next call reports it.
     void leave_running() {
         if (cudaEventRecord(latest_work, stream) == cudaSuccess)
             is_busy = true;
@@ -109,35 +112,9 @@ struct Context {
     }
 };
 
-rt_outcome outcome_of(cudaError_t error) {
-    switch (error) {
-    case cudaSuccess: return {RT_OK, nullptr};
-    case cudaErrorMemoryAllocation: return {RT_ERROR_OUT_OF_MEMORY, "out of memory"};
-    case cudaErrorInvalidDevice: return {RT_ERROR_INVALID_ARGUMENT, "there is no such device"};
-    case cudaErrorInsufficientDriver:
-        return {RT_ERROR_BACKEND_UNAVAILABLE, "there is no NVIDIA driver, or one that is too old"};
-    default: return {RT_ERROR_DEVICE, cudaGetErrorString(error)};
-    }
-}
-
-// Runs `body` with the context's device current, and then puts the caller's back.
 template <class Body> rt_outcome on_device(void *opaque, Body body) {
     Context &context = *static_cast<Context *>(opaque);
-    int callers = 0;
-    cudaError_t error = cudaGetDevice(&callers);
-    if (error == cudaSuccess && callers != context.device)
-        error = cudaSetDevice(context.device);
-    if (error != cudaSuccess)
-        return outcome_of(error);
-    error = body(context);
-    if (callers != context.device)
-        (void)cudaSetDevice(callers);
-    return outcome_of(error);
-}
-
-rt_outcome probe() {
-    int count = 0;
-    return outcome_of(cudaGetDeviceCount(&count));
+    return with_device_current(context.device, [&] { return body(context); });
 }
 
 void close_context(void *opaque) {
@@ -160,6 +137,8 @@ void close_context(void *opaque) {
 }
 
 rt_outcome open_context(int32_t device, void **opened) {
+    if (const rt_outcome code = check_code_for(device); code.status != RT_OK)
+        return code;
     Context *made = static_cast<Context *>(calloc(1, sizeof(Context)));
     if (!made)
         return outcome_of(cudaErrorMemoryAllocation);
@@ -185,7 +164,7 @@ rt_outcome stream_wait(void *opaque, void *other) {
         if (cudaEventRecord(context.other_stream, earlier) == cudaSuccess &&
             cudaStreamWaitEvent(context.stream, context.other_stream, 0) == cudaSuccess)
             return cudaSuccess;
-        // This may follow a write, which a failure could not undo; blocking orders them as well.
+        // A step may already have written, so avoid failing: waiting on the host also orders them.
         return cudaStreamSynchronize(earlier);
     });
 }
@@ -224,10 +203,11 @@ void release(void *opaque, rt_residence where, void *memory) {
 }
 
 rt_residence residence_of(void *opaque, const void *memory) {
-    cudaPointerAttributes attributes;
-    // If the device is lost, the launch that follows says so; a wrong pointer is not the cause.
-    if (cudaPointerGetAttributes(&attributes, memory) != cudaSuccess ||
-        attributes.type == cudaMemoryTypeManaged)
+    cudaPointerAttributes attributes = {};
+    const rt_outcome asked =
+        on_device(opaque, [&](Context &) { return cudaPointerGetAttributes(&attributes, memory); });
+    // This fails only on a lost device. Accept the pointer, so that the launch reports that cause.
+    if (asked.status != RT_OK || attributes.type == cudaMemoryTypeManaged)
         return RT_ON_DEVICE;
     if (attributes.type == cudaMemoryTypeHost)
         return RT_PINNED_ON_HOST;
@@ -254,7 +234,7 @@ rt_outcome run(void *opaque, rt_batch *batch) {
         const cudaError_t error = context.launch(*batch);
         if (error == cudaSuccess && !writes)
             return context.wait();
-        // After a failure too: a table may be on its way.
+        // Even if the launch failed, the copy of a table may still be queued.
         if (error == cudaSuccess || context.follow_latest_work() == cudaSuccess)
             context.leave_running();
         return error;

@@ -21,7 +21,7 @@ PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 OPTIONS = {
     "release": ["-Dcuda=disabled"],
     "sanitized": ["-Dcuda=disabled", "-Db_sanitize=address,undefined", "-Dbuildtype=debug"],
-    "cuda": ["-Dgpu_architectures=90", "-Doptimization=0"],
+    "cuda": ["-Dgpu_architectures=75", "-Doptimization=0"],
 }
 
 

@@ -28,13 +28,14 @@ def fail_each_call(scenario):
     def attempt(calls):
         operation, observe = scenario()
         before, error = observe(), None
+        callers_device = emulator.emulator_current_device()
         emulator.emulator_fail_after(calls)
         try:
             operation()
         except (MemoryError, pyrift.DeviceError) as raised:
             error = str(raised)
         was_reached = not emulator.emulator_fail_after(-1)
-        assert emulator.emulator_current_device() == 0
+        assert emulator.emulator_current_device() == callers_device
         if error:
             assert not differences(before, observe()), f"call {calls}: {error}"
             operation()

@@ -138,7 +138,7 @@ def test_closing_waits_before_it_frees():
     assert trace.waits[0].name.endswith("Synchronize")
 
 
-@pytest.mark.parametrize(("ordinal", "current"), [(0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize(("ordinal", "current"), [(0, 1), (1, 0), (1, 1), (0, -1), (1, -1)])
 def test_work_goes_to_the_arrays_device_and_the_callers_is_restored(ordinal, current):
     parameters = make_parameters(lambda arrays: on_device(arrays, ordinal=ordinal))
     emulator.emulator_set_current_device(current)

@@ -4,8 +4,16 @@
 void *emulator_allocate(uint64_t bytes, int device, int managed);
 void emulator_free(void *memory);
 void emulator_copy(void *to, const void *from, uint64_t bytes);
+
+/* The device whose context is current in this thread. A thread starts with none, which is -1. */
 int emulator_current_device(void);
 void emulator_set_current_device(int device);
+
+/* A bit for each device whose context was made current, and so created, since the last call. */
+unsigned emulator_take_contexts(void);
+
+/* The driver's CUDA version, such as 13020, and the devices' architectures, such as 90. */
+void emulator_set_machine(int driver, int first_device, int second_device);
 
 /* Allocations and events that have not been freed. */
 uint64_t emulator_live_count(void);

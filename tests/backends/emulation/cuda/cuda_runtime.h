@@ -13,6 +13,7 @@
 // ---- The language -------------------------------------------------------------------------------
 
 #define __CUDACC__ 1
+#define __CUDA_ARCH_LIST__ 750, 800, 900
 #define __global__
 #define __device__
 #define __host__
@@ -56,6 +57,8 @@ template <class T> T __shfl_xor_sync(unsigned mask, T x, unsigned distance) {
 
 // ---- The runtime --------------------------------------------------------------------------------
 
+#define CUDART_VERSION 13020
+
 enum cudaError_t {
     cudaSuccess,
     cudaErrorInvalidValue,
@@ -67,6 +70,8 @@ enum cudaError_t {
     cudaErrorLaunchFailure,
     cudaErrorUnknown
 };
+
+enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
 
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDefault };
 
@@ -89,6 +94,8 @@ using cudaEvent_t = struct CUevent_st *;
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaDriverGetVersion(int *version);
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
 

@@ -1,10 +1,12 @@
 // Two emulated CUDA devices. Work is done at once, so a stream is only a number in the trace.
+#include <atomic>
 #include <mutex>
 #include <random>
 #include <set>
 #include <vector>
 
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include "kernels/cuda/kernels.hpp"
 #include "tests/backends/emulation/memory.hpp"
@@ -32,6 +34,8 @@ enum class Health { sound, faulted_unseen, lost };
 struct Runtime {
     std::mutex turn;
     std::set<cudaEvent_t> events;
+    int driver = CUDART_VERSION, architectures[device_count] = {90, 90};
+    std::atomic<unsigned> contexts = 0;
     int order = 0;
     std::minstd_rand orders;
     int64_t calls_to_failure = -1, launches_to_fault = -1;
@@ -42,7 +46,19 @@ struct Runtime {
 
 // Never destroyed: optimizers may be released while the process exits.
 Runtime &runtime = *new Runtime;
-thread_local int current_device;
+
+// As in CUDA, the driver's current context decides which device is current. A thread without one
+// gets the device that it last set through this runtime, at the first call that needs a context.
+constexpr int no_context = -1;
+thread_local int current_device = no_context, last_set_device;
+
+void make_current(int device) {
+    current_device = device;
+    if (device != no_context)
+        runtime.contexts |= 1U << device;
+}
+
+int device_in_effect() { return current_device == no_context ? last_set_device : current_device; }
 
 bool is_due(int64_t &countdown) { return countdown >= 0 && countdown-- == 0; }
 
@@ -56,6 +72,7 @@ struct Call {
 
 template <class Body> cudaError_t make(const Call &call, Body body) {
     const Lock lock(runtime.turn);
+    make_current(device_in_effect());
     if (runtime.is_tracing)
         runtime.trace.push_back(
             {call.name, current_device, uintptr_t(call.stream), uintptr_t(call.event), call.bytes});
@@ -113,18 +130,32 @@ const char *cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetDeviceCount(int *count) {
     *count = device_count;
+    return runtime.driver / 1000 < CUDART_VERSION / 1000 ? cudaErrorInsufficientDriver
+                                                         : cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = runtime.driver;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device) {
+    if (device < 0 || device >= device_count)
+        return cudaErrorInvalidDevice;
+    const int architecture = runtime.architectures[device];
+    *value = attribute == cudaDevAttrComputeCapabilityMajor ? architecture / 10 : architecture % 10;
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int *device) {
-    *device = current_device;
+    *device = device_in_effect();
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
     if (device < 0 || device >= device_count)
         return cudaErrorInvalidDevice;
-    current_device = device;
+    make_current(last_set_device = device);
     return cudaSuccess;
 }
 
@@ -229,6 +260,27 @@ cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **a
                             block, arguments, shared_bytes, stream);
 }
 
+// The driver is this library itself. A context is the address of its device's architecture.
+extern "C" {
+void *__real_dlopen(const char *path, int mode);
+
+void *__wrap_dlopen(const char *path, int mode) {
+    Dl_info own;
+    dladdr(reinterpret_cast<void *>(__wrap_dlopen), &own);
+    return __real_dlopen(strcmp(path, "libcuda.so.1") == 0 ? own.dli_fname : path, mode);
+}
+
+[[gnu::visibility("default")]] int cuCtxGetCurrent(void **context) {
+    *context = current_device == no_context ? nullptr : &runtime.architectures[current_device];
+    return 0;
+}
+
+[[gnu::visibility("default")]] int cuCtxSetCurrent(void *context) {
+    make_current(context ? int(static_cast<int *>(context) - runtime.architectures) : no_context);
+    return 0;
+}
+}
+
 // ---- What tests call ----------------------------------------------------------------------------
 
 void *emulator_allocate(uint64_t bytes, int device, int managed) {
@@ -247,7 +299,14 @@ void emulator_copy(void *to, const void *from, uint64_t bytes) {
 }
 
 int emulator_current_device() { return current_device; }
-void emulator_set_current_device(int device) { current_device = device; }
+void emulator_set_current_device(int device) { make_current(device); }
+unsigned emulator_take_contexts() { return runtime.contexts.exchange(0); }
+
+void emulator_set_machine(int driver, int first_device, int second_device) {
+    runtime.driver = driver;
+    runtime.architectures[0] = first_device;
+    runtime.architectures[1] = second_device;
+}
 
 uint64_t emulator_live_count() {
     const Lock lock(runtime.turn);
