@@ -19,6 +19,8 @@ from pyrift.schedules import warmup_cosine
 
 PIXELS, HIDDEN, CLASSES = 64, 128, 10
 EPOCHS, BATCH_SIZE = 40, 32
+# Each rule with its peak rate. Lion moves every weight by the whole rate, so it needs a lower one.
+RULES = {"adam": (pyrift.Adam, 0.01), "lion": (pyrift.Lion, 0.002)}
 
 
 class Linear:
@@ -60,8 +62,9 @@ def train(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace)
     network = Network(rng)
     parameters, path = network.parameters, arguments.checkpoint
     batches = math.ceil(len(images) / BATCH_SIZE)
+    rule, peak = RULES[arguments.rule]
 
-    with pyrift.Adam(
+    with rule(
         parameters, state_storage=arguments.state_storage, page_size=arguments.page_size
     ) as optimizer:
         if arguments.resume and path.exists():
@@ -77,7 +80,7 @@ def train(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace)
                 network.backward(gradient)
                 optimizer.learning_rate = warmup_cosine(
                     optimizer.step_count,
-                    peak=0.01,
+                    peak=peak,
                     warmup_steps=2 * batches,
                     total_steps=EPOCHS * batches,
                 )
@@ -91,6 +94,7 @@ def train(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace)
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
+    add("--rule", choices=RULES, default="adam")
     add("--resume", action="store_true", help="go on from the checkpoint, if there is one yet")
     add("--checkpoint", type=Path, default="digits.riftckpt", help="default: %(default)s")
     add("--state-storage", choices=["contiguous", "paged"], default="contiguous")

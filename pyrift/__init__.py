@@ -6,9 +6,10 @@ from pyrift._ffi import native as _native
 from pyrift._ffi.runtime import backend_available, instruction_set, set_thread_count, thread_count
 from pyrift._gradients.accumulator import GradientAccumulator
 from pyrift._gradients.clipping import clip_gradient_norm, clip_gradient_value, global_gradient_norm
+from pyrift._optimizer import rules as _rules
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Group, Parameter
-from pyrift._optimizer.rules import SGD, Adam, AdamW, RMSProp
+from pyrift._optimizer.rules import *  # noqa: F403
 from pyrift._optimizer.stats import StepStats
 from pyrift._optimizer.together import step_together
 from pyrift._public import claim_exports as _claim_exports
@@ -24,9 +25,6 @@ from pyrift.errors import (
 __version__ = _native.decode(_native.lib.rt_version())
 
 __all__ = [
-    "SGD",
-    "Adam",
-    "AdamW",
     "BackendUnavailableError",
     "CheckpointError",
     "DeviceError",
@@ -36,7 +34,6 @@ __all__ = [
     "NonFiniteError",
     "Optimizer",
     "Parameter",
-    "RMSProp",
     "RiftError",
     "StepStats",
     "TrainingCheckpoint",
@@ -53,5 +50,6 @@ __all__ = [
     "step_together",
     "thread_count",
 ]
+__all__ += _rules.__all__
 
 _claim_exports(__name__)

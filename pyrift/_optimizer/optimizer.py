@@ -17,31 +17,26 @@ from pyrift._ffi.forks import Abandoned, watch_lock_of
 from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
 from pyrift._optimizer.binding import Binding, step_and_finish
-from pyrift._optimizer.options import (
-    CHOICES,
-    CountLimit,
-    Flag,
-    GroupOptions,
-    Groups,
-    Limit,
-    NativeOptions,
-    Number,
-    options_of,
-)
+from pyrift._optimizer.options import CHOICES, GroupOptions, Groups, NativeOptions, RuleOptions
 from pyrift._optimizer.parameters import Parameter, Parameters, collect
+from pyrift._optimizer.signatures import Keywords
 from pyrift._optimizer.state import export_state, import_state
 from pyrift._optimizer.stats import StepStats, stats_of
 from pyrift.errors import InvalidArgumentError
 
 
-class Optimizer:
+class Optimizer(Keywords):
     """What all rules share. A step either succeeds or changes nothing.
 
     `parameters` is a mapping of names to `Parameter`s or arrays, a sequence of them (named "0",
     "1", ...), or a list of `Group`s. Besides its own options, every rule takes:
 
+    learning_rate, weight_decay: see the rule's equations.
     maximize=False: ascend instead.
     maximum_gradient_norm: clip by the global L2 norm; None for no clipping.
+    spike_factor=20: with no maximum, a step whose norm is this many times the recent norms is
+        scaled down to them. None turns that off.
+    max_consecutive_skips=50: raise at a bad step that follows this many skips; None for no limit.
     on_nonfinite="raise": or "skip" a step with a bad gradient or an overflow.
     validation="full": or "gradients", which does not look for values that are already non-finite;
         or "none", one pass with no guarantee and no clipping.
@@ -57,24 +52,17 @@ class Optimizer:
         "__weakref__",
         "_binding",
         "_fixed_options",
-        "_group_count",
         "_handle",
         "_lock",
+        "_overrides",
         "_release",
         "_stats",
         "_stream",
     )
-    _initialize_options: ClassVar[Any]
-
-    learning_rate = Number()
-    weight_decay = Number()
-    maximize = Flag()
-    maximum_gradient_norm = Limit()
-    spike_factor = Limit()
-    max_consecutive_skips = CountLimit()
+    _rule: ClassVar[RuleOptions]
 
     def __init__(self, parameters: Parameters, **options: Any) -> None:
-        if not hasattr(self, "_initialize_options"):
+        if not hasattr(self, "_rule"):
             raise InvalidArgumentError("Optimizer is only a base: use a rule, such as Adam or SGD")
         self._lock = threading.RLock()
         watch_lock_of(self)
@@ -84,13 +72,13 @@ class Optimizer:
         native = NativeOptions(type(self), options, collected.groups)
         self._binding: Binding | None = Binding(collected)
         self.stream = stream
-        self._group_count = len(collected.groups)
+        self._overrides = native.overrides  # librift does not say which options a group overrides
         self._stats = new_struct("rt_step_stats")
         self._fixed_options = native.fixed()
         with self._ordered(self._binding) as native.struct.stream:
             self._handle = self._binding.create_handle(native.struct)
-            # Watches the handle, which the cycle collector does not track. A weak reference to
-            # the optimizer would fire before the __del__ of an owner that still uses it.
+            # The finalizer is tied to the handle, not to the optimizer. In a reference cycle, the
+            # optimizer's weak references die before the __del__ of an owner that may still use it.
             address = ffi.cast("void*", self._handle)
             self._release = weakref.finalize(self._handle, _release, address, self._binding.memory)
             self._release.atexit = False  # a daemon thread may still be stepping
@@ -209,12 +197,12 @@ class Optimizer:
     @property
     def groups(self) -> Sequence[GroupOptions]:
         self._open()
-        return Groups(self, self._group_count)
+        return Groups(self, len(self._overrides))
 
     @property
     def options(self) -> dict[str, Any]:
         """The options as they are now, in the form that the constructor takes."""
-        return {name: getattr(self, name) for name in options_of(type(self))} | self._fixed_options
+        return {name: getattr(self, name) for name in self._rule.of_optimizer} | self._fixed_options
 
     @property
     def backend(self) -> str:

@@ -3,11 +3,25 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 import numpy as np
 
-from pyrift._ffi.native import check, choose, ffi, integer, lib, name_of, number, path_of, shown
+from pyrift._ffi.native import (
+    check,
+    choose,
+    decode,
+    encode,
+    ffi,
+    integer,
+    lib,
+    name_of,
+    new_struct,
+    number,
+    path_of,
+    query,
+    shown,
+)
 from pyrift._optimizer.parameters import Group
 from pyrift.errors import InvalidArgumentError
 
@@ -29,36 +43,20 @@ CHOICES = {
     },
 }
 _INTEGERS = ("page_size", "seed")
+_ALL_GROUPS = int(ffi.cast("uint64_t", lib.RT_ALL_GROUPS))  # as an rt_override names them
 
 OnNonfinite = Literal["raise", "skip"]
 Validation = Literal["full", "gradients", "none"]
 Precision = Literal["float32", "bfloat16", "int8"]
 
 
-class CommonOptions(TypedDict, total=False):
-    learning_rate: float
-    weight_decay: float
-    maximize: bool
-    maximum_gradient_norm: float | None
-    spike_factor: float | None
-    max_consecutive_skips: int | None
-    on_nonfinite: OnNonfinite
-    validation: Validation
-    state_storage: Literal["contiguous", "paged"]
-    page_size: int
-    state_precision: Precision
-    state_spill: str | os.PathLike[str] | None
-    seed: int
-    stream: Any
-
-
 T = TypeVar("T")
 
 
 class Option(Generic[T]):
-    """An option that can change between steps, declared on the optimizer's class."""
+    """An option that can change between steps, as an attribute of the optimizer's class."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __init__(self, name: str) -> None:
         self.name, self.c_name = name, ffi.new("char[]", name.encode())
 
     def to_c(self, value: Any) -> float:
@@ -109,10 +107,8 @@ class Limit(Option[float | None]):
         if value is None:
             return math.inf
         limit = number(self.name, value)
-        if limit in (0, math.inf):  # librift would read 0 as a request for the default
-            raise InvalidArgumentError(
-                f"{self.name} is {limit:g}; it must be finite and above 0, or None"
-            )
+        if limit == math.inf:
+            raise InvalidArgumentError(f"{self.name} is inf; it must be finite, or None")
         return limit
 
     def from_c(self, value: float) -> float | None:
@@ -124,18 +120,42 @@ class CountLimit(Limit):
         return None if value == math.inf else int(value)
 
 
-_RATE_SCALE = Number()
-_RATE_SCALE.__set_name__(Group, "learning_rate_scale")
+# The guard belongs to no rule, so librift does not list these among a rule's options.
+_GUARD_OPTIONS = Limit("spike_factor"), CountLimit("max_consecutive_skips")
 
 
-def options_of(rule: "type[Optimizer]") -> dict[str, Option[Any]]:
-    members = (member for base in reversed(rule.__mro__) for member in vars(base).values())
-    return {member.name: member for member in members if isinstance(member, Option)}
+class RuleOptions:
+    """The options of one of librift's rules, as librift describes them."""
 
+    def __init__(self, name: str) -> None:
+        self._c_name = encode(name, "a rule's name")
+        code = query("rt_rule", lib.rt_find_rule, self._c_name)
+        rule, info = new_struct("rt_rule_info"), new_struct("rt_option_info")
+        check(lib.rt_describe_rule(code, rule))
+        self.name = name
+        self.of_optimizer: dict[str, Option[Any]] = {}
+        self.of_groups: dict[str, Option[Any]] = {}  # librift refuses those that no group may set
+        self.defaults: dict[str, Any] = {}
+        for index in range(rule.option_count):
+            check(lib.rt_describe_option(code, index, info))
+            kind = Flag if info.is_flag else Limit if info.most == math.inf else Number
+            option = self.of_groups[decode(info.name)] = kind(decode(info.name))
+            if info.is_for_optimizer:
+                self._add(option, info.default_value)
+        struct = self.new_struct()
+        for limit in _GUARD_OPTIONS:
+            self._add(limit, getattr(struct, limit.name))
+        self.defaults |= _fixed_in(struct, None)
 
-def _find(rule: "type[Optimizer]", name: str) -> Option[Any] | None:
-    option = _RATE_SCALE if name == _RATE_SCALE.name else getattr(rule, name, None)
-    return option if isinstance(option, Option) else None
+    def _add(self, option: Option[Any], default: float) -> None:
+        self.of_optimizer[option.name] = option
+        self.defaults[option.name] = option.from_c(default)
+
+    def new_struct(self) -> Any:
+        """An rt_adam_options with the rule's defaults."""
+        struct = ffi.new("rt_adam_options*")
+        check(lib.rt_rule_options_init(struct, ffi.sizeof("rt_adam_options"), self._c_name))
+        return struct
 
 
 class GroupOptions:
@@ -153,7 +173,7 @@ class GroupOptions:
         return GroupOptions, (self._optimizer, self._index)
 
     def _option(self, name: str) -> Option[Any]:
-        option = None if name.startswith("_") else _find(type(self._optimizer), name)
+        option = None if name.startswith("_") else self._optimizer._rule.of_groups.get(name)
         if option is None:
             raise AttributeError(f"a group has no option {name!r}")
         return option
@@ -162,7 +182,10 @@ class GroupOptions:
         return self._option(name).read(self._optimizer, self._index)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._option(name).write(self._optimizer, self._index, value)
+        option, optimizer = self._option(name), self._optimizer
+        with optimizer._lock:
+            option.write(optimizer, self._index, value)
+            optimizer._overrides[self._index][name] = option.read(optimizer, self._index)
 
 
 class Groups(Sequence[GroupOptions]):
@@ -186,12 +209,12 @@ class NativeOptions:
     def __init__(
         self, rule: "type[Optimizer]", given: Mapping[str, Any], groups: list[Group]
     ) -> None:
-        self.struct = struct = ffi.new("rt_adam_options*")
-        check(rule._initialize_options(struct, ffi.sizeof("rt_adam_options")))
-        changeable, self._spill = options_of(rule), None
+        described, self._spill = rule._rule, None
+        self.struct = struct = described.new_struct()
+        by_name = []
         for name, value in given.items():
-            if name in changeable:
-                setattr(struct, name, changeable[name].to_c(value))
+            if option := described.of_optimizer.get(name):
+                by_name.append((_ALL_GROUPS, option.c_name, option.to_c(value)))
             elif name in CHOICES:
                 setattr(struct, name, choose(name, value, CHOICES[name]))
             elif name in _INTEGERS:
@@ -199,25 +222,30 @@ class NativeOptions:
             elif name == "state_spill":
                 self._spill = spill_place(value)
             else:
-                known = ", ".join([*changeable, *CHOICES, *_INTEGERS, "state_spill", "stream"])
+                known = ", ".join([*described.defaults, "stream"])
                 raise InvalidArgumentError(f"{rule.__name__} has no option {name!r}, only {known}")
         if self._spill is not None:
             struct.state_spill = self._spill_text = ffi.new("char[]", os.fsencode(self._spill))
-        overrides = []
+        self.overrides: list[dict[str, Any]] = [{} for _ in groups]  # as plain numbers and flags
         for index, group in enumerate(groups):
             for name, value in group.overrides.items():
-                option = _find(rule, name)
+                option = described.of_groups.get(name)
                 if option is None:
                     raise InvalidArgumentError(f"a group of {rule.__name__} cannot set {name!r}")
-                overrides.append((index, option.c_name, option.to_c(value)))
-        struct.overrides = self._overrides = ffi.new("rt_override[]", overrides)
-        struct.override_count, struct.group_count = len(overrides), len(groups)
+                by_name.append((index, option.c_name, converted := option.to_c(value)))
+                self.overrides[index][name] = option.from_c(converted)
+        struct.overrides = self._by_name = ffi.new("rt_override[]", by_name)
+        struct.override_count, struct.group_count = len(by_name), len(groups)
 
     def fixed(self) -> dict[str, Any]:
-        """The options that cannot change later."""
-        chosen = {name: name_of(getattr(self.struct, name), CHOICES[name]) for name in CHOICES}
-        integers = {name: getattr(self.struct, name) for name in _INTEGERS}
-        return {**chosen, **integers, "state_spill": self._spill}
+        """The options that cannot be set later."""
+        return _fixed_in(self.struct, self._spill)
+
+
+def _fixed_in(struct: Any, spill: str | None) -> dict[str, Any]:
+    chosen = {name: name_of(getattr(struct, name), CHOICES[name]) for name in CHOICES}
+    integers = {name: getattr(struct, name) for name in _INTEGERS}
+    return {**chosen, **integers, "state_spill": spill}
 
 
 def spill_place(value: Any) -> str | None:

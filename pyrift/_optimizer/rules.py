@@ -1,20 +1,17 @@
-"""The rules. In the equations, g is the clipped gradient and t counts a parameter's steps."""
+"""The rules. In the equations, g is the clipped gradient and t counts a parameter's steps.
 
-from typing import Unpack
+librift defines each rule, and `@rule` gives the class of the same name its options. The fields
+here only tell type checkers their names.
+"""
 
 from pyrift._ffi.native import ffi, lib
 from pyrift._optimizer.optimizer import Optimizer
-from pyrift._optimizer.options import CommonOptions, Flag, Number
-from pyrift._optimizer.parameters import Parameters
+from pyrift._optimizer.signatures import OPTION, rule
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSProp"]
 
 
-class AdamOptions(CommonOptions, total=False):
-    beta1: float
-    beta2: float
-    epsilon: float
-    amsgrad: bool
-
-
+@rule
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015), with weight decay added to the gradient.
 
@@ -23,8 +20,7 @@ class Adam(Optimizer):
         v = beta2 * v + (1 - beta2) * g**2
         p -= learning_rate * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + epsilon)
 
-    Defaults: learning_rate=1e-3, beta1=0.9, beta2=0.999, epsilon=1e-8, weight_decay=0,
-    amsgrad=False (divide by the largest v so far), maximum_gradient_norm=1. See `Optimizer`.
+    With `amsgrad`, the divisor uses the largest v so far.
 
     >>> import numpy as np
     >>> w = np.ones(2, np.float32)
@@ -36,14 +32,10 @@ class Adam(Optimizer):
     """
 
     __slots__ = ()
-    _initialize_options = lib.rt_adam_options_init
-    beta1 = Number()
-    beta2 = Number()
-    epsilon = Number()
-    amsgrad = Flag()
-
-    def __init__(self, parameters: Parameters, **options: Unpack[AdamOptions]) -> None:
-        super().__init__(parameters, **options)
+    beta1: float = OPTION
+    beta2: float = OPTION
+    epsilon: float = OPTION
+    amsgrad: bool = OPTION
 
     @property
     def beta1_power(self) -> float:
@@ -61,12 +53,11 @@ class Adam(Optimizer):
         return list(powers)
 
 
+@rule
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), which leaves g alone.
 
         p -= learning_rate * weight_decay * p
-
-    The defaults are Adam's, but for weight_decay=0.01.
 
     >>> import numpy as np
     >>> w = np.ones(1)
@@ -76,24 +67,17 @@ class AdamW(Adam):
     """
 
     __slots__ = ()
-    _initialize_options = lib.rt_adamw_options_init
 
 
-class SGDOptions(CommonOptions, total=False):
-    momentum: float
-    dampening: float
-    nesterov: bool
-
-
+@rule
 class SGD(Optimizer):
-    """Stochastic gradient descent, with momentum as in torch.optim.SGD.
+    """Stochastic gradient descent, with momentum (Sutskever et al., 2013) as in torch.optim.SGD.
 
         g += weight_decay * p
         b = g if t == 1 else momentum * b + (1 - dampening) * g
         p -= learning_rate * (g + momentum * b if nesterov else b)
 
-    Without momentum, b is g and there is no state. Defaults: learning_rate=1e-3, momentum=0,
-    dampening=0, nesterov=False, weight_decay=0, maximum_gradient_norm=None. See `Optimizer`.
+    Without momentum, b is g and there is no state.
 
     >>> import numpy as np
     >>> w = np.ones(2)
@@ -103,22 +87,12 @@ class SGD(Optimizer):
     """
 
     __slots__ = ()
-    _initialize_options = lib.rt_sgd_options_init
-    momentum = Number()
-    dampening = Number()
-    nesterov = Flag()
-
-    def __init__(self, parameters: Parameters, **options: Unpack[SGDOptions]) -> None:
-        super().__init__(parameters, **options)
+    momentum: float = OPTION
+    dampening: float = OPTION
+    nesterov: bool = OPTION
 
 
-class RMSPropOptions(CommonOptions, total=False):
-    alpha: float
-    epsilon: float
-    momentum: float
-    centered: bool
-
-
+@rule
 class RMSProp(Optimizer):
     """RMSProp (Tieleman and Hinton, 2012), as in torch.optim.RMSprop.
 
@@ -128,9 +102,6 @@ class RMSProp(Optimizer):
         b = momentum * b + g / (sqrt(max(v - a**2, 0)) + epsilon)
         p -= learning_rate * b
 
-    Defaults: learning_rate=1e-2, alpha=0.99, epsilon=1e-8, momentum=0, centered=False,
-    weight_decay=0, maximum_gradient_norm=None. See `Optimizer`.
-
     >>> import numpy as np
     >>> w = np.ones(1)
     >>> _ = RMSProp([w]).step([np.array([100.0])])
@@ -139,11 +110,47 @@ class RMSProp(Optimizer):
     """
 
     __slots__ = ()
-    _initialize_options = lib.rt_rmsprop_options_init
-    alpha = Number()
-    epsilon = Number()
-    momentum = Number()
-    centered = Flag()
+    alpha: float = OPTION
+    epsilon: float = OPTION
+    momentum: float = OPTION
+    centered: bool = OPTION
 
-    def __init__(self, parameters: Parameters, **options: Unpack[RMSPropOptions]) -> None:
-        super().__init__(parameters, **options)
+
+@rule
+class Lion(Optimizer):
+    """Lion (Chen et al., 2023), which moves every element by the same amount.
+
+        p -= learning_rate * (weight_decay * p + sign(beta1 * m + (1 - beta1) * g))
+        m = beta2 * m + (1 - beta2) * g
+
+    >>> import numpy as np
+    >>> w = np.ones(1)
+    >>> _ = Lion([w], learning_rate=0.1, weight_decay=0.5).step([np.array([-0.1])])
+    >>> w
+    array([1.05])
+    """
+
+    __slots__ = ()
+    beta1: float = OPTION
+    beta2: float = OPTION
+
+
+@rule
+class Adagrad(Optimizer):
+    """Adagrad (Duchi et al., 2011), as in torch.optim.Adagrad.
+
+        g += weight_decay * p
+        s += g**2, starting from initial_accumulator_value
+        p -= learning_rate / (1 + (t - 1) * learning_rate_decay) * g / (sqrt(s) + epsilon)
+
+    >>> import numpy as np
+    >>> w = np.ones(1)
+    >>> _ = Adagrad([w], learning_rate=0.5, initial_accumulator_value=16).step([np.array([3.0])])
+    >>> w
+    array([0.7])
+    """
+
+    __slots__ = ()
+    learning_rate_decay: float = OPTION
+    initial_accumulator_value: float = OPTION
+    epsilon: float = OPTION

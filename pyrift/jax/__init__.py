@@ -1,10 +1,12 @@
 """The rules over JAX pytrees, on any platform: values and state are mirrored on the host."""
 
 from pyrift._public import claim_exports as _claim_exports
+from pyrift.jax import _rules
 from pyrift.jax._optimizer import Optimizer, step_together
-from pyrift.jax._rules import SGD, Adam, AdamW, RMSProp
+from pyrift.jax._rules import *  # noqa: F403
 from pyrift.jax._trees import Group
 
-__all__ = ["SGD", "Adam", "AdamW", "Group", "Optimizer", "RMSProp", "step_together"]
+__all__ = ["Group", "Optimizer", "step_together"]
+__all__ += _rules.__all__
 
 _claim_exports(__name__)

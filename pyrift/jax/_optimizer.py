@@ -3,20 +3,35 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 import pyrift
+from pyrift._optimizer.signatures import Keywords, show_keywords
 from pyrift._optimizer.together import members_of, one_for_each, with_locks
 from pyrift.errors import InvalidArgumentError, RiftError
 from pyrift.jax._mirror import Change, Mirror
 from pyrift.jax._private import is_tracing
 from pyrift.jax._trees import Group, refuse_learning_rate, sort_into
 
+T = TypeVar("T", bound="Optimizer")
 
-class Optimizer:
+if TYPE_CHECKING:  # the constructor's arguments, in the way that `Keywords` gives the core's
+    from dataclasses import KW_ONLY, InitVar, dataclass
+
+    @dataclass(eq=False, repr=False)
+    class TreeKeywords(Keywords):
+        parameters: InitVar[Any]
+        _: KW_ONLY
+        groups: InitVar[Sequence[Group]] = ()
+
+else:
+    TreeKeywords = Keywords
+
+
+class Optimizer(TreeKeywords):
     """What all rules share. A step either succeeds or changes nothing.
 
     The optimizer copies the pytree `parameters` to the host, trains its float leaves there, and
@@ -28,7 +43,7 @@ class Optimizer:
     """
 
     __slots__ = ("__weakref__", "_core", "_lock", "_mirror")
-    _rule: ClassVar[type[pyrift.Optimizer]] = pyrift.Optimizer
+    _core_class: ClassVar[type[pyrift.Optimizer]] = pyrift.Optimizer
 
     def __init__(self, parameters: Any, *, groups: Sequence[Group] = (), **options: Any) -> None:
         refuse_learning_rate(parameters, type(self).__name__)
@@ -39,7 +54,7 @@ class Optimizer:
             pyrift.Group({name: mirror.values[name] for name in names}, **overrides)
             for names, overrides in sort_into(groups, trained)
         ]
-        self._core = self._rule(members, **options)
+        self._core = self._core_class(members, **options)
         self._mirror: Mirror | None = mirror
         self._lock = threading.RLock()
 
@@ -118,7 +133,7 @@ class Optimizer:
         self.close()
 
     def __repr__(self) -> str:
-        return type(self).__name__ + repr(self._core).removeprefix(self._rule.__name__)
+        return type(self).__name__ + repr(self._core).removeprefix(self._core_class.__name__)
 
     def __reduce__(self) -> NoReturn:
         self._core.__reduce__()
@@ -135,7 +150,7 @@ class Optimizer:
             setattr(self._core, name, value)
 
     def __dir__(self) -> set[str]:
-        return {*super().__dir__(), *(name for name in dir(self._rule) if name[0] != "_")}
+        return {*super().__dir__(), *(name for name in dir(self._core_class) if name[0] != "_")}
 
     def _open(self) -> Mirror:
         if self._mirror is None:
@@ -146,6 +161,16 @@ class Optimizer:
                 "return the gradients from the traced function, and step outside it"
             )
         return self._mirror
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def rule(cls: type[T]) -> type[T]:
+    """Puts the core's class of the same name behind this one."""
+    core = cls._core_class = getattr(pyrift, cls.__name__)
+    for name in vars(cls).keys() & core._rule.of_optimizer.keys():
+        delattr(cls, name)  # so that it is looked up in the core
+    show_keywords(cls, {"groups": ()} | core._rule.defaults)
+    return cls
 
 
 def step_together(

@@ -1,59 +1,75 @@
-"""The rules, each with the options of its namesake in `pyrift`."""
+"""The rules. Each has the equations and options of its namesake in `pyrift`.
 
-from collections.abc import Sequence
-from typing import Any, Unpack
+The fields only tell type checkers the options' names.
+"""
 
-import pyrift
-from pyrift._optimizer.rules import AdamOptions, RMSPropOptions, SGDOptions
-from pyrift.jax._optimizer import Optimizer
-from pyrift.jax._trees import Group
+from pyrift._optimizer.signatures import OPTION
+from pyrift.jax._optimizer import Optimizer, rule
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSProp"]
 
 
+@rule
 class Adam(Optimizer):
-    """`pyrift.Adam` over a pytree. See `Optimizer`.
+    """`pyrift.Adam` over a pytree.
 
     >>> import jax.numpy as jnp
-    >>> optimizer = Adam({"w": jnp.ones(2)}, learning_rate=0.01)
-    >>> parameters, stats = optimizer.step({"w": jnp.array([3.0, -4.0])})
+    >>> parameters = {"w": jnp.ones(2)}
+    >>> optimizer = Adam(parameters, learning_rate=0.01)
+    >>> parameters, stats = optimizer.step({"w": jnp.array([3.0, -4.0])}, parameters)
     >>> parameters, stats.gradient_norm
     ({'w': Array([0.99, 1.01], dtype=float32)}, 5.0)
     """
 
     __slots__ = ()
-    _rule = pyrift.Adam
-
-    def __init__(
-        self, parameters: Any, *, groups: Sequence[Group] = (), **options: Unpack[AdamOptions]
-    ) -> None:
-        super().__init__(parameters, groups=groups, **options)
+    beta1: float = OPTION
+    beta2: float = OPTION
+    epsilon: float = OPTION
+    amsgrad: bool = OPTION
 
 
+@rule
 class AdamW(Adam):
-    """`pyrift.AdamW` over a pytree. See `Optimizer`."""
+    """`pyrift.AdamW` over a pytree."""
 
     __slots__ = ()
-    _rule = pyrift.AdamW
 
 
+@rule
 class SGD(Optimizer):
-    """`pyrift.SGD` over a pytree. See `Optimizer`."""
+    """`pyrift.SGD` over a pytree."""
 
     __slots__ = ()
-    _rule = pyrift.SGD
-
-    def __init__(
-        self, parameters: Any, *, groups: Sequence[Group] = (), **options: Unpack[SGDOptions]
-    ) -> None:
-        super().__init__(parameters, groups=groups, **options)
+    momentum: float = OPTION
+    dampening: float = OPTION
+    nesterov: bool = OPTION
 
 
+@rule
 class RMSProp(Optimizer):
-    """`pyrift.RMSProp` over a pytree. See `Optimizer`."""
+    """`pyrift.RMSProp` over a pytree."""
 
     __slots__ = ()
-    _rule = pyrift.RMSProp
+    alpha: float = OPTION
+    epsilon: float = OPTION
+    momentum: float = OPTION
+    centered: bool = OPTION
 
-    def __init__(
-        self, parameters: Any, *, groups: Sequence[Group] = (), **options: Unpack[RMSPropOptions]
-    ) -> None:
-        super().__init__(parameters, groups=groups, **options)
+
+@rule
+class Lion(Optimizer):
+    """`pyrift.Lion` over a pytree."""
+
+    __slots__ = ()
+    beta1: float = OPTION
+    beta2: float = OPTION
+
+
+@rule
+class Adagrad(Optimizer):
+    """`pyrift.Adagrad` over a pytree."""
+
+    __slots__ = ()
+    learning_rate_decay: float = OPTION
+    initial_accumulator_value: float = OPTION
+    epsilon: float = OPTION

@@ -13,7 +13,7 @@ import pytest
 
 import pyrift
 from pyrift import CheckpointError, InvalidArgumentError, NonFiniteError
-from pyrift.jax import SGD, Adam, AdamW, Group, RMSProp, _private
+from pyrift.jax import SGD, Adagrad, Adam, AdamW, Group, Lion, RMSProp, _private
 from tests.jax.trees import bits, everything, random_tree
 
 CLIP = optax.clip_by_global_norm(1.0)
@@ -25,6 +25,9 @@ PEERS = {
     ),
     SGD: ({"momentum": 0.9, "nesterov": True}, optax.sgd(1e-3, 0.9, nesterov=True)),
     RMSProp: ({"centered": True}, optax.rmsprop(1e-2, 0.99, eps_in_sqrt=False, centered=True)),
+    Lion: ({"weight_decay": 0.5}, optax.lion(1e-4, weight_decay=0.5)),
+    # optax adds its epsilon under the root.
+    Adagrad: ({"initial_accumulator_value": 0.1}, optax.adagrad(1e-2, 0.1, eps=0)),
 }
 
 

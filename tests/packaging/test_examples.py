@@ -44,6 +44,11 @@ def test_digits_learns_from_another_seed(plain_run, tmp_path):
     assert bytes_of_tensors(tmp_path / "digits.riftckpt") != bytes_of_tensors(plain_run[1])
 
 
+def test_digits_learns_with_lion(tmp_path):
+    assert accuracy(run_digits(tmp_path, "--rule", "lion")) >= 96
+    assert "optim.exp_avg_sq.output.bias" not in load_file(tmp_path / "digits.riftckpt")
+
+
 def test_digits_ends_the_same_however_often_it_is_killed(plain_run, tmp_path):
     checkpoint = tmp_path / "run.riftckpt"
     resume = ["--resume", "--checkpoint", checkpoint]
