@@ -27,6 +27,7 @@ _storage_use_count = _find("torch._C:_storage_Use_Count")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
+_copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
 _sees_observers = None not in (_is_profiling, _global_pre_hooks, _global_post_hooks)
 _new_numbers = itertools.count()
 
@@ -100,3 +101,21 @@ def may_be_observed(optimizer: Any) -> bool:
         )
     except AttributeError:
         return True
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU torch's own does it in one launch. Call it under `torch.no_grad()`."""
+    if _copy_each and targets:
+        _copy_each(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def scale_each(tensors: list[Tensor], factor: float) -> None:
+    """In place. Call it under `torch.no_grad()`."""
+    if _scale_each and tensors:
+        _scale_each(tensors, factor)
+        return
+    for tensor in tensors:
+        tensor.mul_(factor)

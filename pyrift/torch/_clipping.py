@@ -25,7 +25,8 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_`, with a norm that cannot overflow on the way.
 
     librift takes the L2 norm of finite float32 or float64 gradients on one device. Every other
-    case is handed to torch.
+    case is handed to torch. If a gradient is not finite, none is changed: torch's function would
+    spread the NaN over all of them, and the step could no longer tell where it began.
 
     >>> weight = torch.zeros(2, requires_grad=True)
     >>> weight.grad = torch.tensor([3.0, 4.0])
@@ -44,4 +45,15 @@ def clip_grad_norm_(
                 torch.autograd.graph.increment_version(gradients)
             dtype = torch.float64 if torch.float64 in dtypes else torch.float32
             return torch.tensor(norm, dtype=torch.float64).to(dtype).to(gradients[0].device)
-    return torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+    total = torch.nn.utils.get_total_norm(gradients, norm_type, error_if_nonfinite, foreach)
+    if not total.isfinite():  # it may only have overflowed
+        wide = (torch.linalg.vector_norm(g, norm_type, dtype=_widest(g)) for g in gradients)
+        total = torch.nn.utils.get_total_norm(list(wide), norm_type)
+        if not total.isfinite():
+            return total.to(gradients[0].dtype.to_real())
+    torch.nn.utils.clip_grads_with_norm_(listed, max_norm, total, foreach)
+    return total
+
+
+def _widest(gradient: Tensor) -> torch.dtype:
+    return torch.promote_types(gradient.dtype, torch.float64)

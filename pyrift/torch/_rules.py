@@ -13,7 +13,7 @@ from pyrift.torch._settings import Extras, Rule
 
 
 class Adam(Optimizer, torch.optim.Adam):
-    """`torch.optim.Adam`, with the keywords of `Optimizer`.
+    """`torch.optim.Adam`, with a step that is all or nothing.
 
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = Adam([weight], lr=0.1, max_grad_norm=1)
@@ -66,7 +66,7 @@ class Adam(Optimizer, torch.optim.Adam):
 
 
 class AdamW(Optimizer, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with the keywords of `Optimizer`."""
+    """`torch.optim.AdamW`, with a step that is all or nothing."""
 
     _rule = replace(Adam._rule, native=lambda _: pyrift.AdamW)
 
@@ -103,7 +103,7 @@ class AdamW(Optimizer, torch.optim.AdamW):
 
 
 class SGD(Optimizer, torch.optim.SGD):
-    """`torch.optim.SGD`, with the keywords of `Optimizer`."""
+    """`torch.optim.SGD`, with a step that is all or nothing."""
 
     _rule = Rule(
         lambda _: pyrift.SGD,
@@ -145,7 +145,7 @@ class SGD(Optimizer, torch.optim.SGD):
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
-    """`torch.optim.RMSprop`, with the keywords of `Optimizer`."""
+    """`torch.optim.RMSprop`, with a step that is all or nothing."""
 
     _rule = Rule(
         lambda _: pyrift.RMSProp,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from torch.distributed import ProcessGroup
+from torch.nn import Module
 
 import pyrift
 from pyrift._optimizer.options import OnNonfinite, Precision, Validation
@@ -14,6 +15,7 @@ from pyrift.errors import InvalidArgumentError
 ParamGroup = Mapping[str, Any]
 Numbers = dict[str, float]  # by librift's names
 
+_ROUNDING = 1e-12
 _NATIVE_NAMES = {"lr": "learning_rate_scale", "eps": "epsilon"}  # the optimizer's own rate is 1
 _TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
     "maximum_gradient_norm": "max_grad_norm"
@@ -24,7 +26,10 @@ class Extras(TypedDict, total=False):
     """The keywords that torch's optimizers lack."""
 
     max_grad_norm: float | None
+    spike_factor: float | None
     on_nonfinite: OnNonfinite
+    max_consecutive_skips: int | None
+    model: Module | None
     validation: Validation
     shard_group: ProcessGroup | None
     state_precision: Precision
@@ -32,17 +37,21 @@ class Extras(TypedDict, total=False):
 
 
 class Unasked(str):
-    """A default, which gives way where the same word from the caller would be refused."""
+    """Marks a value that the caller did not pass, so that validation="none" need not refuse it."""
 
 
 DEFAULT_EXTRAS: dict[str, Any] = {
     "max_grad_norm": None,
+    "spike_factor": 20.0,
     "on_nonfinite": Unasked("skip"),
+    "max_consecutive_skips": 50,
+    "model": None,
     "validation": "gradients",
     "shard_group": None,
     "state_precision": "float32",
     "state_spill": None,
 }
+STORAGE_KEYWORDS = "state_precision", "state_spill"
 
 
 class Setting(NamedTuple):
@@ -80,8 +89,12 @@ class Rule:
                     numbers[_NATIVE_NAMES.get(key, key)] = float(group[key])
         except OverflowError:
             raise InvalidArgumentError(f"{key} is too large for a float") from None
+        if min(numbers.values()) < 0:  # a schedule that ends at 0 may round to just below it
+            numbers = {name: 0.0 if -_ROUNDING < x < 0 else x for name, x in numbers.items()}
         slots = tuple(slot for slot, key in self.slots.items() if key is None or group[key])
         flags = {key: bool(group[key]) for key in self.flags}
+        if flags.get("nesterov") and not numbers["momentum"]:  # a schedule can take it to 0
+            flags["nesterov"] = False
         return Setting(self.native(group), slots, flags, numbers)
 
 

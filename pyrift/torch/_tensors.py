@@ -1,16 +1,16 @@
 """What librift has to know of a tensor: where its elements are, and in what order."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
-from pyrift._arrays.libraries import library_of
+from pyrift._arrays.torch import Torch, has_memory
+from pyrift._arrays.torch_private import local_part
 from pyrift._arrays.views import HOST, NATIVE_TYPES, Device, Row, View
 from pyrift._ffi.native import lib
 from pyrift._optimizer.state import STATE_TYPES
@@ -19,7 +19,7 @@ from pyrift.errors import InvalidArgumentError
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-TORCH = library_of(torch.empty(0, device="cpu"))
+TORCH = Torch()
 REAL_TYPES = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
 # A complex number is a pair of reals.
 TYPE_CODES = REAL_TYPES | {
@@ -27,6 +27,7 @@ TYPE_CODES = REAL_TYPES | {
 }
 _ROW_TYPES = TYPE_CODES | {getattr(torch, name): code for name, code in STATE_TYPES.items()}
 _PLAIN_CLASSES = {Tensor, torch.nn.Parameter}
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
@@ -40,7 +41,7 @@ def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this process holds."""
     if type(tensor) in _PLAIN_CLASSES or not is_distributed(tensor):
         return tensor
-    return tensor._local_tensor
+    return local_part(tensor)
 
 
 def placement_of(tensor: Tensor) -> object:
@@ -55,14 +56,20 @@ def row_of(tensor: Tensor) -> Row:
     return tensor.data_ptr(), tensor.numel() << tensor.dtype.is_complex, _ROW_TYPES[tensor.dtype]
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass stands between the tensor and its numbers, as for quantized weights."""
+    dispatch = type(tensor).__torch_dispatch__
+    # A fake tensor is such a subclass too, but has no numbers, and its storage says so.
+    return dispatch is not _PLAIN_DISPATCH and tensor.untyped_storage().device.type != "meta"
+
+
 def check_memory(tensor: Tensor, label: str) -> None:
-    """The address of a meta tensor or a freed one is its offset from 0."""
-    if tensor.numel() and tensor.data_ptr() <= tensor.storage_offset() * tensor.element_size():
+    if not has_memory(tensor):
         raise InvalidArgumentError(f"{label} has no memory of its own")
 
 
 def look_sound(tensors: Sequence[Tensor], addresses: list[int]) -> bool:
-    """Whether many tensors have memory, and aligned, at a glance: False is only a doubt."""
+    """A quick check for memory and alignment. False means that each needs a full check."""
     furthest = torch.complex128.itemsize * max(map(Tensor.storage_offset, tensors))
     return min(addresses) > furthest and not reduce(or_, addresses) % torch.float32.itemsize
 
@@ -86,18 +93,14 @@ def is_laid_out(tensor: Tensor, strides: tuple[int, ...]) -> bool:
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The strides of `torch.empty_like(tensor)`."""
-    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+    return (tensor if tensor.is_contiguous() else _dense_twin(tensor)).stride()
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The axes of `torch.empty_like(tensor)`, from the outermost in memory inwards."""
-    return footprint(torch.empty_like(tensor, device="meta")).order
+    return footprint(_dense_twin(tensor)).order
 
 
-def remember_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test of whether as many tensors have these classes, types, devices, shapes and strides.
-
-    It is the one that guards compiled code, and takes a quarter of the time that reading those
-    attributes does. It also sees sparse layouts and lazy negation, and keeps no tensor alive.
-    """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def _dense_twin(tensor: Tensor) -> Tensor:
+    """Made from the strides alone, since a subclass need not support `empty_like`."""
+    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"))

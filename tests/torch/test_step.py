@@ -267,6 +267,9 @@ def test_a_skipped_first_step_leaves_sgd_undampened(place):
         ({"capturable": True}, "capturable"),
         ({"max_grad_norm": -1}, "max_grad_norm is -1"),
         ({"max_grad_norm": 1, "validation": "none"}, "max_grad_norm"),
+        ({"spike_factor": 0}, "spike_factor is 0"),
+        ({"max_consecutive_skips": 1.5}, "max_consecutive_skips"),
+        ({"model": "resnet"}, "model is a str"),
         ({"on_nonfinite": "ignore"}, "on_nonfinite"),
         ({"on_nonfinite": "skip", "validation": "none"}, "on_nonfinite"),
         ({"state_precision": "int4"}, "state_precision"),
@@ -280,7 +283,7 @@ def test_options_are_refused_by_name_at_any_time(options, words):
         pyrift.torch.AdamW([torch.ones(1)], **options)
     twins = Twins("cpu").train()
     before, group = snapshot(twins.ours), twins.ours.param_groups[0]
-    holder = group if options.keys() <= group.keys() else vars(twins.ours)
+    holder = group if options.keys() <= group.keys() else twins.ours._keywords
     kept = {key: holder[key] for key in options}
     holder.update(options)
     with pytest.raises(pyrift.InvalidArgumentError, match=words):
@@ -294,7 +297,7 @@ def test_misplaced_keywords_are_refused():
     with pytest.raises(TypeError, match="max_norm"):
         pyrift.torch.SGD([torch.ones(1)], max_norm=1)
     with pytest.raises(pyrift.InvalidArgumentError, match="max_grad_norm covers all groups"):
-        pyrift.torch.SGD([{"params": [torch.ones(1)], "max_grad_norm": 1}])
+        pyrift.torch.SGD([{"params": [torch.ones(1)], "max_grad_norm": 1}, {"params": []}])
 
 
 @pytest.mark.gpu

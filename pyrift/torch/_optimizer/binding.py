@@ -4,7 +4,8 @@ Anything may change between two steps. Addresses, gradients and numbers are foll
 every other change the binding is made anew, which costs one read of the state.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter, is_
@@ -13,70 +14,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrift._ffi.native import check, ffi, lib, new_struct
-from pyrift._optimizer.stats import StepStats
+from pyrift._arrays.torch_private import remember_forms
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.gradients import Gradients
 from pyrift.torch._optimizer.handle import Handle, placeholder
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
-from pyrift.torch._ranks.phases import step_together
-from pyrift.torch._ranks.ranks import Ranks
+from pyrift.torch._optimizer.names import named_parameters
+from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import ParamGroup, Rule, Setting
 from pyrift.torch._state.bound import BoundState, has_slots
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import State
-from pyrift.torch._tensors import local, look_sound, remember_forms
+from pyrift.torch._state.watch import State, state_for_step
+from pyrift.torch._tensors import TORCH, local
+
+__all__ = ["Binding", "named_parameters"]
 
 _gradient_of = attrgetter("grad")
-_MOST_NAME_LENGTH = lib.RT_MOST_NAME_BYTES // 4  # a character takes up to 4 bytes
-
-
-def named_parameters(groups: Sequence[ParamGroup]) -> Iterator[tuple[Tensor, str, int]]:
-    """Each parameter with a name for messages and its group. Refuses one that is listed twice."""
-    names: dict[int, str] = {}
-    taken: set[str] = set()
-    for index, group in enumerate(groups):
-        given = group.get("param_names", ())
-        for place, parameter in enumerate(group["params"]):
-            name = given[place] if len(given) == len(group["params"]) else ""
-            if not name or name in taken or len(name) > _MOST_NAME_LENGTH:
-                name = f"param_groups[{index}][{place}]"
-            if id(parameter) in names:
-                raise InvalidArgumentError(
-                    f"one parameter is listed twice, as {names[id(parameter)]!r} and {name!r}"
-                )
-            names[id(parameter)] = name
-            taken.add(name)
-            yield parameter, name, index
 
 
 def _enlist(
-    groups: Sequence[ParamGroup], settings: list[Setting], state: State, former: Collection[int]
+    groups: Sequence[ParamGroup],
+    settings: list[Setting],
+    state: State,
+    names: Mapping[int, str],
+    stepped: Collection[int],
 ) -> Iterator[Member]:
     """Those that have a gradient, and those that had one before and are ready for another."""
-    for position, (parameter, name, group) in enumerate(named_parameters(groups)):
+    listed = ((each, index) for index, group in enumerate(groups) for each in group["params"])
+    for position, (parameter, group) in enumerate(listed):
         if parameter.grad is not None:
-            yield Member(parameter, name, position, group)
-        elif id(parameter) in former and has_slots(state.get(parameter), settings[group]):
+            yield Member(parameter, names[id(parameter)], position, group)
+        elif id(parameter) in stepped and has_slots(state.get(parameter), settings[group]):
             with suppress(InvalidArgumentError):
-                yield Member(parameter, name, position, group)
+                yield Member(parameter, names[id(parameter)], position, group)
 
 
 class Binding:
+    """One of pyrift's optimizers as a part of a `Plan`."""
+
     def __init__(
         self,
+        optimizer: torch.optim.Optimizer,
         rule: Rule,
         maker: SlotMaker,
-        groups: Sequence[ParamGroup],
-        state: State,
         extras: Mapping[str, Any],
         ranks: Ranks,
-        *,
-        step_count: int,
-        former: Collection[int],
+        names: Mapping[int, str],
+        placed: Placed,
+        stepped: set[int],
     ) -> None:
-        """`former` is the `member_ids` of the last binding."""
-        self._rule, self.ranks = rule, ranks
+        """`stepped` has the ids of the parameters that have had a step, and is kept up to date."""
+        self._optimizer = weakref.ref(optimizer)  # a cycle would keep the state alive
+        self._rule, self._stepped = rule, stepped
+        self._noted: object = None  # the list of parameters that `stepped` last took in
+        groups, state = optimizer.param_groups, state_for_step(optimizer)
         self._listed = [list(group["params"]) for group in groups]
         self._parameters = [parameter for listed in self._listed for parameter in listed]
         settings = self._settings = list(map(rule.read, groups))
@@ -85,48 +76,52 @@ class Binding:
             native, precision = settings[member.group].native, maker.precision_of(member.parameter)
             return member.is_empty, str(member.device), native.__name__, precision
 
-        members = sorted(_enlist(groups, settings, state, former), key=handle_key)
-        self.member_ids = {id(member.parameter) for member in members}
+        members = sorted(_enlist(groups, settings, state, names, stepped), key=handle_key)
         self._state = BoundState(rule, maker, state, members, settings)
         self._gradients = Gradients(members, rule.takes_sparse)
-        self._gradients.read(list(map(_gradient_of, self._parameters)))
-        self._stats = new_struct("rt_step_stats")
+        self._read_gradients(placed)
 
         self._members = [member for member in members if not member.is_empty]
-        self._handles: list[Handle] = []
+        self.handles: list[Handle] = []
         begin = 0
         for (*_, precision), run in groupby(self._members, handle_key):
             own, options = list(run), {**extras, "state_precision": precision}
             replicas = [ranks.is_replica(member.parameter, member.name) for member in own]
             handle = Handle(own, {m.group: settings[m.group] for m in own}, options, replicas)
             self._state.bind(handle, begin, begin + len(own))
+            if not (maker.keeps_count or any(settings[m.group].slots for m in own)):
+                handle.mark_stepped([id(member.parameter) in stepped for member in own])
             handle.gradients = self._gradients.table + begin
-            self._handles.append(handle)
+            self.handles.append(handle)
             begin += len(own)
-        if not self._handles:
-            self._handles.append(Handle([placeholder()], {0: settings[0]}, extras, [False]))
-        count = ffi.new("int64_t*", step_count)
-        for handle in self._handles:
-            handle.bind_state({"step": (int(ffi.cast("uintptr_t", count)), 1, lib.RT_INT64)})
+        if not self.handles:
+            self.handles.append(Handle([placeholder()], {0: settings[0]}, extras, [False]))
 
         self._watched = [member.parameter for member in members]
         self._is_sharded = any(local(each) is not each for each in self._watched)
-        self._has_stand_ins = any(member.stand_in is not None for member in members)
-        if self._has_stand_ins:
+        self._with_stand_ins = [member for member in members if member.stand_in is not None]
+        if self._with_stand_ins:
             check_stand_ins_apart(self._members)
         values = list(map(local, self._watched))
         self._have_same_forms = remember_forms(values)
         self._addresses = list(map(Tensor.data_ptr, values))
 
-    def follow(self, groups: Sequence[ParamGroup], state: State) -> bool:
-        """Makes ready for the next step. False if that takes a new binding."""
+    def follow(self, placed: Placed) -> bool:
+        optimizer: Any = self._optimizer()
+        groups = optimizer.param_groups
         return (
             len(groups) == len(self._listed)
             and all(map(self._follow_group, range(len(groups)), groups))
             and self._follow_values()
-            and self._state.is_current(state)
-            and self._gradients.read(list(map(_gradient_of, self._parameters)))
+            and self._state.is_current(state_for_step(optimizer))
+            and self._read_gradients(placed)
         )
+
+    def _read_gradients(self, placed: Placed) -> bool:
+        gradients = list(map(_gradient_of, self._parameters))
+        if placed:
+            gradients = list(map(placed.get, map(id, self._parameters), gradients))
+        return self._gradients.read(gradients)
 
     def _follow_group(self, index: int, group: ParamGroup) -> bool:
         parameters, listed = group["params"], self._listed[index]
@@ -139,7 +134,7 @@ class Binding:
         return new._replace(numbers=old.numbers) == old and all(
             handle.set_number(index, name, value)
             for name, value in new.numbers.items() - old.numbers.items()
-            for handle in self._handles
+            for handle in self.handles
         )
 
     def _follow_values(self) -> bool:
@@ -149,61 +144,46 @@ class Binding:
         addresses = list(map(Tensor.data_ptr, values))
         if addresses == self._addresses:
             return True
-        self._addresses, count = addresses, len(self._members)
-        if self._has_stand_ins or not (count and look_sound(values, addresses[:count])):
+        self._addresses = addresses
+        if self._with_stand_ins or not TORCH.dense_addresses(values[: len(self._members)]):
             return False
-        for handle in self._handles:
-            own, values = values[: handle.count], values[handle.count :]
-            if not handle.rebind(own):
+        return self._rebind_values()
+
+    def _rebind_values(self) -> bool:
+        members = self._members
+        for handle in self.handles:
+            own, members = members[: handle.count], members[handle.count :]
+            if not handle.rebind([member.value for member in own]):
                 return False
         return True
 
     def prepare(self) -> None:
-        """The last of what can fail on this rank alone."""
-        if self._has_stand_ins:
-            for value, stand_in in self._stand_ins():
-                stand_in.copy_(value)
-        for handle in self._handles:
+        if self._with_stand_ins:
+            for member in self._with_stand_ins:
+                member.fill_stand_in()
+            if not self._rebind_values():
+                raise InvalidArgumentError("the parameters' memory changed during the step")
+        for handle in self.handles:
             handle.follow_stream()
-
-    def step(self, state: State, report: Callable[[StepStats], None]) -> None:
-        """Ctrl-C cannot part librift's step from its record, so `report` may be told twice."""
-        stats = self._stats
-        stats.step = -1  # until the step has been taken
         self._state.begin_step()
-        try:
-            if self.ranks.groups or len(self._handles) > 1:
-                step_together(self._handles, self.ranks, stats)
-            else:
-                (only,) = self._handles
-                check(lib.rt_adam_step_with(only.pointer, only.gradients, only.count, 1, stats))
-            self._record(state, report)
-        except BaseException:
-            if stats.step >= 0:
-                self._record(state, report)
-            raise
-        finally:
-            self._gradients.held.clear()
 
-    def _record(self, state: State, report: Callable[[StepStats], None]) -> None:
-        stats = self._stats
-        if not stats.skipped:
-            self._state.record_step(state, self._gradients.stepped)
-            self._announce_values()
-            for handle in self._handles:
-                handle.finish()
-        report(StepStats(stats.step, stats.gradient_norm, stats.clip_scale, stats.skipped != 0))
-
-    def _announce_values(self) -> None:
-        if self._has_stand_ins:
-            for value, stand_in in self._stand_ins():
-                value.copy_(stand_in)
-        written = self._gradients.stepped_parameters
+    def commit(self) -> None:
+        gradients = self._gradients
+        self._state.record_step(state_for_step(self._optimizer()), gradients.stepped)
+        if self._with_stand_ins:
+            for member in gradients.stepped_members:
+                member.write_stand_in_back()
+        written = gradients.stepped_parameters
         torch.autograd.graph.increment_version(written)
         if self._is_sharded:
             torch.autograd.graph.increment_version(list(map(local, written)))
+        if written is not self._noted:
+            self._stepped.update(map(id, written))
+            self._noted = written
+        for handle in self.handles:
+            handle.finish()
 
-    def _stand_ins(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for member in self._gradients.stepped_members:
-            if member.stand_in is not None:
-                yield local(member.parameter).detach(), member.stand_in
+    def release(self) -> None:
+        self._gradients.held.clear()
+        for member in self._with_stand_ins:
+            member.free_stand_in()

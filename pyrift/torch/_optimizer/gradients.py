@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pyrift._arrays.torch_private import remember_forms
 from pyrift._ffi.native import ffi
 from pyrift.torch._optimizer.member import Member
-from pyrift.torch._tensors import look_sound, remember_forms, row_of
+from pyrift.torch._tensors import look_sound, row_of
 
 
 class Gradients:

@@ -1,5 +1,6 @@
 """One rt_adam, which steps the parameters that share a device and a rule."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,15 +8,16 @@ import torch
 
 import pyrift
 from pyrift._arrays.views import ABSENT, Row
-from pyrift._ffi.native import check, encode, ffi, lib
+from pyrift._ffi.native import check, encode, ffi, lib, number
 from pyrift._optimizer.binding import create_native
 from pyrift._optimizer.options import NativeOptions
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
-from pyrift.torch._settings import Setting, Unasked, in_torch_terms
+from pyrift.torch._settings import DEFAULT_EXTRAS, Setting, Unasked, in_torch_terms
 from pyrift.torch._tensors import TORCH, native_device, row_of
 
 _NO_GRADIENTS = ffi.new("rt_array[]", 1)
+IDLE = Setting(pyrift.SGD, (), {}, {"learning_rate_scale": 0.0})  # changes no value
 
 
 def placeholder() -> Member:
@@ -33,6 +35,8 @@ class Handle:
     ) -> None:
         """`settings` are those of the members' groups, by their index among torch's."""
         self.count = len(members)
+        self.parameters = [member.parameter for member in members]
+        self.names = [member.name for member in members]
         self.gradients = _NO_GRADIENTS
         self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
         device = members[0].device
@@ -50,6 +54,26 @@ class Handle:
         except InvalidArgumentError as error:
             raise in_torch_terms(error) from None
         self.pointer = ffi.gc(made, lib.rt_adam_release)
+        for name in ("spike_factor", "max_consecutive_skips"):
+            limit = math.inf if extras[name] is None else number(name, extras[name])
+            check(lib.rt_adam_set_option(self.pointer, lib.RT_ALL_GROUPS, name.encode(), limit))
+
+    def norms(self) -> list[float]:
+        """Of each gradient in the latest step."""
+        norms = ffi.new("double[]", self.count)
+        check(lib.rt_adam_gradient_norms(self.pointer, norms, self.count))
+        return list(norms)
+
+    def reword(self, message: str) -> str:
+        """For a subclass that shows librift something else than the caller's gradients."""
+        return message
+
+    def mark_stepped(self, have_been: Sequence[bool]) -> None:
+        """Gives each parameter a count of 1 or 0, for a rule whose state keeps none."""
+        counts = ffi.new("int64_t[]", list(have_been))
+        addresses = (int(ffi.cast("uintptr_t", counts + index)) for index in range(self.count))
+        keys = (f"step.{name}" for name in self.names)
+        self.bind_state({k: (at, 1, lib.RT_INT64) for k, at in zip(keys, addresses, strict=True)})
 
     def bind_state(self, rows: Mapping[str, Row]) -> None:
         self._hand_over(lib.rt_adam_bind_state, rows)
@@ -103,4 +127,9 @@ def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> Nativ
 
 def check_options(settings: Sequence[Setting], extras: Mapping[str, Any]) -> None:
     """The ranges are librift's, so it is asked."""
-    Handle([placeholder()], dict(enumerate(settings)), extras, [False])
+    Handle([placeholder()], dict(enumerate(settings)), DEFAULT_EXTRAS | dict(extras), [False])
+
+
+def check_keywords(extras: Mapping[str, Any]) -> Handle:
+    """Gives the handle, which has nothing to step, that librift made of them."""
+    return Handle([placeholder()], {0: IDLE}, extras, [False])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrift._arrays.overlap import find_overlap
+from pyrift._arrays.torch import has_memory
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import (
     TYPE_CODES,
@@ -14,6 +15,7 @@ from pyrift.torch._tensors import (
     dense_strides,
     footprint,
     is_laid_out,
+    is_wrapper,
     local,
     placement_of,
 )
@@ -32,18 +34,41 @@ class Member:
             )
         if value.layout != torch.strided or value.is_nested:
             raise InvalidArgumentError(f"{label} is sparse or nested; it must be dense")
-        check_memory(value, label)
+        is_wrapped = is_wrapper(value)
+        if not is_wrapped:
+            check_memory(value, label)
         if not (value.is_cpu or value.is_cuda):
             raise InvalidArgumentError(f"{label} is on {value.device}, not the cpu or a CUDA GPU")
         self.is_empty = value.numel() == 0
         self.device, self.strides = value.device, dense_strides(value)
-        # A value with gaps is stepped in a dense copy.
+        # A value that librift cannot write in place is stepped in a copy, which has memory only
+        # during a step.
         self.stand_in: Tensor | None = None
-        if not self.is_empty and not is_laid_out(value, self.strides):
+        if not self.is_empty and (is_wrapped or not is_laid_out(value, self.strides)):
             if any(n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)):
                 raise InvalidArgumentError(f"{label} is broadcast, but has to be written")
             with torch.inference_mode(False):
-                self.stand_in = torch.empty_like(value.detach())
+                self.stand_in = self._empty(value.dtype)
+            if is_wrapped:
+                _check_can_be_copied(value, self.stand_in, label)
+
+    def _empty(self, dtype: torch.dtype) -> Tensor:
+        shape = local(self.parameter).shape
+        return torch.empty_strided(shape, self.strides, dtype=dtype, device=self.device)
+
+    def fill_stand_in(self) -> None:
+        assert self.stand_in is not None
+        self.stand_in.untyped_storage().resize_(self.stand_in.nbytes)
+        self.stand_in.copy_(local(self.parameter).detach())
+
+    def write_stand_in_back(self) -> None:
+        if self.stand_in is not None:
+            with torch.no_grad():
+                local(self.parameter).copy_(self.stand_in)
+
+    def free_stand_in(self) -> None:
+        assert self.stand_in is not None
+        self.stand_in.untyped_storage().resize_(0)
 
     @property
     def value(self) -> Tensor:
@@ -61,18 +86,33 @@ class Member:
             if not takes_sparse:
                 raise RuntimeError(f"{label} is sparse, and only SGD supports sparse gradients")
             gradient = gradient.detach().to_dense()
-        check_memory(gradient, label)
+        is_wrapped = is_wrapper(gradient)
+        if not is_wrapped:
+            check_memory(gradient, label)
         is_native = gradient.dtype in TYPE_CODES and gradient.is_complex() == value.is_complex()
-        if is_native and is_laid_out(gradient, self.strides):
+        if is_native and not is_wrapped and is_laid_out(gradient, self.strides):
             return gradient
-        copy = torch.empty_like(value, dtype=gradient.dtype if is_native else value.dtype)
-        return copy.copy_(gradient.detach())
+        copy = self._empty(gradient.dtype if is_native else value.dtype)
+        copy.copy_(gradient.detach())
+        return copy
+
+
+def _check_can_be_copied(value: Tensor, stand_in: Tensor, label: str) -> None:
+    """Tries both ways on a clone, since a failure after the step would leave it half made."""
+    try:
+        stand_in.copy_(value.detach())
+        value.detach().clone().copy_(stand_in)
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{label} is a {type(value).__name__}, which cannot be copied to and from a plain "
+            f"tensor ({error}); train it with torch's optimizer, inside pyrift.torch.Guarded"
+        ) from error
 
 
 def check_stand_ins_apart(members: Sequence[Member]) -> None:
     """Refuses overlap with a value of which librift sees only a copy."""
     for device in {member.device for member in members if member.stand_in is not None}:
-        own = [member for member in members if member.device == device]
+        own = [m for m in members if m.device == device and has_memory(local(m.parameter))]
         if pair := find_overlap([footprint(local(member.parameter)) for member in own]):
             a, b = (own[index].name for index in pair)
             raise InvalidArgumentError(f"the values of {a!r} and {b!r} share memory")

@@ -1,17 +1,33 @@
 """Who shares a step's norm and verdict, and which gradients each of them counts."""
 
-import sys
-import traceback
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pyrift._ffi.native import ffi
+from pyrift._arrays.torch_private import is_flat_shard
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import is_distributed
+
+Placed = dict[int, Tensor]  # gradients that stand in for `.grad`, by the id of their parameter
+
+
+@torch.no_grad()
+def place_gradients(parameters: Iterable[Tensor]) -> Placed:
+    """Redistributes the gradients that are placed otherwise than their values.
+
+    That may be a collective, so every rank calls this once per step, before anything can fail.
+    """
+    return {
+        id(parameter): gradient.redistribute(placements=parameter.placements)
+        for parameter in parameters
+        if is_distributed(parameter)
+        and is_distributed(gradient := parameter.grad)
+        and gradient.placements != parameter.placements
+        and gradient.device_mesh == parameter.device_mesh
+        and not any(placement.is_partial() for placement in parameter.placements)
+    }
 
 
 class Ranks:
@@ -24,7 +40,7 @@ class Ranks:
     def __init__(self, parameters: Sequence[Tensor], shard_group: dist.ProcessGroup | None) -> None:
         meshes = dict.fromkeys(p.device_mesh for p in parameters if is_distributed(p))
         self._ranks_of = {mesh: mesh.mesh.flatten().tolist() for mesh in meshes}
-        self._first: int | None = None
+        self._first: int | None = None  # counts what is taken to be replicated
         self.groups: list[dist.ProcessGroup] = []
         everyone: list[int] = []
         if shard_group is not None:
@@ -33,50 +49,62 @@ class Ranks:
             largest = max(meshes, key=lambda mesh: mesh.size())
             self.groups, everyone = largest.get_all_groups(), self._ranks_of[largest]
             self._first = everyone[0]
-        elif any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters):
+        elif any(map(is_flat_shard, parameters)):
             raise InvalidArgumentError(
                 "FullyShardedDataParallel does not tell who has the other shards: pass the ranks "
                 "that it shards over as shard_group, or use fully_shard"
             )
         if not all(set(ranks) <= set(everyone) for ranks in self._ranks_of.values()):
             raise InvalidArgumentError("pass a shard_group that covers every parameter's mesh")
+        self._size = len(everyone)
+        # A script need not set the current GPU, and then it is the first one on every rank.
+        gpus = (p.device for p in parameters if p.is_cuda) if self.groups else ()
+        self._gpu = next(iter(gpus), None)
 
     def is_replica(self, parameter: Tensor, name: str) -> bool:
         """Whether another rank counts this part of the gradient."""
-        if not is_distributed(parameter):
-            return self._first is not None and self._first != dist.get_rank()
-        mesh, placements = parameter.device_mesh, parameter.placements
-        if any(placement.is_partial() for placement in placements):
-            raise InvalidArgumentError(f"{name!r} is Partial; it must be sharded or replicated")
-        if self._first is not None and self._first not in self._ranks_of[mesh]:
-            return True
-        pairs = zip(placements, mesh.get_coordinate() or (), strict=False)
-        return any(placement.is_replicate() and index > 0 for placement, index in pairs)
+        if not self.groups:
+            return False
+        if is_distributed(parameter) and any(each.is_partial() for each in parameter.placements):
+            raise InvalidArgumentError(
+                f"{name!r} is Partial; redistribute it, so that it is sharded or replicated"
+            )
+        return _is_replica_in_mesh(parameter) or not self._includes_first(parameter)
 
-    def add_up(self, numbers: Any) -> None:
-        """Sums an array of an rt_tally over the ranks, in place."""
+    def _includes_first(self, parameter: Tensor) -> bool:
+        if is_distributed(parameter):
+            return self._first is None or self._first in self._ranks_of[parameter.device_mesh]
+        return self._first in (None, dist.get_rank())
+
+    def weights_of_copies(self, parameter: Tensor) -> tuple[float, float]:
+        """For a parameter that is only taken to be replicated, having a smaller mesh or none.
+
+        Summed over the ranks, its squared gradient times the first weight is that of the copy that
+        counts, and times the second the mean of all copies. Both are 0 for any other parameter.
+        """
+        spread = parameter.device_mesh.size() if is_distributed(parameter) else 1
+        if self._first is None or spread == self._size or _is_replica_in_mesh(parameter):
+            return 0, 0
+        return self._includes_first(parameter), spread / self._size
+
+    def add_up(self, numbers: Sequence[float]) -> list[float]:
+        """Sums over the ranks."""
+        if not self.groups:
+            return list(numbers)
+        shared = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         for group in self.groups:
-            own = torch.frombuffer(ffi.buffer(numbers), dtype=torch.float64)
-            shared = own if "cpu:" in dist.get_backend_config(group) else own.cuda()
+            shared = shared.to(self._device_for(group))
             dist.all_reduce(shared, group=group)
-            own.copy_(shared)
+        return shared.tolist()
+
+    def _device_for(self, group: dist.ProcessGroup) -> torch.device:
+        if "cpu:" in dist.get_backend_config(group):
+            return torch.device("cpu")
+        return self._gpu or group.bound_device_id or torch.device("cuda")
 
 
-def group_of_enclosing_zero() -> dist.ProcessGroup | None:
-    """The ranks of the ZeroRedundancyOptimizer that is calling, if one is.
-
-    It passes its optimizer a share of the parameters and no word of the rest. Only the call stack
-    tells, and without it each rank would clip and skip by its own share.
-    """
-    # The package is slow to import, and whoever uses the class has imported it.
-    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    if zero is None:
-        return None
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        # Reading f_locals keeps a copy of them alive, so other frames are left alone.
-        if frame.f_globals.get("__name__") == zero.__module__:
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, zero):
-                group: dist.ProcessGroup = caller.process_group
-                return group
-    return None
+def _is_replica_in_mesh(parameter: Tensor) -> bool:
+    if not is_distributed(parameter):
+        return False
+    pairs = zip(parameter.placements, parameter.device_mesh.get_coordinate() or (), strict=False)
+    return any(placement.is_replicate() and index > 0 for placement, index in pairs)

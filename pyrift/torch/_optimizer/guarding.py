@@ -1,0 +1,331 @@
+"""The guarded step as a torch.optim.Optimizer, under both the rules and `Guarded`."""
+
+import copy
+import functools
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.nn import Module
+
+from pyrift._arrays.torch_private import may_be_observed, scale_each
+from pyrift._ffi.forks import watch_lock_of
+from pyrift._ffi.native import lib
+from pyrift._optimizer.options import OnNonfinite, Precision, Validation
+from pyrift._optimizer.stats import StepStats
+from pyrift.errors import InvalidArgumentError, NonFiniteError
+from pyrift.torch import _callers
+from pyrift.torch._compiling import outside_graphs
+from pyrift.torch._optimizer import _Shared, deepspeed
+from pyrift.torch._optimizer.buffers import Buffers
+from pyrift.torch._optimizer.handle import check_keywords
+from pyrift.torch._optimizer.history import History
+from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, has_no_keyword, publish
+from pyrift.torch._optimizer.names import names_in_model_order
+from pyrift.torch._optimizer.plan import Part, Plan
+from pyrift.torch._ranks.phases import abstain
+from pyrift.torch._ranks.ranks import Placed, Ranks, place_gradients
+from pyrift.torch._settings import DEFAULT_EXTRAS, Extras
+from pyrift.torch._tensors import is_distributed
+
+GUARD_KEY = "guard"  # at the top of a state_dict, where torch's tools pass it over
+_ALONE = Ranks([], None)
+_SETTLED_STEPS = 20  # running statistics start far from the data's, and may grow fast until then
+
+
+class Guarding(torch.optim.Optimizer):
+    max_grad_norm = Keyword[float | None]()
+    spike_factor = Keyword[float | None]()
+    on_nonfinite = Keyword[OnNonfinite]()
+    max_consecutive_skips = Keyword[int | None]()
+    model = Keyword[Module | None]()
+    validation = Keyword[Validation]()
+    shard_group = Keyword[ProcessGroup | None]()
+    state_precision = Keyword[Precision]()
+    state_spill = Keyword[str | os.PathLike[str] | None]()
+
+    # No defaults here: a wrapper that is a subclass would show those, and not the optimizer's.
+    last_step: StepStats | None
+    _plan: Plan | None
+    _buffers: Buffers | None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        publish(cls)
+
+    def _start(self, extras: Extras) -> None:
+        """Comes before torch's constructor, and after unpickling."""
+        for name in extras.keys() - DEFAULT_EXTRAS.keys():
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
+        self._keywords: Keywords = DEFAULT_EXTRAS | extras
+        self._lock = threading.RLock()
+        watch_lock_of(self)
+        self._history = History()
+        self.last_step = self._plan = self._buffers = None
+        self._is_led = False  # True while a `Guarded` takes this optimizer's step for it
+        self._deepspeed: Any = None
+
+    def _make_parts(
+        self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
+    ) -> Sequence[Part]:
+        raise NotImplementedError
+
+    def _groups_with_keywords(self) -> Sequence[dict[str, Any]]:
+        return self.param_groups
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    @property
+    def skipped_step_count(self) -> int:
+        return self._history.skipped_step_count
+
+    @skipped_step_count.setter
+    def skipped_step_count(self, count: int) -> None:
+        self._history.skipped_step_count = count
+
+    @property
+    def spike_count(self) -> int:
+        """The steps that were scaled down because of `spike_factor`."""
+        return int(self._history.guard.spike_count)
+
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of each gradient in the last step, before clipping; 0 where there was none.
+
+        The step measured them on its way. A sharded parameter has the norm of this rank's part.
+        """
+        with self._lock:
+            if self._plan:
+                return self._plan.gradient_norms()
+            return dict.fromkeys(names_in_model_order(self.param_groups, self.model).values(), 0.0)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler should leave the unscaling and the skipping to the step.
+
+        It cannot unscale float16 gradients itself. And when it skips, it does not call the step,
+        which has buffers to put back and other ranks to tell. Lightning asks too, and refuses to
+        clip for an optimizer that says yes, so only the scaler hears of those two reasons.
+        """
+        groups = (group for group in self.param_groups if group.get("fused"))
+        if any(each.dtype is torch.float16 for group in groups for each in group["params"]):
+            return True
+        is_needed = self.model is not None or self.shard_group is not None
+        return is_needed and _callers.is_asked_by_grad_scaler()
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructors set it for fused=True."""
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper takes as long as a small step, so it runs only if anyone is looking."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Self, *arguments: Any, **keywords: Any) -> Any:
+            return (observed if may_be_observed(self) else func)(self, *arguments, **keywords)
+
+        return step
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, or none. Returns the closure's loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not self._is_led:
+            self._step()
+        return loss
+
+    @outside_graphs
+    def _step(self) -> None:
+        with self._lock:
+            plan = self._plan
+            if (plan is None or plan.ranks.groups) and _callers.is_making_state():
+                self._make_state()
+                return
+            if "found_inf" in self.__dict__:
+                notice = self._step_for_grad_scaler()
+            else:
+                notice = self._take_step(self._ready_plan(), 1.0)
+        if notice:
+            warnings.warn(notice, RuntimeWarning, stacklevel=_callers.depth_of_user())
+
+    def _make_state(self) -> None:
+        """A step of this rank alone, which the history does not count."""
+        self._plan = None
+        plan = self._new_plan(_ALONE, {})
+        for part in plan.parts:
+            part.prepare()
+        plan.step(lambda: None)
+        self._after_step(plan, 1.0)
+
+    def _step_for_grad_scaler(self) -> str | None:
+        """The scaler has left its scale and its flag here. Its skips are routine, and silent."""
+        plan, (scale, flag) = self._ready_plan(), map(vars(self).get, ("grad_scale", "found_inf"))
+        unscaling = 1.0 if scale is None else 1 / float(scale)
+        if plan.is_flagged_anywhere(bool(flag)):
+            self._put_buffers_back()
+            return None
+        return self._take_step(plan, unscaling)
+
+    def _take_step(self, plan: Plan, unscaling: float) -> str | None:
+        """Returns what there is to warn of."""
+        history, stats = self._history, plan.stats
+        skipped_before = history.skipped_step_count
+
+        def report() -> None:
+            is_skipped = stats.skipped != 0
+            self.last_step = StepStats(
+                stats.step, stats.gradient_norm, stats.clip_scale, is_skipped
+            )
+            history.step_count, history.skipped_step_count = stats.step, skipped_before + is_skipped
+            lib.rt_adam_get_guard(plan.handles[0].pointer, history.guard)
+
+        is_vetoed = self._deepspeed is not None and deepspeed.has_bad_norm(self._deepspeed())
+        try:
+            plan.step(report, unscaling, is_vetoed)
+        except NonFiniteError:
+            self._put_buffers_back()
+            raise
+        if stats.skipped:
+            self._put_buffers_back()
+            if self._deepspeed is not None and not is_vetoed:
+                deepspeed.refuse_partial_skip(plan.explain_skip())
+            count = history.skipped_step_count
+            is_told = count.bit_count() == 1
+            return f"skipped a step ({count} so far) at {plan.explain_skip()}" if is_told else None
+        self._after_step(plan, unscaling)
+        if stats.is_spike:
+            self._put_buffers_back()
+            return self._notice_of_spike(plan) if self.spike_count.bit_count() == 1 else None
+        return self._keep_buffers(self._buffers) if self._buffers else None
+
+    def _after_step(self, plan: Plan, unscaling: float) -> None:
+        if unscaling != 1:  # GradScaler leaves every optimizer's gradients unscaled
+            with torch.no_grad():
+                scale_each([p.grad for p in self._parameters() if p.grad is not None], unscaling)
+
+    def _notice_of_spike(self, plan: Plan) -> str:
+        stats, norms = plan.stats, plan.gradient_norms()
+        return (
+            f"scaled down a spike ({self.spike_count} so far) at step {stats.step}: the gradient "
+            f"norm, {stats.gradient_norm:.3g}, was {1 / max(stats.clip_scale, 1e-308):.3g} times "
+            f"the recent ones, and largest in {max(norms, key=norms.__getitem__)!r}"
+        )
+
+    def _put_buffers_back(self) -> None:
+        if self._buffers:
+            self._buffers.put_back()
+
+    def _keep_buffers(self, buffers: Buffers) -> str | None:
+        step, factor = self._history.step_count, self.spike_factor
+        if buffers.keep(math.inf if factor is None or step <= _SETTLED_STEPS else factor):
+            return None
+        return f"put the model's buffers back at step {step}: its running statistics had jumped"
+
+    def _ready_plan(self) -> Plan:
+        """If this raises, the other ranks have been told."""
+        plan, self._plan = self._plan, None
+        ranks = plan.ranks if plan else _ALONE
+        placed = place_gradients(self._parameters()) if ranks.groups else None
+        try:
+            if not (plan and self._follow(plan, placed or {})):
+                plan = None  # frees unused state before more is made
+                parameters = self._parameters()
+                if placed is None and any(map(is_distributed, parameters)):
+                    placed = place_gradients(parameters)
+                ranks = _ALONE
+                ranks = Ranks(parameters, self.shard_group)
+                self._adopt_keywords()
+                plan = self._new_plan(ranks, placed or {})
+            for part in plan.parts:
+                part.prepare()
+        except Exception:
+            if ranks.groups:
+                abstain(ranks, has_grad_scaler="found_inf" in vars(self))
+            raise
+        self._plan = plan
+        return plan
+
+    def _follow(self, plan: Plan, placed: Placed) -> bool:
+        if not all(map(has_no_keyword, self._groups_with_keywords())):
+            self._adopt_keywords()
+        if self._keywords != plan.keywords:
+            return False
+        for part in plan.parts:  # noqa: SIM110 (a generator would slow a small step)
+            if not part.follow(placed):
+                return False
+        return True
+
+    def _adopt_keywords(self) -> None:
+        """Wrappers forward `param_groups` if nothing else, so a keyword may be set there."""
+        self._keywords.update(agreed_in(self._groups_with_keywords(), self._keywords))
+
+    def _new_plan(self, ranks: Ranks, placed: Placed) -> Plan:
+        self._follow_model()
+        keywords, self._deepspeed = deepspeed.adapt(self._keywords)
+        names = names_in_model_order(self.param_groups, self.model)
+        parts = self._make_parts(keywords, ranks, names, placed)
+        plan = Plan(parts, ranks, self._keywords, names)
+        plan.resume(self._history.step_count, self._history.guard)
+        return plan
+
+    def _follow_model(self) -> None:
+        model = self.model
+        if model is not None and not isinstance(model, Module):
+            raise InvalidArgumentError(f"model is a {type(model).__name__}, not a torch.nn.Module")
+        if model is not (self._buffers and self._buffers.model):
+            self._buffers = None if model is None else Buffers(model)
+
+    def _with_history(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        saved = self._history.saved(self._parameters())
+        return state_dict | {GUARD_KEY: saved} if saved else state_dict
+
+    def _load_with_history(self, state_dict: dict[str, Any], load: Callable[[], int]) -> None:
+        """`load` takes the rest of the `state_dict`, and returns the number of steps."""
+        with self._lock:  # or a step in another thread would write to state that has been freed
+            self._adopt_keywords()  # the groups are about to be replaced
+            checker = check_keywords(self._keywords)
+            history = History.loaded(state_dict.get(GUARD_KEY), self._parameters(), checker)
+            history.step_count = load()
+            vars(self._history).update(vars(history))  # a wrapper may hold the same object
+            self._plan = None
+            if self._buffers:  # the model's state may have been loaded in place
+                self._buffers.retake()
+
+    def __repr__(self) -> str:
+        shown = self._keywords | {"model": self.model and type(self.model).__name__}
+        lines = "".join(f"    {name}: {value}\n" for name, value in shown.items())
+        return f"{super().__repr__().removesuffix(')')}Every Group\n{lines})"
+
+    def _pickled(self) -> dict[str, Any]:
+        """The keywords and the history, as plain things."""
+        given = {k: v for k, v in self._keywords.items() if v is not DEFAULT_EXTRAS[k]}
+        history = {"last_step": self.last_step, "_successful_step_count": self._history.step_count}
+        return self._with_history(given | history)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.shard_group)] = self.shard_group  # the copy talks to the same ranks
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _unpickle(self, state: dict[str, Any]) -> None:
+        """Takes the keys of `_pickled` out of `state`, once the groups are in place."""
+        given: Any = {name: state.pop(name) for name in DEFAULT_EXTRAS if name in state}
+        if isinstance(given.get("shard_group"), _Shared):
+            del given["shard_group"]
+        self._start(given)
+        checker = check_keywords(DEFAULT_EXTRAS)
+        self._history = History.loaded(state.pop(GUARD_KEY, None), self._parameters(), checker)
+        self._history.step_count = state.pop("_successful_step_count")
+        self.skipped_step_count += state.pop("skipped_step_count", 0)  # where version 0.1 put it
+        self.last_step = state.pop("last_step")

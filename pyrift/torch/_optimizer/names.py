@@ -1,0 +1,48 @@
+"""What parameters are called in messages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from pyrift._ffi.native import lib
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._settings import ParamGroup
+
+_MOST_NAME_LENGTH = lib.RT_MOST_NAME_BYTES // 4  # a character takes up to 4 bytes
+
+
+class Named(NamedTuple):
+    parameter: Tensor
+    name: str
+    group: int
+
+
+def named_parameters(
+    groups: Sequence[ParamGroup], known: Mapping[int, str] | None = None
+) -> Iterator[Named]:
+    """Refuses a parameter that is listed twice. `known` has names by id, for unnamed groups."""
+    names: dict[int, str] = {}
+    taken: set[str] = set()
+    for index, group in enumerate(groups):
+        parameters, given = group["params"], group.get("param_names", ())
+        if len(given) != len(parameters):
+            given = [(known or {}).get(id(parameter), "") for parameter in parameters]
+        for place, (parameter, name) in enumerate(zip(parameters, given, strict=True)):
+            if not name or name in taken or len(name) > _MOST_NAME_LENGTH:
+                name = f"param_groups[{index}][{place}]"
+            if id(parameter) in names:
+                raise InvalidArgumentError(
+                    f"one parameter is listed twice, as {names[id(parameter)]!r} and {name!r}"
+                )
+            names[id(parameter)] = name
+            taken.add(name)
+            yield Named(parameter, name, index)
+
+
+def names_in_model_order(groups: Sequence[ParamGroup], model: Module | None) -> dict[int, str]:
+    """Every parameter's name, by id. Those that the model lacks come last."""
+    known = {} if model is None else {id(each): name for name, each in model.named_parameters()}
+    names = {id(parameter): name for parameter, name, _ in named_parameters(groups, known)}
+    return {key: names[key] for key in known | names if key in names}

@@ -1,0 +1,112 @@
+"""Everything that one step covers, ready to be stepped again for as long as nothing changes."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from pyrift._ffi.interrupts import carry_through
+from pyrift._ffi.native import check, decode, encode, ffi, lib, new_struct, query
+from pyrift.errors import NonFiniteError
+from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.keywords import Keywords
+from pyrift.torch._ranks.phases import Phases
+from pyrift.torch._ranks.ranks import Placed, Ranks
+
+# The end of librift's message about a bad gradient, which speaks of one handle's parameters.
+_BOUNDARY = re.compile(r"\d+ of \d+ gradients (is|are) not finite.*")
+
+
+class Part(Protocol):
+    """The parameters of one optimizer."""
+
+    handles: list[Handle]
+
+    def follow(self, placed: Placed) -> bool:
+        """Takes in this step's gradients and options. False if that needs a new plan."""
+
+    def prepare(self) -> None:
+        """The last of what can fail on this rank alone."""
+
+    def commit(self) -> None:
+        """Catches up with a step that librift has taken. Doing it again changes nothing."""
+
+    def release(self) -> None:
+        """Lets go of what only the step needed."""
+
+
+class Plan:
+    def __init__(
+        self, parts: Sequence[Part], ranks: Ranks, keywords: Keywords, names: dict[int, str]
+    ) -> None:
+        """`names` are by the parameters' ids, in the order of the model."""
+        self.parts, self.ranks, self.keywords, self._names = parts, ranks, dict(keywords), names
+        self.handles = [handle for part in parts for handle in part.handles]
+        self.stats = new_struct("rt_step_stats")
+        self._phases = Phases(self.handles, ranks)
+        self._is_one_call = not ranks.groups and len(self.handles) == 1
+
+    def resume(self, step_count: int, guard: Any) -> None:
+        count = ffi.new("int64_t*", step_count)
+        for handle in self.handles:
+            handle.bind_state({"step": (int(ffi.cast("uintptr_t", count)), 1, lib.RT_INT64)})
+            check(lib.rt_adam_set_guard(handle.pointer, guard))
+
+    def step(self, report: Callable[[], None], scale: float = 1, is_vetoed: bool = False) -> None:
+        """Calls `report` once `stats` is filled in, and again if Ctrl-C interrupts that."""
+        stats, phases = self.stats, self._phases
+        stats.step = -1  # until the step has been taken or skipped
+
+        def finish() -> None:
+            phases.apply(stats)
+            if stats.step >= 0:
+                if not stats.skipped:
+                    for part in self.parts:
+                        part.commit()
+                report()
+
+        def take() -> None:
+            if self._is_one_call and not is_vetoed:
+                (only,) = self.handles
+                check(lib.rt_adam_step_with(only.pointer, only.gradients, only.count, scale, stats))
+            else:
+                phases.agree(scale, is_vetoed)
+            finish()
+
+        try:
+            carry_through(take, finish)
+            phases.raise_errors()
+        except NonFiniteError as error:
+            raise NonFiniteError(self._about_whole_model(str(error))) from None
+        finally:
+            phases.forget()
+            for part in self.parts:
+                part.release()
+
+    def is_flagged_anywhere(self, flag: bool) -> bool:
+        """Whether GradScaler skips this step on any rank. If so, the step is over."""
+        (flags,) = self.ranks.add_up([flag])
+        for part in self.parts if flags else ():
+            part.release()
+        return flags > 0
+
+    def gradient_norms(self) -> dict[str, float]:
+        norms = dict(self._norms_by_id())
+        return {name: norms.get(key, 0.0) for key, name in self._names.items()}
+
+    def _norms_by_id(self) -> Iterator[tuple[int, float]]:
+        for handle in self.handles:
+            yield from zip(map(id, handle.parameters), handle.norms(), strict=True)
+
+    def explain_skip(self) -> str:
+        texts = (decode(query("char*", lib.rt_adam_explain_skip, h.pointer)) for h in self.handles)
+        return self._about_whole_model(min(texts, key=lambda text: "another participant" in text))
+
+    def _about_whole_model(self, message: str) -> str:
+        """Has librift find the boundary again, among all parameters and in the model's order."""
+        norms = self.gradient_norms()
+        names = [encode(name, "a parameter's name") for name in norms]
+        arguments = names, list(norms.values()), len(norms)
+        boundary = decode(query("char*", lib.rt_explain_gradient_norms, *arguments))
+        for handle in self.handles:
+            message = handle.reword(message)
+        return _BOUNDARY.sub(lambda _: boundary, message)
