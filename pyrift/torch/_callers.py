@@ -57,6 +57,7 @@ def is_asked_by_grad_scaler() -> bool:
 
 def depth_of_user() -> int:
     """The `stacklevel` at which a warning from the calling function names the user's line."""
-    modules = (module for _, module in _frames())
-    outside = (n for n, name in enumerate(modules) if not name.startswith(("pyrift.", "torch.")))
-    return next(outside, 2) - 1
+    for depth, (_, module) in enumerate(_frames()):
+        if not module.startswith(("pyrift.", "torch.")):
+            return depth
+    return 1

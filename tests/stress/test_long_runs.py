@@ -93,9 +93,9 @@ def test_a_long_run_through_torch(kind, size):
         optimizer.zero_grad()
 
     step(0)
-    handles = optimizer._binding._handles
+    handles = optimizer._plan.handles
     assert_no_growth(step, steps)
-    assert optimizer._binding._handles is handles
+    assert optimizer._plan.handles is handles
     assert not any(query("int64_t", lib.rt_adam_slow_step_count, h.pointer) for h in handles)
     assert [float(entry["step"]) for entry in optimizer.state.values()] == [steps + 1001] * 2
 

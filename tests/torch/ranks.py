@@ -11,11 +11,17 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import pyrift
@@ -167,9 +173,129 @@ def placements(_):
     assert weights[0].full_tensor().eq(-2).all()
     assert weights[1].full_tensor().eq(-1.25).all()
 
-    weights[1].grad = DTensor.from_local(torch.ones(3, 3), mesh, [Partial(), Shard(0)])
-    with pytest.raises(pyrift.InvalidArgumentError, match="Partial"):
+
+def gradients_in_other_placements(_):
+    """The second rank's shard of the last value is empty, which must not reorder the exchanges."""
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+
+    def spread(tensor, placement):
+        if placement.is_partial():
+            share = 0.25 + rank / 2 if placement.reduce_op == "sum" else 0.5 + rank
+            return DTensor.from_local(tensor * share, mesh, [placement])
+        return distribute_tensor(tensor, mesh, [placement])
+
+    cases = [
+        (shape, of_value, of_gradient)
+        for shape in ((3, 5), (1, 2))
+        for of_value in (Shard(0), Shard(1), Replicate())
+        for of_gradient in (Shard(0), Shard(1), Replicate(), Partial(), Partial("avg"))
+    ]
+    plain = [torch.nn.Parameter(randn(shape, 0).double()) for shape, _, _ in cases]
+    own = [torch.nn.Parameter(spread(randn(shape, 0), placement)) for shape, placement, _ in cases]
+    ours, theirs = pyrift.torch.AdamW(own, **OPTIONS), torch.optim.AdamW(plain, 0.01, eps=1e-3)
+    for step in range(3):
+        for index, (shape, _, placement) in enumerate(cases):
+            plain[index].grad = randn(shape, 100 * step + index).double()
+            own[index].grad = spread(plain[index].grad.float(), placement)
+        if step == 2 and rank == 0:
+            ours.spike_factor = 30  # so that only this rank binds anew
+        norm = torch.nn.utils.clip_grad_norm_(plain, LIMIT).item()
+        ours.step()
+        theirs.step()
+        assert ours.last_step.gradient_norm == pytest.approx(norm, rel=1e-5)
+    for mine, expected, (_, _, placement) in zip(own, plain, cases, strict=True):
+        assert_near(mine.full_tensor(), expected)
+        assert mine.grad.placements == (placement,)
+
+
+def tensor_parallel(_):
+    """The embedding's weight is sharded, and its gradient comes replicated."""
+
+    def run(package):
+        torch.manual_seed(0)
+        layers = nn.Embedding(6, 4), nn.LayerNorm(4), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)
+        model, lookup = nn.Sequential(*layers), RowwiseParallel(input_layouts=Replicate())
+        plan = {"0": lookup, "2": ColwiseParallel(), "4": RowwiseParallel()}
+        parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+        optimizer = package.AdamW(model.parameters(), 0.01, foreach=False)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.tensor([step, 4, 5])).square().sum().backward()
+            optimizer.step()
+        return whole(model)
+
+    torch.testing.assert_close(run(pyrift.torch), run(torch.optim))
+
+
+def experts(_):
+    """Each rank has an expert of its own, which looks like a replica until the gradients differ."""
+    rank, whole_mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+    own_mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("expert", "own"))["own"]
+    for spread in (lambda each: distribute_tensor(each, own_mesh, [Shard(0)]), torch.clone):
+        dense = torch.nn.Parameter(distribute_tensor(torch.zeros(2), whole_mesh, [Shard(0)]))
+        dense.grad = distribute_tensor(torch.tensor([3.0, 4.0]), whole_mesh, [Shard(0)])
+        expert = torch.nn.Parameter(spread(torch.zeros(1)))
+        expert.grad = spread(torch.tensor([12.0 * rank]))
+        optimizer = pyrift.torch.SGD([dense, expert], 1)
+        with pytest.raises(pyrift.InvalidArgumentError, match="shard_group"):
+            optimizer.step()
+        assert not dense.full_tensor().any()
+        expert.grad = spread(torch.tensor([12.0 + rank / 64]))  # as rounding could leave replicas
         optimizer.step()
+        expert.grad, optimizer.shard_group = spread(torch.tensor([12.0 * rank])), dist.group.WORLD
+        optimizer.step()
+        assert optimizer.last_step.gradient_norm == pytest.approx(13)
+
+
+def a_frozen_stage(_):
+    """torch steps an optimizer that has no state before it saves or loads, on that rank alone."""
+    model, rank = network(), dist.get_rank()
+    model.requires_grad_(rank == 0)
+    optimizer = pyrift.torch.AdamW(model.parameters(), shard_group=dist.group.WORLD)
+    for step in range(3):
+        if rank == 0:
+            backward(model, step)
+        optimizer.step()
+        saved = get_optimizer_state_dict(model, optimizer)
+        assert bool(saved["state"]) == (rank == 0)
+        assert optimizer.last_step.step == step + 1
+
+
+def a_scaler_that_skips_on_one_rank(_):
+    weight, scaler = torch.nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+    optimizer = pyrift.torch.SGD([weight], 1, shard_group=dist.group.WORLD)
+    for factor in (1, math.inf if dist.get_rank() else 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.item() == -2
+
+
+def a_spike_on_one_rank(_):
+    """A gradient that first comes on one rank restarts the guard on both."""
+    rank = dist.get_rank()
+    weight, late, foreign = (torch.zeros(1) for _ in range(3))
+    inner = pyrift.torch.SGD([weight, late], 1), torch.optim.SGD([foreign], 1)
+    optimizer = pyrift.torch.Guarded(inner, shard_group=dist.group.WORLD)
+
+    def step(size):
+        weight.grad, foreign.grad = torch.ones(1), torch.full((1,), size if rank else 1.0)
+        optimizer.step()
+
+    for _ in range(20):
+        step(1.0)
+    with pytest.warns(RuntimeWarning, match="spike"):
+        step(2e6)
+    assert optimizer.last_step.clip_scale == pytest.approx(1e-6)
+    assert foreign.item() == pytest.approx(-22 if rank else -20)
+    late.grad = torch.full((1,), 1e3) if rank else None
+    step(1.0)
+    assert (optimizer.last_step.clip_scale, optimizer.spike_count) == (1, 1)
+    before = foreign.clone()
+    with pytest.warns(RuntimeWarning, match="skipped a step"):
+        step(math.nan)
+    assert foreign == before
 
 
 def shard_group(_):
@@ -286,6 +412,12 @@ SCENARIOS = {
     for each in (
         faults_on_one_rank,
         placements,
+        gradients_in_other_placements,
+        tensor_parallel,
+        experts,
+        a_frozen_stage,
+        a_scaler_that_skips_on_one_rank,
+        a_spike_on_one_rank,
         shard_group,
         flat_shards,
         zero_resumes,

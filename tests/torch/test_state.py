@@ -181,7 +181,7 @@ def test_points_may_be_pruned_and_grown_as_in_gaussian_splatting(place):
 
 def test_an_ordinary_step_keeps_its_binding(place):
     twins = Twins(place).train(1)
-    binding = twins.ours._binding
+    binding = twins.ours._plan
     for step in range(4):
         for optimizer, parameters in twins.sides:
             optimizer.param_groups[0].update(lr=0.01 * step, betas=(0.9 - 0.1 * step, 0.99))
@@ -189,4 +189,4 @@ def test_an_ordinary_step_keeps_its_binding(place):
             optimizer.state[parameters[0]]["mine"] = torch.tensor(step)
         twins.ours.state_dict()
         twins.train(1, absent=[step])
-    assert twins.ours._binding is binding
+    assert twins.ours._plan is binding

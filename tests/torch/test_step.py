@@ -47,7 +47,10 @@ def test_signatures_and_group_keys_are_torchs(name):
         [(p.name, p.kind, p.default) for p in inspect.signature(each).parameters.values()]
         for each in (ours, theirs)
     ]
-    assert listed[0][:-1] == listed[1]
+    assert listed[0][: len(listed[1])] == listed[1]
+    added = {key: default for key, _, default in listed[0][len(listed[1]) :]}
+    assert added.items() >= {("max_grad_norm", None), ("spike_factor", 20), ("model", None)}
+    assert all(f"{key}=" in ours.__doc__ and key in repr(ours([torch.ones(1)])) for key in added)
     weights = [torch.ones(1)]
     assert ours(weights, max_grad_norm=1).state_dict() == theirs(weights).state_dict()
 
