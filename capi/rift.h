@@ -365,10 +365,11 @@ rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint6
                             double gradient_scale, rt_step_stats *stats);
 
 /* One step of several optimizers of this process, with one norm and one verdict: all are stepped,
- * or none is, unless memory or a device fails while they are written. They must share no arrays,
- * and have the same maximum_gradient_norm, spike_factor, max_consecutive_skips, on_nonfinite and
- * validation. `gradients` is NULL for the bound ones, or holds those of each optimizer in turn, as
- * for rt_adam_step_with. `stats->step` is the first optimizer's. */
+ * or none is, unless memory or a device fails while they are written. Refuses optimizers that
+ * share memory, or differ in maximum_gradient_norm, spike_factor, max_consecutive_skips,
+ * on_nonfinite or validation. Guards that differ start afresh. `gradients` is NULL for the bound
+ * ones, or holds those of each optimizer in turn, as for rt_adam_step_with. `stats->step` is the
+ * first optimizer's. */
 rt_status rt_adam_step_together(rt_adam *const *optimizers, uint64_t count,
                                 const rt_array *gradients, uint64_t gradient_count,
                                 double gradient_scale, rt_step_stats *stats);
@@ -409,8 +410,8 @@ rt_status rt_adam_beta_powers(rt_adam *optimizer, double *beta1_power, double *b
 /* ---- Spikes and skipped steps ---------------------------------------------------------------- */
 
 /* With no maximum_gradient_norm, and unless validation is RT_VALIDATION_NONE, a guard keeps one
- * huge gradient from ruining the state. After each step taken with a norm G, its reference R
- * becomes max(0.999 R, G). Once it has seen 20 norms above 0, a step with G > spike_factor * R is a
+ * huge gradient from ruining the state. After each step taken with a norm G above 0, its reference
+ * R becomes max(0.999 R, G). Once it has seen 20 such norms, a step with G > spike_factor * R is a
  * spike: its gradients are scaled by R / G, and R doubles, to G at most, so that a lasting change
  * of scale is soon followed. Other steps are exactly what they are without the guard. The reference
  * starts afresh when a parameter gets its first gradient, and in rt_adam_load_state.

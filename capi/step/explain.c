@@ -108,6 +108,8 @@ static rt_status fail_at_gradient(rt_adam *const *optimizers, uint64_t count, rt
     const rt_status status =
         rt_fail_at_bad_element(&culprit->queue, gradient, gradient->dtype, false,
                                rt_label_of(culprit, "gradient", tensor), RT_ERROR_NONFINITE);
+    if (found.count == 1)
+        return status;
     return RT_FAIL(status, "%s; %s", rt_latest_explanation().text, describe(&found).text);
 }
 
