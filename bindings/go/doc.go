@@ -1,8 +1,8 @@
 // Package rift turns gradients into new parameter values, and computes losses with their
 // gradients. It binds the C library librift, which it finds through pkg-config.
 //
-// An [Optimizer] updates float32 or float64 slices in place, by Adam, AdamW, SGD or RMSProp. A step
-// is all or nothing: a NaN or an overflow changes no value and no state.
+// An [Optimizer] updates float32 or float64 slices in place, by one of the [Rules]. A step is all
+// or nothing: a NaN or an overflow changes no value and no state.
 //
 // # Errors
 //

@@ -46,7 +46,7 @@ func ExampleOptimizer_Step() {
 	}
 	fmt.Println(w.Value)
 	// Output:
-	// rift: non-finite input: element 1 of the gradient of 'w' is nan
+	// rift: non-finite input: step 1: element 1 of the gradient of 'w' is nan
 	// [1 2]
 }
 

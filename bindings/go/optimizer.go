@@ -45,6 +45,7 @@ type native struct {
 	adam   *C.rt_adam // nil once closed
 	bound  *loan      // the values and gradients
 	size   int        // elements in the values
+	names  []string
 	groups groupNumbers
 
 	// The call of Step with its argument and result, kept here so that a step allocates nothing.
@@ -53,38 +54,12 @@ type native struct {
 	stats C.rt_step_stats
 }
 
-// NewAdam returns an Adam optimizer, whose weight decay is added to the gradient.
+// New returns an optimizer with a rule that is chosen by name, out of [Rules]. Each rule also has a
+// constructor of its own, such as [NewAdamW].
 //
-// Like the other constructors it refuses an empty list, a repeated name, a gradient of another
-// length, slices that overlap or are not finite, and options out of range.
-func NewAdam[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
-	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_adam_options_init(o) }
-	return newOptimizer(defaults, parameters, options)
-}
-
-// NewAdamW returns an AdamW optimizer, whose weight decay acts on the values.
-func NewAdamW[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
-	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_adamw_options_init(o) }
-	return newOptimizer(defaults, parameters, options)
-}
-
-// NewSGD returns a stochastic gradient descent optimizer, with the rule of torch.optim.SGD.
-func NewSGD[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
-	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_sgd_options_init(o) }
-	return newOptimizer(defaults, parameters, options)
-}
-
-// NewRMSProp returns an RMSProp optimizer, with the rule of torch.optim.RMSprop.
-func NewRMSProp[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
-	defaults := func(o *C.rt_adam_options) C.go_outcome { return C.go_rmsprop_options_init(o) }
-	return newOptimizer(defaults, parameters, options)
-}
-
-type ruleDefaults func(*C.rt_adam_options) C.go_outcome
-
-func newOptimizer[T Float](
-	defaults ruleDefaults, parameters []Parameter[T], options []Option,
-) (*Optimizer[T], error) {
+// It refuses an empty list, a repeated name, a gradient of another length, slices that overlap or
+// are not finite, and options out of range.
+func New[T Float](rule string, parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	var list *C.rt_parameter_list
 	if err := run(0, func() C.go_outcome { return C.go_parameter_list_create(&list) }); err != nil {
 		return nil, err
@@ -98,7 +73,7 @@ func newOptimizer[T Float](
 		err = n.add(list, cmp.Or(p.Name, strconv.Itoa(i)), p.Group, floats(p.Value), floats(p.Gradient))
 	}
 	if err == nil {
-		err = n.create(list, defaults, options)
+		err = n.create(list, rule, options)
 	}
 	if err != nil {
 		n.bound.Unpin()
@@ -120,6 +95,7 @@ func (n *native) add(list *C.rt_parameter_list, name, group string, value, gradi
 	if _, known := n.groups[group]; !known {
 		n.groups[group] = C.int64_t(len(n.groups))
 	}
+	n.names = append(n.names, name)
 	n.size += int(value.size)
 	parameter := &C.rt_parameter{
 		struct_size: C.sizeof_rt_parameter,
@@ -131,10 +107,14 @@ func (n *native) add(list *C.rt_parameter_list, name, group string, value, gradi
 	return check(C.go_parameter_list_add(list, parameter))
 }
 
-func (n *native) create(list *C.rt_parameter_list, defaults ruleDefaults, options []Option) error {
-	s := &settings{options: new(C.rt_adam_options), groups: n.groups}
+func (n *native) create(list *C.rt_parameter_list, rule string, options []Option) error {
+	s := &settings{rule: rule, options: new(C.rt_adam_options), groups: n.groups}
 	defer s.Unpin()
-	if err := check(defaults(s.options)); err != nil {
+	ruleName, err := s.text("the rule", rule)
+	if err != nil {
+		return err
+	}
+	if err := check(C.go_rule_options_init(s.options, ruleName)); err != nil {
 		return err
 	}
 	for i, option := range options {

@@ -29,7 +29,7 @@ func TestConstructionRefusesBadParameters(t *testing.T) {
 func TestConstructionRefusesBadOptions(t *testing.T) {
 	for text, option := range map[string]rift.Option{
 		"option 0 is nil":          nil,
-		`option ""`:                rift.Hyperparameter{},
+		"no option ''":             rift.Hyperparameter{},
 		"has no option ''":         rift.InGroup("", rift.Hyperparameter{}),
 		"learning_rate is -1":      rift.LearningRate(-1),
 		"beta1 is nan":             rift.Beta1(math.NaN()),

@@ -8,10 +8,21 @@ type Option interface{ apply(*settings) error }
 
 // settings collects what a constructor hands to librift.
 type settings struct {
+	rule      string
 	options   *C.rt_adam_options
 	overrides []C.rt_override
 	groups    groupNumbers
 	loan
+}
+
+func (s *settings) override(group C.int64_t, h Hyperparameter) error {
+	option, err := s.text("the option", h.name)
+	if err != nil {
+		return err
+	}
+	s.overrides = append(s.overrides,
+		C.rt_override{group: C.uint64_t(group), option: option, value: C.double(h.value)})
+	return nil
 }
 
 type groupNumbers map[string]C.int64_t
@@ -44,19 +55,17 @@ func InGroup(name string, hyperparameters ...Hyperparameter) Option {
 			return err
 		}
 		for _, h := range hyperparameters {
-			option, err := s.text("the option", h.name)
-			if err != nil {
+			if err := s.override(group, h); err != nil {
 				return err
 			}
-			s.overrides = append(s.overrides,
-				C.rt_override{group: C.uint64_t(group), option: option, value: C.double(h.value)})
 		}
 		return nil
 	})
 }
 
 // SkipNonFinite makes a step that meets a non-finite gradient or an overflow report
-// [StepStats.Skipped] and zero the parameters' gradients, rather than fail.
+// [StepStats.Skipped] and zero the parameters' gradients, rather than fail, up to
+// [MaxConsecutiveSkips] times in a row.
 func SkipNonFinite() Option {
 	return setting(func(o *C.rt_adam_options) { o.on_nonfinite = C.RT_ON_NONFINITE_SKIP })
 }

@@ -20,6 +20,14 @@ typedef struct go_outcome {
         return (go_outcome){status, status == RT_OK ? NULL : strdup(rt_last_error())};             \
     }
 
+/* For a call that gives a `text`, which is kept per thread too. On success that is the message. */
+#define TEXT_SHIM(name, arguments, ...)                                                            \
+    static inline go_outcome go_##name(__VA_ARGS__) {                                              \
+        const char *text = NULL;                                                                   \
+        const rt_status status = rt_##name arguments;                                              \
+        return (go_outcome){status, strdup(status == RT_OK ? text : rt_last_error())};             \
+    }
+
 static inline int32_t go_thread_count(void) {
     int32_t count = 1;
     (void)rt_thread_count(&count); /* which fails only for a null pointer */
@@ -36,17 +44,17 @@ SHIM(set_thread_count, (count), int32_t count)
 SHIM(parameter_list_create, (list), rt_parameter_list **list)
 SHIM(parameter_list_add, (list, added), rt_parameter_list *list, const rt_parameter *added)
 
-SHIM(adam_options_init, (options, sizeof *options), rt_adam_options *options)
-SHIM(adamw_options_init, (options, sizeof *options), rt_adam_options *options)
-SHIM(sgd_options_init, (options, sizeof *options), rt_adam_options *options)
-SHIM(rmsprop_options_init, (options, sizeof *options), rt_adam_options *options)
-
+SHIM(rule_options_init, (options, sizeof *options, name), rt_adam_options *options,
+     const char *name)
 SHIM(adam_create, (list, options, adam), const rt_parameter_list *list,
      const rt_adam_options *options, rt_adam **adam)
 SHIM(adam_release, (adam), rt_adam *adam)
 SHIM(adam_step, (adam, scale, stats), rt_adam *adam, double scale, rt_step_stats *stats)
 SHIM(adam_step_with, (adam, gradients, count, scale, stats), rt_adam *adam, go_arrays gradients,
      uint64_t count, double scale, rt_step_stats *stats)
+SHIM(adam_step_together, (adams, count, gradients, gradient_count, scale, stats),
+     rt_adam *const *adams, uint64_t count, go_arrays gradients, uint64_t gradient_count,
+     double scale, rt_step_stats *stats)
 SHIM(adam_rebind, (adam, values, gradients, count), rt_adam *adam, go_arrays values,
      go_arrays gradients, uint64_t count)
 SHIM(adam_zero_gradients, (adam), rt_adam *adam)
@@ -54,6 +62,13 @@ SHIM(adam_get_option, (adam, group, name, value), rt_adam *adam, int64_t group, 
      double *value)
 SHIM(adam_set_option, (adam, group, name, value), rt_adam *adam, int64_t group, const char *name,
      double value)
+
+SHIM(adam_get_guard, (adam, guard), rt_adam *adam, rt_guard *guard)
+SHIM(adam_set_guard, (adam, guard), rt_adam *adam, const rt_guard *guard)
+SHIM(adam_gradient_norms, (adam, norms, count), rt_adam *adam, double *norms, uint64_t count)
+TEXT_SHIM(adam_explain_skip, (adam, &text), rt_adam *adam)
+TEXT_SHIM(explain_gradient_norms, (names, norms, count, &text), const char *const *names,
+          const double *norms, uint64_t count)
 
 SHIM(adam_step_count, (adam, count), rt_adam *adam, int64_t *count)
 SHIM(adam_skipped_step_count, (adam, count), rt_adam *adam, int64_t *count)

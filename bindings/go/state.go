@@ -19,11 +19,7 @@ import (
 //	                       []int8 for Int8, or []uint8 if the slot is a second moment
 //	"<slot>_scale.<name>"  []int16, one per block of Int8
 //
-// The slots are those that the options need, out of
-//
-//	Adam, AdamW  exp_avg, exp_avg_sq, max_exp_avg_sq
-//	SGD          momentum_buffer
-//	RMSProp      square_avg, momentum_buffer, grad_avg
+// Each rule's constructor names its slots. To resume exactly, save the [Guard] too.
 type State map[string]any
 
 // stateType is one of the kinds of slice in a State.
@@ -100,7 +96,8 @@ func (n *native) readEntry(index C.uint64_t, into State) error {
 
 // LoadState replaces the whole state with a copy of state, converted to the optimizer's precision.
 // It refuses missing and unknown keys, wrong lengths, numbers that are not finite, and negative
-// counts or second moments. The hyperparameters stay as they are.
+// counts or second moments. The hyperparameters stay as they are, and the reference of the [Guard]
+// starts afresh.
 func (o *Optimizer[T]) LoadState(state State) error {
 	return o.use(func(n *native) (err error) {
 		var l loan

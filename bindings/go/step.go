@@ -7,8 +7,9 @@ import "C"
 type StepStats struct {
 	Step         int     // successful steps so far
 	GradientNorm float64 // before clipping; not finite after a bad gradient or if not measured
-	ClipScale    float64 // exactly 1 unless the gradients were clipped
+	ClipScale    float64 // exactly 1 unless the gradients were clipped, or were a spike
 	Skipped      bool    // see [SkipNonFinite]
+	IsSpike      bool    // see [SpikeFactor]
 }
 
 // Step clips the parameters' gradients by their global norm, updates state and values, and zeroes
@@ -22,7 +23,8 @@ func (o *Optimizer[T]) Step() (StepStats, error) { return o.StepScaled(1) }
 func (o *Optimizer[T]) StepScaled(scale float64) (stats StepStats, err error) {
 	err = o.use(func(n *native) error {
 		n.scale = C.double(scale)
-		return n.takeStep(n.step, &stats)
+		stats, err = takeStep(n.size, &n.stats, n.step)
+		return err
 	})
 	return stats, err
 }
@@ -34,24 +36,26 @@ func (o *Optimizer[T]) StepWith(gradients [][]T, scale float64) (stats StepStats
 	defer l.Unpin()
 	table, count := lendAll(&l, gradients), C.uint64_t(len(gradients))
 	err = o.use(func(n *native) error {
-		return n.takeStep(func() C.go_outcome {
+		stats, err = takeStep(n.size, &n.stats, func() C.go_outcome {
 			return C.go_adam_step_with(n.adam, table, count, C.double(scale), &n.stats)
-		}, &stats)
+		})
+		return err
 	})
 	return stats, err
 }
 
-func (n *native) takeStep(call func() C.go_outcome, stats *StepStats) error {
-	if err := run(2*n.size, call); err != nil { // values and gradients
-		return err
+// takeStep makes a call that steps so many values and fills in stats.
+func takeStep(size int, stats *C.rt_step_stats, call func() C.go_outcome) (StepStats, error) {
+	if err := run(2*size, call); err != nil { // values and gradients
+		return StepStats{}, err
 	}
-	*stats = StepStats{
-		Step:         int(n.stats.step),
-		GradientNorm: float64(n.stats.gradient_norm),
-		ClipScale:    float64(n.stats.clip_scale),
-		Skipped:      n.stats.skipped != 0,
-	}
-	return nil
+	return StepStats{
+		Step:         int(stats.step),
+		GradientNorm: float64(stats.gradient_norm),
+		ClipScale:    float64(stats.clip_scale),
+		Skipped:      stats.skipped != 0,
+		IsSpike:      stats.is_spike != 0,
+	}, nil
 }
 
 // ZeroGradients zeroes the parameters' gradients.

@@ -1,21 +1,24 @@
 package rift_test
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"pyrift/rift"
 )
 
+// hyperparameter uses the typed function if that is listed here, and else the name.
 func hyperparameter(name string, x float64) rift.Hyperparameter {
-	return map[string]rift.Hyperparameter{
+	return cmp.Or(map[string]rift.Hyperparameter{
 		"learning_rate": rift.LearningRate(x), "learning_rate_scale": rift.LearningRateScale(x),
 		"weight_decay": rift.WeightDecay(x), "maximum_gradient_norm": rift.MaximumGradientNorm(x),
 		"beta1": rift.Beta1(x), "beta2": rift.Beta2(x), "epsilon": rift.Epsilon(x),
 		"momentum": rift.Momentum(x), "dampening": rift.Dampening(x), "alpha": rift.Alpha(x),
 		"maximize": rift.Maximize(x != 0), "amsgrad": rift.AMSGrad(x != 0),
 		"nesterov": rift.Nesterov(x != 0), "centered": rift.Centered(x != 0),
-	}[name]
+	}[name], rift.Named(name, x))
 }
 
 func (c trial[T]) optimizer() {
@@ -38,12 +41,10 @@ func (c trial[T]) train(
 	for _, name := range c.under("override.") {
 		options = append(options, rift.InGroup("second", hyperparameter(name, c.number("override."+name))))
 	}
-	construct := map[string]func([]rift.Parameter[T], ...rift.Option) (*rift.Optimizer[T], error){
-		"adam": rift.NewAdam[T], "adamw": rift.NewAdamW[T],
-		"sgd": rift.NewSGD[T], "rmsprop": rift.NewRMSProp[T],
-	}[c.function]
+	rules := rift.Rules()
+	rule := rules[slices.IndexFunc(rules, func(rule string) bool { return strings.EqualFold(rule, c.function) })]
 	values := c.pair("value.")
-	o := must(construct([]rift.Parameter[T]{
+	o := must(rift.New(rule, []rift.Parameter[T]{
 		{Name: "w", Value: values[0]},
 		{Name: "b", Value: values[1], Group: "second"},
 	}, options...))

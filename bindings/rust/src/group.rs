@@ -1,7 +1,5 @@
 //! Parameters that share options.
 
-use std::ffi::CStr;
-
 use crate::Slice;
 use crate::setting::Setting;
 
@@ -26,7 +24,7 @@ use crate::setting::Setting;
 #[must_use]
 pub struct Group<'a> {
     pub(crate) values: Vec<(String, Slice<'a>)>,
-    pub(crate) overrides: Vec<(&'static CStr, f64)>,
+    pub(crate) overrides: Vec<(String, f64)>,
 }
 
 impl<'a> Group<'a> {
@@ -39,8 +37,13 @@ impl<'a> Group<'a> {
     }
 
     /// Gives the group its own value of an option.
-    pub fn with<T>(mut self, setting: Setting<T>, value: T) -> Self {
-        self.overrides.push((setting.name, (setting.encode)(value)));
+    pub fn with<T>(self, setting: Setting<T>, value: T) -> Self {
+        self.with_named(setting.name(), (setting.encode)(value))
+    }
+
+    /// The same by the option's name, as for [`Options::with_named`](crate::Options::with_named).
+    pub fn with_named(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.overrides.push((name.into(), value));
         self
     }
 }

@@ -66,10 +66,12 @@ mod error;
 mod float;
 mod gradients;
 mod group;
+mod guard;
 pub mod losses;
 mod optimizer;
 mod options;
 mod parameter;
+mod rules;
 mod runtime;
 pub mod schedules;
 pub mod setting;
@@ -83,9 +85,11 @@ pub use gradients::{
     GradientAccumulator, clip_gradient_norm, clip_gradient_value, global_gradient_norm,
 };
 pub use group::Group;
+pub use guard::{Guard, explain_gradient_norms};
 pub use optimizer::{Optimizer, StepStats};
 pub use options::{OnNonFinite, Options, StatePrecision, StateStorage, Validation};
 pub use parameter::{GradientUse, Parameter, ReadOnly, Zeroed};
+pub use rules::RULES;
 pub use runtime::{instruction_set, set_thread_count, thread_count, version};
 pub use slice::{Slice, SliceMut};
 pub use state::{State, StateArray};

@@ -1,9 +1,10 @@
 //! The rule and its options.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::error::{Result, call};
-use crate::setting::MAXIMUM_GRADIENT_NORM;
+use crate::error::{Result, c_string, call};
+use crate::setting::{self, Setting};
 use crate::slice::thread_safe;
 use crate::sys;
 
@@ -26,6 +27,9 @@ use crate::sys;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
+    rule: String,
+    /// The rule's options that were given, by name.
+    pub(crate) named: BTreeMap<String, f64>,
     pub(crate) raw: sys::rt_adam_options,
     /// Whether the library filled in its defaults.
     pub(crate) initialized: Result<()>,
@@ -80,8 +84,6 @@ pub enum StatePrecision {
     Int8 = sys::RT_PRECISION_INT8,
 }
 
-type Initializer = unsafe extern "C" fn(*mut sys::rt_adam_options, u64) -> sys::rt_status;
-
 macro_rules! setters {
     ($($(#[$documentation:meta])* $name:ident: $type:ty,)*) => {$(
         $(#[$documentation])*
@@ -93,59 +95,47 @@ macro_rules! setters {
 }
 
 impl Options {
-    /// Adam, with a rate of 1e-3, betas of 0.9 and 0.999, and gradients clipped to a norm of 1.
-    pub fn adam() -> Self {
-        Self::starting_from(sys::rt_adam_options_init)
-    }
-
-    /// The same as Adam, with a weight decay of 0.01 that acts on the values, not the gradients.
-    pub fn adamw() -> Self {
-        Self::starting_from(sys::rt_adamw_options_init)
-    }
-
-    /// SGD, with a rate of 1e-3, no momentum and no clipping.
-    pub fn sgd() -> Self {
-        Self::starting_from(sys::rt_sgd_options_init)
-    }
-
-    /// RMSProp, with a rate of 1e-2, an alpha of 0.99 and no clipping.
-    pub fn rmsprop() -> Self {
-        Self::starting_from(sys::rt_rmsprop_options_init)
-    }
-
-    fn starting_from(initialize: Initializer) -> Self {
+    /// The defaults of a rule that is chosen by name, out of [`RULES`](crate::RULES). Each rule also
+    /// has a function of its own, such as [`adamw`](Self::adamw).
+    pub fn for_rule(name: &str) -> Self {
         let mut raw = sys::rt_adam_options::default();
-        // SAFETY: the size is the struct's.
-        let initialized =
-            call(|| unsafe { initialize(&mut raw, size_of::<sys::rt_adam_options>() as u64) });
-        Self { raw, initialized, state_spill: None }
+        let size = size_of::<sys::rt_adam_options>() as u64;
+        let initialized = c_string("the rule", name.as_bytes()).and_then(|name| {
+            // SAFETY: the size is the struct's, and the name is a C string.
+            call(|| unsafe { sys::rt_rule_options_init(&mut raw, size, name.as_ptr()) })
+        });
+        Self { rule: name.into(), named: BTreeMap::new(), raw, initialized, state_spill: None }
+    }
+
+    /// Sets an option by the name of its method, as one from a configuration file would be. A flag
+    /// is 0 or 1, and infinity turns a limit off.
+    pub fn with_named(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.named.insert(name.into(), value);
+        self
+    }
+
+    pub(crate) fn with<T>(mut self, setting: Setting<T>, value: T) -> Self {
+        let value = (setting.encode)(value);
+        if value == 0.0 && !setting.is_in(&self.rule) {
+            self.named.remove(&setting.name());
+            return self;
+        }
+        self.with_named(setting.name(), value)
+    }
+
+    /// Without a maximum norm, a step whose norm is over this many times the reference of the
+    /// [`Guard`](crate::Guard) is scaled down to the reference. Above 1 or `None`, and 20 by default.
+    pub fn spike_factor(self, factor: impl Into<Option<f64>>) -> Self {
+        self.with(setting::SPIKE_FACTOR, factor.into())
+    }
+
+    /// How many steps in a row [`OnNonFinite::Skip`] skips, before the next bad one is an error. At
+    /// least 1 or `None`, and 50 by default.
+    pub fn max_consecutive_skips(self, count: impl Into<Option<u64>>) -> Self {
+        self.with(setting::MAX_CONSECUTIVE_SKIPS, count.into())
     }
 
     setters! {
-        /// Every rule; at least 0.
-        learning_rate: f64,
-        /// Every rule; at least 0.
-        weight_decay: f64,
-        /// Every rule: climbs the gradient.
-        maximize: bool,
-        /// Adam and AdamW: the decay of the first moment, in [0, 1).
-        beta1: f64,
-        /// Adam and AdamW: the decay of the second moment, in [0, 1).
-        beta2: f64,
-        /// Adam, AdamW and RMSProp: added to the denominator. Above 0, and 1e-8 by default.
-        epsilon: f64,
-        /// Adam and AdamW: divides by the largest second moment so far.
-        amsgrad: bool,
-        /// SGD and RMSProp; at least 0.
-        momentum: f64,
-        /// SGD: the share of the gradient that is kept out of the momentum.
-        dampening: f64,
-        /// SGD: Nesterov's momentum. It needs a momentum, and no dampening.
-        nesterov: bool,
-        /// RMSProp: the decay of the mean square, in [0, 1).
-        alpha: f64,
-        /// RMSProp: divides by the gradient's deviation instead.
-        centered: bool,
         /// Whether a bad gradient fails the step or skips it.
         on_nonfinite: OnNonFinite,
         /// What a step checks before it writes.
@@ -158,12 +148,6 @@ impl Options {
         state_precision: StatePrecision,
         /// Seeds the rounding of compact state.
         seed: u64,
-    }
-
-    /// The L2 norm over all gradients to which a step clips them: above 0, or `None`.
-    pub fn maximum_gradient_norm(mut self, maximum: impl Into<Option<f64>>) -> Self {
-        self.raw.maximum_gradient_norm = (MAXIMUM_GRADIENT_NORM.encode)(maximum.into());
-        self
     }
 
     /// Keeps the state in a mapped file in `directory`. The file has no name, and its space is

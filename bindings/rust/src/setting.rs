@@ -1,5 +1,4 @@
-//! The options that can be read and changed between steps. [`Options`](crate::Options) gives their
-//! meanings and ranges.
+//! The options that can be read and changed between steps.
 //!
 //! ```
 //! use rift::{Optimizer, Options, setting};
@@ -15,12 +14,34 @@
 use std::ffi::CStr;
 use std::fmt;
 
+pub use crate::rules::settings::*;
+
 /// Names an option whose value is a `T`.
 #[derive(Clone, Copy)]
 pub struct Setting<T> {
     pub(crate) name: &'static CStr,
     pub(crate) encode: fn(T) -> f64,
     pub(crate) decode: fn(f64) -> T,
+    /// The rules that have it, unless all do.
+    rules: Option<&'static [&'static str]>,
+}
+
+impl<T> Setting<T> {
+    const fn new(name: &'static CStr, encode: fn(T) -> f64, decode: fn(f64) -> T) -> Self {
+        Self { name, encode, decode, rules: None }
+    }
+
+    pub(crate) const fn only_in(self, rules: &'static [&'static str]) -> Self {
+        Self { rules: Some(rules), ..self }
+    }
+
+    pub(crate) fn is_in(&self, rule: &str) -> bool {
+        self.rules.is_none_or(|rules| rules.contains(&rule))
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.name.to_string_lossy().into_owned()
+    }
 }
 
 impl<T> fmt::Debug for Setting<T> {
@@ -29,43 +50,30 @@ impl<T> fmt::Debug for Setting<T> {
     }
 }
 
-const fn number(name: &'static CStr) -> Setting<f64> {
-    Setting { name, encode: |value| value, decode: |value| value }
+pub(crate) const fn number(name: &'static CStr) -> Setting<f64> {
+    Setting::new(name, |value| value, |value| value)
 }
 
-const fn flag(name: &'static CStr) -> Setting<bool> {
-    Setting { name, encode: f64::from, decode: |value| value != 0.0 }
+pub(crate) const fn flag(name: &'static CStr) -> Setting<bool> {
+    Setting::new(name, f64::from, |value| value != 0.0)
 }
 
-/// Set for the whole optimizer. Read from a group, it includes the group's scale.
-pub const LEARNING_RATE: Setting<f64> = number(c"learning_rate");
-/// Set for a group only. It multiplies the optimizer's rate, and starts at 1.
-pub const LEARNING_RATE_SCALE: Setting<f64> = number(c"learning_rate_scale");
-/// Every rule.
-pub const WEIGHT_DECAY: Setting<f64> = number(c"weight_decay");
-/// Every rule.
-pub const MAXIMIZE: Setting<bool> = flag(c"maximize");
-/// Adam and AdamW.
-pub const BETA1: Setting<f64> = number(c"beta1");
-/// Adam and AdamW.
-pub const BETA2: Setting<f64> = number(c"beta2");
-/// Adam, AdamW and RMSProp.
-pub const EPSILON: Setting<f64> = number(c"epsilon");
-/// Adam and AdamW.
-pub const AMSGRAD: Setting<bool> = flag(c"amsgrad");
-/// SGD and RMSProp.
-pub const MOMENTUM: Setting<f64> = number(c"momentum");
-/// SGD.
-pub const DAMPENING: Setting<f64> = number(c"dampening");
-/// SGD.
-pub const NESTEROV: Setting<bool> = flag(c"nesterov");
-/// RMSProp.
-pub const ALPHA: Setting<f64> = number(c"alpha");
-/// RMSProp.
-pub const CENTERED: Setting<bool> = flag(c"centered");
-/// Set for the whole optimizer. `None` is no clipping.
-pub const MAXIMUM_GRADIENT_NORM: Setting<Option<f64>> = Setting {
-    name: c"maximum_gradient_norm",
-    encode: |maximum| maximum.unwrap_or(f64::INFINITY),
-    decode: |maximum| maximum.is_finite().then_some(maximum),
-};
+/// A number that `None` turns off, which librift takes as infinity.
+pub(crate) const fn limit(name: &'static CStr) -> Setting<Option<f64>> {
+    Setting::new(
+        name,
+        |limit| limit.unwrap_or(f64::INFINITY),
+        |limit| limit.is_finite().then_some(limit),
+    )
+}
+
+/// See [`Options::spike_factor`](crate::Options::spike_factor). A group cannot have its own.
+pub const SPIKE_FACTOR: Setting<Option<f64>> = limit(c"spike_factor");
+
+/// See [`Options::max_consecutive_skips`](crate::Options::max_consecutive_skips). A group cannot
+/// have its own.
+pub const MAX_CONSECUTIVE_SKIPS: Setting<Option<u64>> = Setting::new(
+    c"max_consecutive_skips",
+    |limit| limit.map_or(f64::INFINITY, |count| count as f64),
+    |limit| limit.is_finite().then_some(limit as u64),
+);

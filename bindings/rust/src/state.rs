@@ -112,7 +112,8 @@ fn elements_of<T: Element>(bytes: &[u8]) -> Result<Vec<T>> {
 }
 
 impl Optimizer {
-    /// Copies the state out. A run that resumes from it is bit for bit one that never stopped.
+    /// Copies the state out. A run that resumes from it and from the [`guard`](Self::guard) is bit
+    /// for bit one that never stopped.
     ///
     /// ```
     /// use rift::{Optimizer, Options, Parameter};
@@ -125,6 +126,7 @@ impl Optimizer {
     ///
     /// let mut resumed = Optimizer::new([("w", &w)], &Options::adam())?;
     /// resumed.load_state(&state)?;
+    /// resumed.set_guard(optimizer.guard())?;
     /// assert_eq!(resumed.step_count(), 1);
     /// # Ok::<(), rift::Error>(())
     /// ```
@@ -147,7 +149,8 @@ impl Optimizer {
         }
     }
 
-    /// Replaces the whole state. State of another precision is converted.
+    /// Replaces the whole state. State of another precision is converted. The guard's reference
+    /// starts afresh.
     ///
     /// # Errors
     ///

@@ -1,12 +1,12 @@
 //! Making an optimizer.
 
-use std::ptr;
+use std::{iter, ptr};
 
 use crate::error::{Result, c_string, call, query};
 use crate::{Group, Optimizer, Options, Slice, sys};
 
 impl Optimizer {
-    /// An optimizer for these named values, with its state at zero. The values are checked, and
+    /// An optimizer for these named values, with fresh state. The values are checked, and
     /// their lengths and types noted, but they are not kept.
     ///
     /// # Errors
@@ -28,19 +28,26 @@ impl Optimizer {
     ) -> Result<Self> {
         options.initialized.clone()?;
         let list = ParameterList::new()?;
-        let (mut group_count, mut count, mut overrides) = (0, 0, Vec::new());
+        let own = options.named.iter().map(|(name, &value)| (name.clone(), value));
+        let mut given: Vec<_> = own.map(|option| (sys::RT_ALL_GROUPS as u64, option)).collect();
+        let (mut group_count, mut names) = (0, Vec::new());
         for group in groups {
-            for (name, value) in &group.values {
-                list.add(name, *value, group_count)?;
+            for (name, value) in group.values {
+                list.add(&name, value, group_count)?;
+                names.push(name);
             }
-            overrides.extend(group.overrides.iter().map(|&(name, value)| sys::rt_override {
-                group: group_count,
-                option: name.as_ptr(),
-                value,
-            }));
-            count += group.values.len();
+            given.extend(group.overrides.into_iter().map(|option| (group_count, option)));
             group_count += 1;
         }
+        let texts = given.iter().map(|(_, (name, _))| c_string("the option", name.as_bytes()));
+        let texts = texts.collect::<Result<Vec<_>>>()?;
+        let overrides: Vec<_> = iter::zip(given, &texts)
+            .map(|((group, (_, value)), name)| sys::rt_override {
+                group,
+                option: name.as_ptr(),
+                value,
+            })
+            .collect();
         let spill = options.state_spill.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
         let spill = spill.map(|path| c_string("state_spill", path)).transpose()?;
         let raw = sys::rt_adam_options {
@@ -53,8 +60,8 @@ impl Optimizer {
         // SAFETY: the values are borrowed for `'a`, and this call only reads them. What `raw`
         // points at is alive.
         let handle = query(|handle| unsafe { sys::rt_adam_create(list.0, &raw, handle) })?;
-        let table = || vec![sys::rt_array::default(); count].into_boxed_slice();
-        Ok(Self { handle, values: table(), gradients: table(), absent: table() })
+        let table = || vec![sys::rt_array::default(); names.len()].into_boxed_slice();
+        Ok(Self { handle, values: table(), gradients: table(), absent: table(), names })
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod create;
 mod properties;
+mod together;
 
 use std::fmt;
 
@@ -14,12 +15,13 @@ use crate::slice::thread_safe;
 use crate::sys::{self, rt_array};
 use crate::{GradientUse, Parameter};
 
-/// Adam, AdamW, SGD or RMSProp: the state of a fixed list of parameters.
+/// A rule, and its state for a fixed list of parameters.
 ///
 /// It borrows nothing between calls, so the model may be read, moved or reallocated at will.
 /// Dropping it frees the state.
 pub struct Optimizer {
     pub(crate) handle: *mut sys::rt_adam,
+    pub(crate) names: Vec<String>,
     // One entry per parameter in each, kept so that a step does not allocate.
     values: Box<[rt_array]>,
     gradients: Box<[rt_array]>,
@@ -38,10 +40,12 @@ pub struct StepStats {
     pub step: u64,
     /// The L2 norm before clipping. It is not finite after a bad gradient, or if not measured.
     pub gradient_norm: f64,
-    /// Exactly 1, unless the gradients were clipped.
+    /// Exactly 1, unless the gradients were clipped, or were a spike.
     pub clip_scale: f64,
     /// Whether [`OnNonFinite::Skip`](crate::OnNonFinite::Skip) passed over this step.
     pub skipped: bool,
+    /// Whether the [`Guard`](crate::Guard) scaled this step down.
+    pub is_spike: bool,
 }
 
 impl Optimizer {
@@ -84,49 +88,67 @@ impl Optimizer {
         parameters: impl IntoIterator<Item = Parameter<'a, Use>>,
         gradient_scale: f64,
     ) -> Result<StepStats> {
-        self.fill_tables(parameters.into_iter())?;
-        let (handle, count) = (self.handle, self.values.len() as u64);
-        let (values, gradients) = (self.values.as_ptr(), self.gradients.as_ptr());
-        let bound = if Use::IS_WRITTEN { gradients } else { self.absent.as_ptr() };
-        // SAFETY: each table has `count` entries.
-        call(|| unsafe { sys::rt_adam_rebind(handle, values, bound, count) })?;
-
-        let struct_size = size_of::<sys::rt_step_stats>() as u64;
-        let mut stats = sys::rt_step_stats { struct_size, ..Default::default() };
+        let (mut parameters, count) = (parameters.into_iter(), self.parameter_count());
+        self.fill_tables(&mut parameters, 0, count)?;
+        check_none_left(parameters, count)?;
+        self.rebind::<Use>()?;
+        let (handle, gradients) = (self.handle, self.gradients.as_ptr());
         // SAFETY: every array that the library now holds is borrowed for `'a`, which outlasts this
         // call, and those that it writes are borrowed mutably.
-        call(|| unsafe {
+        take_step(|stats| unsafe {
             if Use::IS_WRITTEN {
-                sys::rt_adam_step(handle, gradient_scale, &mut stats)
+                sys::rt_adam_step(handle, gradient_scale, stats)
             } else {
-                sys::rt_adam_step_with(handle, gradients, count, gradient_scale, &mut stats)
+                sys::rt_adam_step_with(handle, gradients, count as u64, gradient_scale, stats)
             }
-        })?;
-        Ok(StepStats {
-            step: stats.step as u64,
-            gradient_norm: stats.gradient_norm,
-            clip_scale: stats.clip_scale,
-            skipped: stats.skipped != 0,
         })
     }
 
-    /// Succeeds only if every entry was replaced.
+    /// Takes the next parameters, and succeeds only if every entry was replaced. `taken` of the
+    /// step's `total` parameters came before these.
     fn fill_tables<'a, Use>(
         &mut self,
-        mut parameters: impl Iterator<Item = Parameter<'a, Use>>,
+        parameters: &mut impl Iterator<Item = Parameter<'a, Use>>,
+        taken: usize,
+        total: usize,
     ) -> Result<()> {
-        let count = self.values.len();
-        let refuse = |given: &dyn fmt::Display| {
-            Error::invalid(format!("the optimizer has {count} parameters, but was given {given}"))
-        };
         let entries = self.values.iter_mut().zip(&mut self.gradients);
         for (index, (value, gradient)) in entries.enumerate() {
-            let parameter = parameters.next().ok_or_else(|| refuse(&index))?;
+            let parameter = parameters.next().ok_or_else(|| wrong_count(total, taken + index))?;
             *value = parameter.value.0;
             *gradient = parameter.gradient.map(|slice| slice.0).unwrap_or_default();
         }
-        parameters.next().map_or(Ok(()), |_| Err(refuse(&"more")))
+        Ok(())
     }
+
+    /// Points the library at what the tables hold.
+    fn rebind<Use: GradientUse>(&mut self) -> Result<()> {
+        let (values, count) = (self.values.as_ptr(), self.values.len() as u64);
+        let bound = if Use::IS_WRITTEN { &self.gradients } else { &self.absent };
+        // SAFETY: each table has `count` entries.
+        call(|| unsafe { sys::rt_adam_rebind(self.handle, values, bound.as_ptr(), count) })
+    }
+}
+
+fn wrong_count(count: usize, given: impl fmt::Display) -> Error {
+    Error::invalid(format!("the step has {count} parameters, but was given {given}"))
+}
+
+fn check_none_left(mut parameters: impl Iterator, count: usize) -> Result<()> {
+    parameters.next().map_or(Ok(()), |_| Err(wrong_count(count, "more")))
+}
+
+fn take_step(step: impl FnOnce(&mut sys::rt_step_stats) -> sys::rt_status) -> Result<StepStats> {
+    let struct_size = size_of::<sys::rt_step_stats>() as u64;
+    let mut stats = sys::rt_step_stats { struct_size, ..Default::default() };
+    call(|| step(&mut stats))?;
+    Ok(StepStats {
+        step: stats.step as u64,
+        gradient_norm: stats.gradient_norm,
+        clip_scale: stats.clip_scale,
+        skipped: stats.skipped != 0,
+        is_spike: stats.is_spike != 0,
+    })
 }
 
 impl Drop for Optimizer {

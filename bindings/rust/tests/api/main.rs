@@ -2,9 +2,11 @@
 
 mod allocation;
 mod cases;
+mod guard;
 mod helpers;
 mod losses;
 mod optimizer;
+mod rules;
 mod state;
 mod vectors;
 

@@ -31,8 +31,12 @@ fn options_of(case: &Case) -> Options {
         "adamw" => Options::adamw(),
         "sgd" => Options::sgd(),
         "rmsprop" => Options::rmsprop(),
-        other => panic!("unknown rule {other}"),
+        other => {
+            let name = rift::RULES.iter().find(|name| name.eq_ignore_ascii_case(other));
+            Options::for_rule(name.expect(other))
+        }
     };
+    // The typed calls are tried where they are listed, and the rest go by name.
     case.under("option.").fold(defaults, |options, (name, value)| match name {
         "learning_rate" => options.learning_rate(value),
         "weight_decay" => options.weight_decay(value),
@@ -49,7 +53,7 @@ fn options_of(case: &Case) -> Options {
         "maximum_gradient_norm" => {
             options.maximum_gradient_norm(value.is_finite().then_some(value))
         }
-        other => panic!("unknown option {other}"),
+        other => options.with_named(other, value),
     })
 }
 
@@ -58,7 +62,7 @@ fn with_overrides<'a>(group: Group<'a>, case: &Case) -> Group<'a> {
         "learning_rate_scale" => group.with(setting::LEARNING_RATE_SCALE, value),
         "weight_decay" => group.with(setting::WEIGHT_DECAY, value),
         "beta1" => group.with(setting::BETA1, value),
-        other => panic!("unknown override {other}"),
+        other => group.with_named(other, value),
     })
 }
 

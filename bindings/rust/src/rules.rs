@@ -1,0 +1,186 @@
+//! The rules and their options.
+
+// Generated from librift by bindings/make_rules.py. Do not edit.
+
+use crate::Options;
+
+/// The names of the rules, for [`Options::for_rule`].
+pub const RULES: &[&str] = &["Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad"];
+
+impl Options {
+    /// Adam, whose weight decay acts on the gradients. It starts with learning_rate 0.001,
+    /// maximum_gradient_norm 1, beta1 0.9, beta2 0.999 and epsilon 1e-8, and its other options at 0
+    /// or off. Its state is made of exp_avg, exp_avg_sq and max_exp_avg_sq, as the options need.
+    pub fn adam() -> Self {
+        Self::for_rule("Adam")
+    }
+
+    /// AdamW, whose weight decay acts on the values. It starts with learning_rate 0.001,
+    /// weight_decay 0.01, maximum_gradient_norm 1, beta1 0.9, beta2 0.999 and epsilon 1e-8, and its
+    /// other options at 0 or off. Its state is made of exp_avg, exp_avg_sq and max_exp_avg_sq, as
+    /// the options need.
+    pub fn adamw() -> Self {
+        Self::for_rule("AdamW")
+    }
+
+    /// SGD, whose weight decay acts on the gradients. It starts with learning_rate 0.001, and its
+    /// other options at 0 or off. Its state is made of momentum_buffer, as the options need.
+    pub fn sgd() -> Self {
+        Self::for_rule("SGD")
+    }
+
+    /// RMSProp, whose weight decay acts on the gradients. It starts with learning_rate 0.01, alpha
+    /// 0.99 and epsilon 1e-8, and its other options at 0 or off. Its state is made of square_avg,
+    /// momentum_buffer and grad_avg, as the options need.
+    pub fn rmsprop() -> Self {
+        Self::for_rule("RMSProp")
+    }
+
+    /// Lion, whose weight decay acts on the values. It starts with learning_rate 0.0001, beta1 0.9
+    /// and beta2 0.99, and its other options at 0 or off. Its state is made of exp_avg, as the
+    /// options need.
+    pub fn lion() -> Self {
+        Self::for_rule("Lion")
+    }
+
+    /// Adagrad, whose weight decay acts on the gradients. It starts with learning_rate 0.01 and
+    /// epsilon 1e-10, and its other options at 0 or off. Its state is made of sum, as the options
+    /// need.
+    pub fn adagrad() -> Self {
+        Self::for_rule("Adagrad")
+    }
+
+    /// The size of a step; read from a group, it includes the group's scale. Adam, AdamW and SGD:
+    /// finite and at least 0, and 0.001 by default. RMSProp and Adagrad: finite and at least 0, and
+    /// 0.01 by default. Lion: finite and at least 0, and 0.0001 by default. A group cannot have its
+    /// own.
+    pub fn learning_rate(self, value: f64) -> Self {
+        self.with(settings::LEARNING_RATE, value)
+    }
+
+    /// Adam, SGD, RMSProp, Lion and Adagrad: finite and at least 0, and 0 by default. AdamW: finite
+    /// and at least 0, and 0.01 by default.
+    pub fn weight_decay(self, value: f64) -> Self {
+        self.with(settings::WEIGHT_DECAY, value)
+    }
+
+    /// Steps up the gradient instead of down. Every rule: off by default.
+    pub fn maximize(self, value: bool) -> Self {
+        self.with(settings::MAXIMIZE, value)
+    }
+
+    /// The L2 norm to which all gradients together are clipped. Adam and AdamW: above 0, and 1 by
+    /// default. SGD, RMSProp, Lion and Adagrad: above 0, and off by default. A group cannot have
+    /// its own.
+    pub fn maximum_gradient_norm(self, value: impl Into<Option<f64>>) -> Self {
+        self.with(settings::MAXIMUM_GRADIENT_NORM, value.into())
+    }
+
+    /// The weight of the first moment against the new gradient. Adam, AdamW and Lion: in [0, 1),
+    /// and 0.9 by default.
+    pub fn beta1(self, value: f64) -> Self {
+        self.with(settings::BETA1, value)
+    }
+
+    /// The decay of the second moment, or of Lion's only one. Adam and AdamW: in [0, 1), and 0.999
+    /// by default. Lion: in [0, 1), and 0.99 by default.
+    pub fn beta2(self, value: f64) -> Self {
+        self.with(settings::BETA2, value)
+    }
+
+    /// Added to the denominator. Adam, AdamW and RMSProp: finite and above 0, and 1e-8 by default.
+    /// Adagrad: finite and above 0, and 1e-10 by default.
+    pub fn epsilon(self, value: f64) -> Self {
+        self.with(settings::EPSILON, value)
+    }
+
+    /// Divides by the largest second moment so far. Adam and AdamW: off by default.
+    pub fn amsgrad(self, value: bool) -> Self {
+        self.with(settings::AMSGRAD, value)
+    }
+
+    /// SGD and RMSProp: finite and at least 0, and 0 by default.
+    pub fn momentum(self, value: f64) -> Self {
+        self.with(settings::MOMENTUM, value)
+    }
+
+    /// The share of each gradient that the momentum leaves out. SGD: finite, and 0 by default.
+    pub fn dampening(self, value: f64) -> Self {
+        self.with(settings::DAMPENING, value)
+    }
+
+    /// Looks ahead, which needs a momentum and no dampening. SGD: off by default.
+    pub fn nesterov(self, value: bool) -> Self {
+        self.with(settings::NESTEROV, value)
+    }
+
+    /// The decay of the mean square. RMSProp: in [0, 1), and 0.99 by default.
+    pub fn alpha(self, value: f64) -> Self {
+        self.with(settings::ALPHA, value)
+    }
+
+    /// Divides by the gradient's standard deviation. RMSProp: off by default.
+    pub fn centered(self, value: bool) -> Self {
+        self.with(settings::CENTERED, value)
+    }
+
+    /// Adagrad: finite and at least 0, and 0 by default.
+    pub fn learning_rate_decay(self, value: f64) -> Self {
+        self.with(settings::LEARNING_RATE_DECAY, value)
+    }
+
+    /// Adagrad: in [0, 1e38], and 0 by default.
+    pub fn initial_accumulator_value(self, value: f64) -> Self {
+        self.with(settings::INITIAL_ACCUMULATOR_VALUE, value)
+    }
+}
+
+pub(crate) mod settings {
+    use crate::setting::{Setting, flag, limit, number};
+
+    /// The size of a step; read from a group, it includes the group's scale. Adam, AdamW and SGD:
+    /// finite and at least 0, and 0.001 by default. RMSProp and Adagrad: finite and at least 0, and
+    /// 0.01 by default. Lion: finite and at least 0, and 0.0001 by default. A group cannot have its
+    /// own.
+    pub const LEARNING_RATE: Setting<f64> = number(c"learning_rate");
+    /// A group's rate over the optimizer's, a ratio that a schedule keeps. Every rule: finite and
+    /// at least 0, and 1 by default. Only a group can be given it.
+    pub const LEARNING_RATE_SCALE: Setting<f64> = number(c"learning_rate_scale");
+    /// Adam, SGD, RMSProp, Lion and Adagrad: finite and at least 0, and 0 by default. AdamW: finite
+    /// and at least 0, and 0.01 by default.
+    pub const WEIGHT_DECAY: Setting<f64> = number(c"weight_decay");
+    /// Steps up the gradient instead of down. Every rule: off by default.
+    pub const MAXIMIZE: Setting<bool> = flag(c"maximize");
+    /// The L2 norm to which all gradients together are clipped. Adam and AdamW: above 0, and 1 by
+    /// default. SGD, RMSProp, Lion and Adagrad: above 0, and off by default. A group cannot have
+    /// its own.
+    pub const MAXIMUM_GRADIENT_NORM: Setting<Option<f64>> = limit(c"maximum_gradient_norm");
+    /// The weight of the first moment against the new gradient. Adam, AdamW and Lion: in [0, 1),
+    /// and 0.9 by default.
+    pub const BETA1: Setting<f64> = number(c"beta1").only_in(&["Adam", "AdamW", "Lion"]);
+    /// The decay of the second moment, or of Lion's only one. Adam and AdamW: in [0, 1), and 0.999
+    /// by default. Lion: in [0, 1), and 0.99 by default.
+    pub const BETA2: Setting<f64> = number(c"beta2").only_in(&["Adam", "AdamW", "Lion"]);
+    /// Added to the denominator. Adam, AdamW and RMSProp: finite and above 0, and 1e-8 by default.
+    /// Adagrad: finite and above 0, and 1e-10 by default.
+    pub const EPSILON: Setting<f64> =
+        number(c"epsilon").only_in(&["Adam", "AdamW", "RMSProp", "Adagrad"]);
+    /// Divides by the largest second moment so far. Adam and AdamW: off by default.
+    pub const AMSGRAD: Setting<bool> = flag(c"amsgrad").only_in(&["Adam", "AdamW"]);
+    /// SGD and RMSProp: finite and at least 0, and 0 by default.
+    pub const MOMENTUM: Setting<f64> = number(c"momentum").only_in(&["SGD", "RMSProp"]);
+    /// The share of each gradient that the momentum leaves out. SGD: finite, and 0 by default.
+    pub const DAMPENING: Setting<f64> = number(c"dampening").only_in(&["SGD"]);
+    /// Looks ahead, which needs a momentum and no dampening. SGD: off by default.
+    pub const NESTEROV: Setting<bool> = flag(c"nesterov").only_in(&["SGD"]);
+    /// The decay of the mean square. RMSProp: in [0, 1), and 0.99 by default.
+    pub const ALPHA: Setting<f64> = number(c"alpha").only_in(&["RMSProp"]);
+    /// Divides by the gradient's standard deviation. RMSProp: off by default.
+    pub const CENTERED: Setting<bool> = flag(c"centered").only_in(&["RMSProp"]);
+    /// Adagrad: finite and at least 0, and 0 by default.
+    pub const LEARNING_RATE_DECAY: Setting<f64> =
+        number(c"learning_rate_decay").only_in(&["Adagrad"]);
+    /// Adagrad: in [0, 1e38], and 0 by default.
+    pub const INITIAL_ACCUMULATOR_VALUE: Setting<f64> =
+        number(c"initial_accumulator_value").only_in(&["Adagrad"]);
+}
