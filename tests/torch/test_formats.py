@@ -201,6 +201,50 @@ def test_state_goes_through_torchs_optimizer(place, rule, dtype, precision):
     run.train([5])
 
 
+@pytest.mark.parametrize("their_dtype", DTYPES)
+def test_a_remainder_that_went_through_torchs_optimizer_is_dropped(their_dtype):
+    run = Run("cpu", dtype=torch.bfloat16).train(range(3))
+    theirs = torch.optim.Adam([value.detach().to(their_dtype) for value in run.values])
+    theirs.load_state_dict(run.optimizer.state_dict())
+    run.optimizer.load_state_dict(theirs.state_dict())
+    assert not any(entry["remainder"].any() for entry in run.optimizer.state.values())
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+@pytest.mark.parametrize("precision", PRECISIONS[:2])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_pruning_may_leave_the_remainder_behind(place, dtype, precision, is_reloaded):
+    def pruned(cut):
+        weight = randn((6, 3), 0).to(place, dtype)
+        weight.grad = randn((6, 3), 1).to(place, dtype)
+        optimizer = pyrift.torch.AdamW([weight], state_precision=precision)
+        optimizer.step()
+        weight.data, weight.grad = weight.data[2:], weight.grad[2:]
+        state = optimizer.state[weight]
+        state["remainder"].zero_()
+        state.update({key: state[key][2:] for key in cut})
+        if is_reloaded:
+            optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step()
+        return snapshot(optimizer)
+
+    moments = "exp_avg", "exp_avg_sq"
+    assert_same(pruned(moments), pruned([*moments, "remainder"]))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_torchs_sgd_goes_on_from_int8_momentum(fused):
+    run = Run("cpu", ("SGD", {"lr": 1, "momentum": 0.5, "fused": fused}), state_precision="int8")
+    momentum = run.train([9]).numbers()[4, "momentum_buffer"]
+    theirs = torch.optim.SGD(run.values)
+    theirs.load_state_dict(run.optimizer.state_dict())
+    theirs.step()
+    expected = momentum / 2 + run.values[4].grad
+    assert_same(theirs.state[run.values[4]]["momentum_buffer"], expected)
+    run.optimizer.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(run.numbers()[4, "momentum_buffer"], expected, rtol=0.25, atol=0)
+
+
 def test_torch_cannot_take_int8_codes_for_numbers():
     run = Run("cpu", state_precision="int8").train([9])
     theirs = torch.optim.Adam(run.values)

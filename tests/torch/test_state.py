@@ -50,8 +50,23 @@ def test_a_copy_goes_on_bit_for_bit_and_shares_nothing(place, name, options, dup
     assert_same(snapshot(twins.ours), before)
     twins.step()
     assert_same(snapshot(other), snapshot(twins.ours))
-    if (name, duplicate) != ("SGD", reloaded):  # torch's SGD saves no count
-        assert other.last_step == twins.ours.last_step
+    assert other.last_step == twins.ours.last_step
+
+
+@pytest.mark.parametrize(("name", "options"), [RULES[0], RULES[4], RULES[5]])
+def test_the_number_of_steps_is_saved_though_no_parameter_took_them_all(name, options):
+    twins = Twins("cpu", name, options).train(4, absent=[0, 1]).train(5, absent=[2, 3, 4])
+    saved = through_a_file(twins.ours.state_dict())
+    twins.ours = getattr(pyrift.torch, name)(twins.own)
+    for optimizer, _ in twins.sides:
+        optimizer.load_state_dict(copy.deepcopy(saved))
+    assert twins.train(1).ours.last_step.step == 10
+
+
+def test_save_hooks_see_the_whole_state():
+    optimizer = Twins("cpu", "SGD").train().ours
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+    assert optimizer.state_dict()["wrapped"]["step_count"] == 3
 
 
 def test_state_can_go_to_safetensors():

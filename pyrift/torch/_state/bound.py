@@ -15,7 +15,8 @@ from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._state.counters import Counters, count_in, new_counter
-from pyrift.torch._state.slots import CODES, SlotMaker, has_slot, rows_of
+from pyrift.torch._state.portable import CODES
+from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
 from pyrift.torch._tensors import is_distributed, local
 

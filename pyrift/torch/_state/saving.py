@@ -1,26 +1,60 @@
 """An optimizer's `state_dict`, on its way out and on its way in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from pyrift.torch._optimizer.binding import named_parameters
 from pyrift.torch._optimizer.handle import check_options
+from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule
 from pyrift.torch._state.bound import copy_for_loading
-from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import State, note_saving
+from pyrift.torch._state.counters import count_in
+from pyrift.torch._state.portable import CODES, for_collectives
+from pyrift.torch._state.slots import SlotMaker, decoded, keys_of
+from pyrift.torch._state.watch import Entry, note_saving
+
+# The number of successful steps, where the entries do not tell it. It is a key of the state_dict
+# itself: torch.distributed.checkpoint would demand a key of an entry or a group from every file.
+_STEP_COUNT = "step_count"
+
+
+def _most_steps(entries: Iterable[object]) -> int:
+    steps = (entry.get("step") for entry in entries if isinstance(entry, dict))
+    return max((int(step) for step in steps if step is not None), default=0)
+
+
+def _with_numbers(rule: Rule, entry: Entry) -> Entry:
+    """Adds the numbers of int8 slots for torch's SGD, which would start afresh without them.
+
+    bfloat16 holds them exactly. The rules that keep a count raise a KeyError instead.
+    """
+    coded = [slot for slot in rule.slots if slot + CODES in entry and slot not in entry]
+    if rule.keeps_count or not coded:
+        return entry
+    return entry | {
+        slot: decoded(entry, slot).to(entry[slot + CODES].device, torch.bfloat16) for slot in coded
+    }
 
 
 def save_state(optimizer: torch.optim.Optimizer, rule: Rule, step_count: int) -> dict[str, Any]:
     """`step_count` is the number of successful steps."""
+
+    def complete(_: object, saved: dict[str, Any]) -> None:
+        state, keys, entries = saved["state"], keys_of(rule), []
+        for packed, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            for name in DEFAULT_EXTRAS:
+                packed.pop(name, None)
+            for key, parameter in zip(packed["params"], group["params"], strict=True):
+                if isinstance(entry := state.get(key), dict):
+                    state[key] = for_collectives(parameter, _with_numbers(rule, entry), keys)
+                    entries.append(entry)
+        if step_count > _most_steps(entries):
+            saved[_STEP_COUNT] = step_count
+
     note_saving(optimizer)
-    saved = torch.optim.Optimizer.state_dict(optimizer)
-    for group in saved.get("param_groups", ()):
-        for name in DEFAULT_EXTRAS:
-            group.pop(name, None)
-    return saved
+    with optimizer.register_state_dict_post_hook(complete, prepend=True):  # before the caller's
+        return torch.optim.Optimizer.state_dict(optimizer)
 
 
 def load_state(
@@ -31,11 +65,13 @@ def load_state(
     set_step_count: Callable[[int], None],
 ) -> None:
     """Copies in what pyrift or torch saved, or refuses it and changes nothing."""
-    loaded: State = {}
+    loaded: dict[Any, Any] = {}
+    step_count = 0
 
     # torch would alias or cast the state, so it is taken out after the caller's hooks have
     # seen it, and put in place before they look again.
     def take_out(_: object, saved: dict[str, Any]) -> dict[str, Any] | None:
+        nonlocal step_count
         sizes = [[len(g["params"]) for g in s] for s in (saved["param_groups"], own)]
         if sizes[0] != sizes[1]:
             return None  # for torch to refuse
@@ -50,12 +86,14 @@ def load_state(
                 loaded[parameter] = copy_for_loading(
                     rule, maker, parameter, entry, settings[group], name
                 )
-        return {**saved, "state": others, "param_groups": groups}
+        step_count = count_in({"step": saved.get(_STEP_COUNT)}, _STEP_COUNT)
+        step_count = max(step_count, _most_steps(loaded.values()))
+        loaded.update(others)  # the caller's own keys
+        return {**saved, "state": {}, "param_groups": groups}
 
     def put_in(_: object) -> None:
         optimizer.state.update(loaded)
-        counts = (int(entry.get("step") or 0) for entry in loaded.values())
-        set_step_count(max(counts, default=0))
+        set_step_count(step_count)
 
     own = optimizer.param_groups
     with (

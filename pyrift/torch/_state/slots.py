@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyrift._arrays.torch_private import is_flat_shard
 from pyrift._arrays.views import Row, inverse
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._ffi.native import lib
@@ -17,6 +18,7 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member, check_matches
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
+from pyrift.torch._state.portable import CODES, ORDER, REMAINDER, SCALE, narrowed, remainder_in
 from pyrift.torch._state.spill import Spill, is_spilled_to
 from pyrift.torch._state.watch import Entry
 from pyrift.torch._tensors import (
@@ -30,9 +32,10 @@ from pyrift.torch._tensors import (
     row_of,
 )
 
-# An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
-# blocks follow the parameter's memory; ORDER lists those axes, since files may not keep strides.
-CODES, SCALE, ORDER, REMAINDER = "_codes", "_scale", "block_order", "remainder"
+
+def keys_of(rule: Rule) -> set[str]:
+    """The keys that an entry's fields can have, in any format."""
+    return {ORDER, REMAINDER, *(slot + end for slot in rule.slots for end in ("", CODES, SCALE))}
 
 
 def has_slot(entry: Entry, slot: str) -> bool:
@@ -46,6 +49,14 @@ def rows_of(fields: Entry, name: str) -> dict[str, Row]:
         for key, tensor in fields.items()
         if key != ORDER
     }
+
+
+def decoded(entry: Entry, slot: str) -> Tensor:
+    """The numbers of an int8 slot, on the host. float32 holds them exactly."""
+    order = tuple(entry[ORDER].tolist())
+    codes = entry[slot + CODES].permute(order).numpy(force=True)
+    numbers = decode_blocks(codes, entry[slot + SCALE].short().numpy(force=True))
+    return torch.from_numpy(numbers).permute(inverse(order))
 
 
 class _Form(NamedTuple):
@@ -64,8 +75,7 @@ class SlotMaker:
         self.options = precision, spill
         self._rule, self._precision, self.place = rule, precision, spill_place(spill)
         self._spill = None if self.place is None else Spill(self.place)
-        self.keys = {slot + ending for slot in rule.slots for ending in ("", CODES, SCALE)}
-        self.keys |= {ORDER, REMAINDER}
+        self.keys = keys_of(rule)
         # Random rounding draws on the count, so then even SGD has to keep one.
         self.keeps_count = rule.keeps_count or precision != "float32"
         with torch.inference_mode(False):
@@ -77,7 +87,7 @@ class SlotMaker:
     def _forms(self, parameter: Tensor, slots: Collection[str]) -> dict[str, _Form]:
         precision, forms = self.precision_of(parameter), {}
         if precision == "int8":
-            if is_distributed(parameter) or getattr(parameter, "_fsdp_flattened", False):
+            if is_distributed(parameter) or is_flat_shard(parameter):
                 raise InvalidArgumentError(
                     'state_precision "int8" cannot be resharded; use "bfloat16" with sharded '
                     "parameters"
@@ -121,7 +131,8 @@ class SlotMaker:
         if torch.is_inference_mode_enabled():  # tensors made in it have no version counter
             with torch.inference_mode(False):
                 return self.fit(parameter, name, entry, setting, is_saved=is_saved)
-        value, sources = local(parameter), self._sources(parameter, name, entry) if entry else {}
+        value = local(parameter)
+        sources = self._sources(parameter, name, entry, is_saved) if entry else {}
         needed = () if is_saved else setting.slots
         forms = self._forms(
             parameter, [s for s in self._rule.slots if s in needed or has_slot(sources, s)]
@@ -153,16 +164,15 @@ class SlotMaker:
             self._convert(Member(parameter, name, 0, 0), setting, to_convert, fields, sources)
         return fields
 
-    def _sources(self, parameter: Tensor, name: str, entry: Entry) -> Entry:
-        """The fields of an entry that count, checked."""
+    def _sources(self, parameter: Tensor, name: str, entry: Entry, is_saved: bool) -> Entry:
+        """The fields of an entry that are to be used, checked."""
 
-        def take(key: str, *dtypes: torch.dtype, length: int | None = None) -> None:
-            item, label = entry.get(key), f"the {key} of {name!r}"
+        def take(key: str, item: Any, *dtypes: torch.dtype, length: int | None = None) -> None:
+            label = f"the {key} of {name!r}"
             if length is None:
                 check_matches(parameter, item, label)
             elif not isinstance(item, Tensor) or item.shape != (length,):
                 raise InvalidArgumentError(f"{label} must be a tensor of shape ({length},)")
-            assert item is not None
             is_number = item.is_floating_point() or item.is_complex()
             if not (item.dtype in dtypes if dtypes else is_number):
                 expected = " or ".join(map(str, dtypes)) or "of a float type"
@@ -173,29 +183,29 @@ class SlotMaker:
 
         sources: Entry = {}
         for slot in self._rule.slots:
-            if entry.get(slot) is not None:
-                take(slot)
-            elif entry.get(slot + CODES) is not None:
-                take(slot + CODES, self._code_type(slot))
-                take(slot + SCALE, torch.int16, length=_block_count(parameter))
-                take(ORDER, torch.int64, length=parameter.dim())
+            numbers, codes = entry.get(slot), entry.get(slot + CODES)
+            # SGD saves its int8 momentum as numbers too, which count once torch has cast the codes.
+            is_coded = is_saved and not self._rule.keeps_count and _is_integer(codes)
+            if numbers is not None and not is_coded:
+                take(slot, numbers)
+            elif codes is not None:
+                scales = narrowed(entry.get(slot + SCALE))
+                take(slot + CODES, codes, self._code_type(slot))
+                take(slot + SCALE, scales, torch.int16, length=_block_count(parameter))
+                take(ORDER, entry.get(ORDER), torch.int64, length=parameter.dim())
                 if sorted(sources[ORDER].tolist()) != list(range(parameter.dim())):
                     raise InvalidArgumentError(f"the {ORDER} of {name!r} must list its axes")
-        # torch's optimizers cast a remainder to a float type, and then let it go stale.
-        remainder = entry.get(REMAINDER)
-        is_stale = isinstance(remainder, Tensor) and remainder.is_floating_point()
-        if remainder is not None and not is_stale:
-            take(REMAINDER, torch.int16, torch.int8)
+        if (remainder := remainder_in(parameter, entry)) is not None:
+            take(REMAINDER, remainder, torch.int16, torch.int8)
         return sources
 
     def _decode(self, sources: Entry) -> None:
-        """Replaces int8 slots by their numbers, which float32 holds exactly."""
-        order = tuple(sources.pop(ORDER).tolist())
+        """Replaces int8 slots by their numbers."""
         for slot in self._rule.slots:
             if slot + CODES in sources:
-                codes = sources.pop(slot + CODES).permute(order).numpy(force=True)
-                numbers = decode_blocks(codes, sources.pop(slot + SCALE).numpy(force=True))
-                sources[slot] = torch.from_numpy(numbers).permute(inverse(order))
+                sources[slot] = decoded(sources, slot)
+                del sources[slot + CODES], sources[slot + SCALE]
+        del sources[ORDER]
 
     def _convert(
         self, member: Member, setting: Setting, keys: list[str], fields: Entry, sources: Entry
@@ -242,6 +252,10 @@ class SlotMaker:
             tensor = self.witness.detach()
         local(tensor).data = made
         return tensor
+
+
+def _is_integer(item: object) -> bool:
+    return isinstance(item, Tensor) and not item.is_floating_point()
 
 
 def _block_count(parameter: Tensor) -> int:

@@ -1,0 +1,72 @@
+"""State in the types that torch's collectives, checkpoint tools and optimizers can take.
+
+Keys stay the same and numbers keep their values, because torch.distributed.checkpoint loads a file
+by key into a fresh `state_dict`, and casts what it finds.
+"""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pyrift._arrays.torch_private import is_flat_shard
+from pyrift.torch._state.watch import Entry
+from pyrift.torch._tensors import local
+
+# An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
+# blocks follow the parameter's memory; ORDER lists those axes, since files may not keep strides.
+CODES, SCALE, ORDER, REMAINDER = "_codes", "_scale", "block_order", "remainder"
+
+# Added to the magnitude of a remainder that is saved as float32. It tells such a one from one that
+# a torch optimizer has cast to float32 and then left behind, and a cast to an integer drops it.
+_MARK = 0.25
+
+
+def for_collectives(parameter: Tensor, entry: Entry, keys: set[str]) -> Entry:
+    """The entry, or a copy whose fields (`keys`) can be gathered and broadcast.
+
+    Neither gloo nor NCCL has int16, and FullyShardedDataParallel needs one float type throughout.
+    A process with no peers is spared the copy.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return entry
+    has_one_type = is_flat_shard(parameter) and REMAINDER in entry
+    changed = {}
+    for key in entry.keys() & keys:
+        item = entry[key]
+        if not isinstance(item, Tensor):
+            continue
+        if has_one_type:
+            wide = item.float()
+            is_integer = not item.is_floating_point()
+            changed[key] = (wide.abs() + _MARK).copysign_(wide) if is_integer else wide
+        elif item.dtype == torch.int16:
+            changed[key] = item.int()
+        elif key == ORDER:  # set_state_dict wants all but scalars on one device
+            changed[key] = item.to(parameter.device)
+    return entry | changed if changed else entry
+
+
+def narrowed(item: object) -> object:
+    """Undoes `for_collectives` for an int16 field."""
+    return item.short() if isinstance(item, Tensor) and item.dtype == torch.int32 else item
+
+
+def remainder_in(parameter: Tensor, entry: Entry) -> object:
+    """The entry's remainder, or None if it has none that still belongs to the value.
+
+    Code written for torch knows no remainder. It leaves one behind when it resizes a parameter, and
+    torch's optimizers cast it to the parameter's type and step on without it.
+    """
+    item = entry.get(REMAINDER)
+    if not isinstance(item, Tensor):
+        return item or None  # set_state_dict gives {} for a key that a flattened state lacks
+    # Whoever resizes int8 state knows pyrift's keys, so there a wrong shape is an error.
+    if item.shape != parameter.shape and not any(str(key).endswith(CODES) for key in entry):
+        return None
+    if not item.is_floating_point():
+        return narrowed(item)
+    if item.dtype != torch.float32 or item.is_meta:
+        return None
+    # A flat shard's padding has no mark, nor has an integer that was loaded into its state_dict.
+    is_ours = is_flat_shard(parameter) or bool((local(item).frac().abs() == _MARK).all())
+    return item.short() if is_ours else None
