@@ -6,7 +6,6 @@
 
 #include "capi/error.h"
 #include "capi/runtime.h"
-#include "capi/state/convert.h"
 
 rt_label_text rt_describe(rt_label label) {
     rt_label_text out;
@@ -64,8 +63,9 @@ static rt_status refuse_overlap(const rt_region *a, const rt_region *b) {
 
 rt_status rt_check_overlap(rt_region *regions, uint64_t count) {
     qsort(regions, count, sizeof *regions, by_address);
-    /* Whatever overlaps a region before it overlaps the one that reaches furthest. If that one is
-     * only read, it has already met any written one that reaches as far as this. */
+    /* In address order, it is enough to compare each region with the earlier one that ends last. If
+     * both are only read, a written region that overlaps this one overlaps that one too, and has
+     * been refused already. */
     const rt_region *furthest = NULL;
     for (const rt_region *region = regions; region < regions + count; region++) {
         if (region->begin == region->end)
@@ -96,9 +96,12 @@ static rt_status fetch(rt_queue *queue, rt_array part, double *numbers) {
     RT_TRY(rt_queue_copy(queue, stored, part.data, part.size * rt_dtype_size(part.dtype)));
     rt_queue *host = NULL;
     RT_TRY(rt_queue_borrow_host(&host));
+    rt_queue_push(host, &(rt_span){.operands = {numbers, stored},
+                                   .formats = {RT_FLOAT64, (rt_format)part.dtype},
+                                   .size = part.size,
+                                   .uses = RT_READS_GRADIENT});
     const rt_status status =
-        rt_convert_slot(host, (rt_stored_slot){.elements = {numbers, part.size, RT_FLOAT64}},
-                        (rt_stored_slot){.elements = {stored, part.size, part.dtype}}, 0, false);
+        rt_queue_apply(host, RT_FORMULA_BLEND, &(rt_constants){.own[RT_BLEND_GAIN] = 1}, 1);
     rt_queue_return(host);
     return status;
 }
@@ -110,7 +113,7 @@ rt_status rt_read_element(rt_queue *queue, const rt_array *array, uint64_t index
 rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
                                  bool nonnegative, rt_label label, rt_status status) {
     const double threshold = rt_overflow_threshold(type);
-    /* Halving on the device spares fetching the whole array. */
+    /* A binary search on the device, so that the whole array need not be fetched. */
     uint64_t begin = 0, size = array->size;
     while (size > FETCH_SIZE) {
         const rt_array half = rt_slice(array, begin, size / 2);

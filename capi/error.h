@@ -5,6 +5,11 @@
 
 #include "capi/rift.h"
 
+/* Room for a few sentences with three names of 200 bytes. */
+typedef struct rt_explanation {
+    char text[1024];
+} rt_explanation;
+
 __attribute__((cold, format(printf, 1, 2))) void rt_set_error(const char *format, ...);
 
 /* Sets the thread's message and yields the status. Print users' text with %.200s. */

@@ -6,7 +6,6 @@
 #include "capi/arrays.h"
 #include "capi/error.h"
 #include "capi/norm.h"
-#include "capi/optimizer/parameters.h"
 #include "capi/structs.h"
 #include "kernels/float_mode.h"
 

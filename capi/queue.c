@@ -135,7 +135,7 @@ static uint64_t tile_count(const rt_span *span) {
     return span->size <= span->tile_size ? 1 : (span->size - 1) / span->tile_size + 1;
 }
 
-/* Depends on the size alone, and with it the order in which a norm is summed. */
+/* Tiles fix the order in which a norm is summed, so their size depends only on the span's. */
 static uint64_t finding_tile_size(const rt_backend_table *backend, uint64_t span_size) {
     const uint64_t size =
         (span_size / MOST_FINDINGS_PER_SPAN / TILE_ALIGNMENT + 1) * TILE_ALIGNMENT;

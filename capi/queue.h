@@ -41,7 +41,8 @@ rt_status rt_queue_synchronize(rt_queue *queue);
 
 rt_status rt_queue_copy(rt_queue *queue, void *to, const void *from, uint64_t bytes);
 
-/* A span with the array as its value. That of an absent array is empty, and is never run. */
+/* A span with the array as its value operand. An absent array gives an empty span, which is
+ * skipped. */
 static inline rt_span rt_span_of_array(const rt_array *array, unsigned uses) {
     return (rt_span){.operands[RT_VALUE] = array->data,
                      .size = array->data ? array->size : 0,
@@ -54,12 +55,13 @@ void rt_queue_push(rt_queue *queue, const rt_span *span);
 void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,
                                uint64_t row);
 
-/* Sets each row to the extent of its spans, having multiplied float64 elements by `square_scale`
- * before squaring them. */
+/* Sets `rows[i]` to the extent of all spans whose `row` is i, having multiplied float64 elements by
+ * `square_scale` before squaring them. */
 rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows,
                            uint64_t row_count);
 
-/* Also gives, for each row, the largest magnitude that would be written to a value. */
+/* Runs the formula in double and writes nothing. Finds the first result that does not fit and, for
+ * each row, the largest magnitude that would be written to a value. */
 rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_constants *rows,
                             uint64_t row_count, rt_misfit *misfit, rt_extent *values);
 

@@ -248,7 +248,7 @@ enum {
 
 typedef int32_t rt_state_storage;
 enum {
-    RT_STATE_CONTIGUOUS = 0, /* one run of memory per parameter and slot */
+    RT_STATE_CONTIGUOUS = 0, /* one array per parameter and slot */
     RT_STATE_PAGED = 1,      /* whole pages in allocations of at most 8 MiB, or of one page */
     RT_STATE_BOUND = 2       /* the caller's own arrays: see rt_adam_bind_state */
 };
@@ -476,7 +476,7 @@ rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
 typedef struct rt_state_entry {
     uint64_t struct_size;
     const char *key; /* valid until the next step, load or release */
-    /* The size and type. If the entry is one run of host memory, as what the optimizer has
+    /* The size and type. If the entry is one array in host memory, as what the optimizer has
      * spilled always is, `data` points at it, to be read only and for as long as `key`; otherwise
      * `data` is NULL. */
     rt_array array;

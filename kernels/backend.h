@@ -1,4 +1,4 @@
-/* A backend is this one table. */
+/* What a backend (CPU, CUDA or Metal) provides: one table of functions. */
 #ifndef RT_BACKEND_H
 #define RT_BACKEND_H
 

@@ -1,5 +1,6 @@
-/* The work that a backend is given: one task over a list of spans. Tensors and the runs of pages in
- * a slab are all just spans, and threads and GPU blocks both take them a tile at a time. */
+/* The work that a backend is given: one task over a list of spans. A span is a range of elements,
+ * with one array for each operand. Spans are cut into tiles, and a CPU thread or a GPU block works
+ * on one tile at a time. */
 #ifndef RT_BATCH_H
 #define RT_BATCH_H
 
@@ -14,7 +15,7 @@ enum { RT_SLOT_LIMIT = 3 };
 /* The arrays that a formula works on, element by element. */
 enum { RT_VALUE, RT_GRADIENT, RT_SLOT, RT_OPERAND_COUNT = RT_SLOT + RT_SLOT_LIMIT };
 
-/* What a span uses. The value is always written, and so is each slot that is used. */
+/* The bits of a span's `uses`. The value is always written, and so is each slot that is used. */
 enum {
     RT_READS_VALUE = 1 << RT_VALUE,
     RT_READS_GRADIENT = 1 << RT_GRADIENT,
@@ -31,7 +32,8 @@ typedef enum rt_measurement {
     RT_MEASURE_NONNEGATIVE /* a negative element counts as NaN */
 } rt_measurement;
 
-/* How an operand is stored: an rt_dtype, where the 8-bit ones are blocks with scales, or else: */
+/* How an operand is stored: an rt_dtype, where the 8-bit ones mean blocks with scales, or one of
+ * these. */
 typedef uint8_t rt_format;
 enum {
     RT_FORMAT_STOCHASTIC_BFLOAT16 = RT_INT16 + 1,
@@ -47,8 +49,8 @@ typedef struct rt_span {
     uint64_t size;                    /* never 0 */
     uint64_t tile_size;
     uint64_t first_tile;    /* tiles are numbered through the whole batch */
-    uint32_t row;           /* its constants, and the total that its findings add to */
-    uint32_t random_offset; /* tells the first element from all others */
+    uint32_t row;           /* the index of its constants, and of the total for its findings */
+    uint32_t random_offset; /* the first element's place in the sequence of random bits */
     rt_format formats[RT_OPERAND_COUNT];
     uint8_t uses;
     uint8_t measurement;
@@ -111,7 +113,7 @@ typedef struct rt_batch {
 #define RT_EVERYWHERE static inline
 #endif
 
-/* Of one element. Every rt_dtype is a format. */
+/* The bytes in one element of an rt_dtype or an rt_format. */
 RT_EVERYWHERE uint64_t rt_dtype_size(int32_t format) {
     switch (format) {
     case RT_FLOAT32: return 4;

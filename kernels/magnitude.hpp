@@ -39,13 +39,13 @@ template <class T> RT_INLINE double add_square(double sum, T x, double scale) {
     return multiply_add(scaled, scaled, sum);
 }
 
-// Measuring a block's scale bounds its elements.
+// An int8 slot is measured through its scales: each converts to a bound on its block's elements.
 template <class Format> struct ScaleOf {
     int16_t scale;
     RT_INLINE operator float() const { return Format::bound(scale); }
 };
 
-// What an element is measured as.
+// The type in which an element is measured: double for double, and float for all others.
 template <class Element> struct WideOf {
     using Type = float;
 };

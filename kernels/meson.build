@@ -35,7 +35,7 @@ endforeach
 rule_table = declare_dependency(
   link_whole: static_library(
     'rule_table',
-    'rules/table.cpp',
+    'rules/make_table.cpp',
     cpp_args: '-fno-math-errno',
     include_directories: root,
     gnu_symbol_visibility: 'hidden',

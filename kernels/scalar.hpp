@@ -31,7 +31,8 @@
 
 namespace {
 
-// Contraction is off, so a loop's tail rounds as its body does; fusing is asked for here alone.
+// The compiler may not fuse operations by itself, or a loop's tail could round unlike its body.
+// multiply_add is the one place that fuses.
 #ifdef __METAL_VERSION__
 RT_INLINE float multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
 RT_INLINE float square_root(float x) { return metal::precise::sqrt(x); }

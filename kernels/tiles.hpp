@@ -62,7 +62,8 @@ RT_INLINE Constants<T> constants_of(const rt_constants &constants, const rt_span
     return {constants, T(storage == RT_FLOAT64 ? DBL_MIN : FLT_MIN)};
 }
 
-// A value that was not finite before is not the step's doing.
+// RT_NO_MISFIT if a rehearsed result fits its format, or else a number for its element and operand.
+// A value that was already infinite or NaN may stay so.
 RT_INLINE uint64_t misfit_of(const Tile &tile, uint64_t i, int operand, double value_before,
                              double result) {
     const bool fits = absolute(result) < rt_overflow_threshold(tile.span.formats[operand]);

@@ -1,7 +1,8 @@
-/* Takes in the caller's values and gradients. Only what has moved is checked again. */
+#include "capi/optimizer/binding.h"
+
 #include <string.h>
 
-#include "capi/optimizer/optimizer.h"
+#include "capi/optimizer/fields.h"
 
 static rt_status check_count(const rt_adam *optimizer, uint64_t count) {
     if (count != optimizer->count)

@@ -2,8 +2,8 @@
 #ifndef RT_OPTIONS_H
 #define RT_OPTIONS_H
 
+#include "capi/optimizer/guard.h"
 #include "capi/rules/rules.h"
-#include "capi/step/guard.h"
 
 typedef struct rt_group {
     double options[RT_OPTION_LIMIT];

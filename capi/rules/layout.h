@@ -62,7 +62,8 @@ static inline rt_dtype rt_field_type(rt_layout layout, int field) {
     return layout.value_type == RT_FLOAT64 ? RT_FLOAT64 : RT_FLOAT32;
 }
 
-/* What to measure to bound a slot: its own array or, for blocks, their scales under its type. */
+/* The array to measure for a bound on a slot. For int8 it is the scales, labelled with the slot's
+ * type so that the kernel knows how to read them. */
 static inline rt_array rt_measurable(rt_array slot, rt_array scales) {
     return rt_is_block_type(slot.dtype) ? (rt_array){scales.data, scales.size, slot.dtype} : slot;
 }

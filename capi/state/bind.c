@@ -1,7 +1,9 @@
-/* State in the caller's own arrays. */
+#include "capi/state/bind.h"
+
 #include <stdlib.h>
 #include <string.h>
 
+#include "capi/optimizer/binding.h"
 #include "capi/state/keys.h"
 #include "capi/state/start.h"
 

@@ -16,7 +16,7 @@ rt_stored_slot rt_slice_slot(const rt_stored_slot *slot, uint64_t begin, uint64_
 rt_status rt_convert_slot(rt_queue *host, rt_stored_slot to, rt_stored_slot from, uint64_t begin,
                           bool is_square);
 
-/* From an absent array, to zeros. */
+/* Converts between int16 and int8 remainders. An absent `from` gives zeros. */
 void rt_convert_remainder(rt_array to, rt_array from);
 
 #endif

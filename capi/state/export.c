@@ -16,11 +16,6 @@ typedef struct rt_listing {
     listed_key keys[];
 } rt_listing;
 
-void rt_forget_listing(rt_adam *optimizer) {
-    free(optimizer->listing);
-    optimizer->listing = NULL;
-}
-
 static bool is_listed(const rt_adam *optimizer, rt_state_key key) {
     if (key.field == RT_STEP_FIELD)
         return optimizer->tensors[key.tensor].step_count != optimizer->step_count;
@@ -64,8 +59,8 @@ rt_status rt_adam_state_entry_count(rt_adam *optimizer, uint64_t *count) {
     RT_RETURN_IN_TURN(optimizer, count_entries(optimizer, count));
 }
 
-/* Where an entry is, if it is one run of host memory. */
-static void *host_run(rt_adam *optimizer, rt_state_key key) {
+/* The entry's address if it is one array in host memory, or else NULL. */
+static void *host_address(rt_adam *optimizer, rt_state_key key) {
     if (key.field == RT_STEP_FIELD)
         return rt_count_of(optimizer, key.tensor);
     const uint64_t *first = &optimizer->storage.first_piece[key.tensor];
@@ -86,7 +81,7 @@ static rt_status describe_entry(rt_adam *optimizer, uint64_t index, rt_state_ent
         RT_TRY(rt_queue_synchronize(&optimizer->queue));
     const listed_key *listed = &optimizer->listing->keys[index];
     rt_state_entry found = {.key = listed->text, .array = rt_state_shape(optimizer, listed->key)};
-    found.array.data = host_run(optimizer, listed->key);
+    found.array.data = host_address(optimizer, listed->key);
     rt_write_struct(entry, &found, sizeof found);
     return RT_OK;
 }
@@ -113,9 +108,10 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
         return RT_OK;
     }
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, key.tensor) {
-        const rt_array run = rt_field_of(optimizer, key.tensor, piece, key.field);
-        void *to = rt_slice(destination, rt_field_size(key.field, piece->begin), run.size).data;
-        RT_TRY(rt_queue_copy(&optimizer->queue, to, run.data, run.size * rt_dtype_size(run.dtype)));
+        const rt_array part = rt_field_of(optimizer, key.tensor, piece, key.field);
+        void *to = rt_slice(destination, rt_field_size(key.field, piece->begin), part.size).data;
+        RT_TRY(
+            rt_queue_copy(&optimizer->queue, to, part.data, part.size * rt_dtype_size(part.dtype)));
     }
     return RT_OK;
 }

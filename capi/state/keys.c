@@ -6,6 +6,13 @@ rt_status rt_refuse_state_key(const char *text) {
     return RT_REFUSE("this optimizer has no state '%.200s'", text);
 }
 
+/* The index of the tensor with this name, or `count` if there is none. */
+static uint64_t find_tensor(const rt_adam *optimizer, const char *name) {
+    const rt_named_tensor *found = bsearch(&(rt_named_tensor){name, 0}, optimizer->by_name,
+                                           optimizer->count, sizeof *found, rt_compare_names);
+    return found ? found->index : optimizer->count;
+}
+
 rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key) {
     RT_REQUIRE(text);
     const size_t length = strcspn(text, ".");
@@ -13,7 +20,7 @@ rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_stat
     if (strcmp(text, "step") == 0)
         return RT_OK;
     if (text[length] == '.')
-        key->tensor = rt_find_tensor(optimizer, text + length + 1);
+        key->tensor = find_tensor(optimizer, text + length + 1);
     for (key->field = 0; key->tensor < optimizer->count && key->field < RT_FIELD_COUNT;
          key->field++) {
         const char *name = rt_field_name(optimizer->settings.rule, key->field);

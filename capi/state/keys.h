@@ -2,18 +2,19 @@
 #ifndef RT_STATE_KEYS_H
 #define RT_STATE_KEYS_H
 
-#include "capi/optimizer/optimizer.h"
+#include "capi/optimizer/fields.h"
 
 typedef struct rt_state_key {
     uint64_t tensor; /* the optimizer's `count` stands for the optimizer itself */
     int field;
 } rt_state_key;
 
-/* Takes any field of the rule for any of the optimizer's tensors, whether it has that or not. */
+/* Accepts any field of the rule for any of the optimizer's tensors, even one that the tensor lacks.
+ */
 rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key);
 rt_status rt_refuse_state_key(const char *text);
 
-/* The one int64 that an array holds, if that is what it holds. */
+/* The array's number if it is a single int64, or else `otherwise`. */
 int64_t rt_count_or(const rt_array *array, int64_t otherwise);
 rt_status rt_check_count(const char *text, const rt_array *array);
 

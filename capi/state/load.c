@@ -3,6 +3,7 @@
 
 #include "capi/state/convert.h"
 #include "capi/state/keys.h"
+#include "capi/state/storage.h"
 
 /* Elements go to a device through a buffer, this many at a time. */
 enum { BATCH_SIZE = 1 << 20 };
@@ -89,8 +90,8 @@ static rt_status upload(const load *load, rt_array to, rt_array from) {
                          to.size * rt_dtype_size(to.dtype));
 }
 
-/* Converts a range of one field of a piece. On the host this cannot fail, for it pushes no more
- * spans than the check of the numbers did. */
+/* Converts a range of one field of a piece. On the host this cannot fail: checking the numbers has
+ * already made the queue large enough. */
 static rt_status copy_batch(const load *load, rt_state_key key, rt_stored_slot to, uint64_t begin) {
     rt_stored_slot near = to;
     if (load->buffer) {

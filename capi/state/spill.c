@@ -13,10 +13,11 @@
 
 #include "capi/error.h"
 
-/* Returns 0 or an errno. Blocks that are reserved now cannot be found missing in mid-step. */
+/* Returns 0 or an errno. Reserving the file's disk space now keeps a step from failing on a full
+ * disk. */
 static int reserve(int file, uint64_t bytes) {
     struct statvfs disk;
-    /* Trying would fill the disk for a moment, under whatever else is writing to it. */
+    /* A reservation that is too large would fill the disk for a moment, and fail other writers. */
     if (fstatvfs(file, &disk) == 0 && disk.f_blocks > 0 && bytes / disk.f_frsize > disk.f_bavail)
         return ENOSPC;
 #ifdef __APPLE__

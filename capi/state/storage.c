@@ -3,52 +3,51 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "capi/optimizer/optimizer.h"
 #include "capi/state/spill.h"
 
 enum {
-    SLAB_BYTES = 8 << 20,
-    RUN_ALIGNMENT = 64,
-    /* A slab is aligned by hand, and so is the run of each field of its last piece. */
-    SLAB_PADDING = RUN_ALIGNMENT * (1 + RT_ARRAY_FIELDS),
+    MOST_ALLOCATION_BYTES = 8 << 20,
+    ALIGNMENT = 64,
+    /* Room to align the allocation, and then each field of its last piece. */
+    PADDING = ALIGNMENT * (1 + RT_ARRAY_FIELDS),
     /* Cutting after a multiple of this many pages keeps values as aligned as their state. */
     PAGES_PER_CUT = 16
 };
 
-/* The layout is walked three times: to count the pieces and slabs, to allocate the slabs, and to
- * point the pieces into them. */
+/* The layout is walked three times: to count the pieces and allocations, to allocate, and
+ * to point the pieces into the memory. */
 typedef enum pass { COUNT, ALLOCATE, PLACE } pass;
 
 typedef struct walk {
     pass pass;
     rt_adam *optimizer;
     const char *spill;
-    uint64_t piece_count, slab_count, slab_bytes;
+    uint64_t piece_count, allocation_count, filled_bytes;
 } walk;
 
-static rt_status allocate_slab(const walk *walk) {
+static rt_status allocate(const walk *walk) {
     rt_queue *queue = &walk->optimizer->queue;
     rt_storage *storage = &walk->optimizer->storage;
-    const uint64_t bytes = walk->slab_bytes + RUN_ALIGNMENT;
-    void **slab = &storage->slabs[storage->slab_count];
+    const uint64_t bytes = walk->filled_bytes + ALIGNMENT;
+    void **allocation = &storage->allocations[storage->allocation_count];
     if (walk->spill)
-        RT_TRY(rt_spill_open(queue, walk->spill, bytes, slab));
+        RT_TRY(rt_spill_open(queue, walk->spill, bytes, allocation));
     else
         RT_TRY(rt_queue_report(
-            queue, queue->backend->allocate(queue->context, RT_ON_DEVICE, bytes, slab)));
+            queue, queue->backend->allocate(queue->context, RT_ON_DEVICE, bytes, allocation)));
     storage->spilled_bytes = walk->spill ? bytes : 0;
-    storage->slab_count++;
+    storage->allocation_count++;
     return RT_OK;
 }
 
 /* A place to spill to is tried even with nothing to put there, so that a wrong one is refused. */
-static rt_status close_slab(walk *walk) {
-    if (walk->slab_bytes == 0 && !walk->spill)
+static rt_status close_allocation(walk *walk) {
+    if (walk->filled_bytes == 0 && !walk->spill)
         return RT_OK;
     if (walk->pass == ALLOCATE)
-        RT_TRY(allocate_slab(walk));
-    walk->slab_count++;
-    walk->slab_bytes = 0;
+        RT_TRY(allocate(walk));
+    walk->allocation_count++;
+    walk->filled_bytes = 0;
     return RT_OK;
 }
 
@@ -64,17 +63,18 @@ static void add_piece(walk *walk, uint64_t tensor, rt_piece piece) {
     for (int field = 0; field < RT_ARRAY_FIELDS; field++) {
         const uint64_t bytes = field_bytes(walk->optimizer, tensor, field, piece.size);
         if (walk->pass == PLACE && bytes > 0) {
-            char *slab = storage->slabs[walk->slab_count];
-            piece.fields[field] = slab + -(uintptr_t)slab % RUN_ALIGNMENT + walk->slab_bytes;
+            char *allocation = storage->allocations[walk->allocation_count];
+            piece.fields[field] =
+                allocation + -(uintptr_t)allocation % ALIGNMENT + walk->filled_bytes;
         }
-        walk->slab_bytes += bytes + -bytes % RUN_ALIGNMENT;
+        walk->filled_bytes += bytes + -bytes % ALIGNMENT;
     }
     if (walk->pass == PLACE)
         storage->pieces[walk->piece_count] = piece;
     walk->piece_count++;
 }
 
-/* How many of the `left` elements go in the open slab: all, or whole pages, or none. */
+/* How many of the `left` elements go in the open allocation: all, or whole pages, or none. */
 static uint64_t piece_size(const walk *walk, uint64_t tensor, uint64_t left) {
     const rt_settings *settings = &walk->optimizer->settings;
     uint64_t block_bytes = 0;
@@ -83,15 +83,16 @@ static uint64_t piece_size(const walk *walk, uint64_t tensor, uint64_t left) {
     if (settings->state_storage != RT_STATE_PAGED || walk->spill || block_bytes == 0)
         return left;
 
-    const uint64_t taken = walk->slab_bytes + SLAB_PADDING, page_size = settings->page_size;
-    const uint64_t room =
-        taken < SLAB_BYTES ? (SLAB_BYTES - taken) / block_bytes * RT_BLOCK_SIZE : 0;
+    const uint64_t taken = walk->filled_bytes + PADDING, page_size = settings->page_size;
+    const uint64_t room = taken < MOST_ALLOCATION_BYTES
+                              ? (MOST_ALLOCATION_BYTES - taken) / block_bytes * RT_BLOCK_SIZE
+                              : 0;
     if (left <= room)
         return left;
     uint64_t pages = room / page_size;
-    if (page_size % PAGES_PER_CUT != 0 && (pages >= PAGES_PER_CUT || walk->slab_bytes > 0))
+    if (page_size % PAGES_PER_CUT != 0 && (pages >= PAGES_PER_CUT || walk->filled_bytes > 0))
         pages -= pages % PAGES_PER_CUT;
-    if (pages == 0 && walk->slab_bytes == 0)
+    if (pages == 0 && walk->filled_bytes == 0)
         return left < page_size ? left : page_size;
     return pages * page_size;
 }
@@ -105,12 +106,12 @@ static rt_status walk_layout(walk *walk) {
             if (size > 0)
                 add_piece(walk, i, (rt_piece){.begin = begin, .size = size});
             if (size < left)
-                RT_TRY(close_slab(walk));
+                RT_TRY(close_allocation(walk));
             begin += size;
         }
         optimizer->storage.first_piece[i + 1] = walk->piece_count;
     }
-    return close_slab(walk);
+    return close_allocation(walk);
 }
 
 static rt_status await_binding(rt_adam *optimizer) {
@@ -141,8 +142,9 @@ rt_status rt_storage_create(rt_adam *optimizer, const char *spill) {
     walk counted = {.pass = COUNT, .optimizer = optimizer, .spill = spill};
     RT_TRY(walk_layout(&counted));
     storage->pieces = calloc(counted.piece_count + 1, sizeof *storage->pieces);
-    storage->slabs = (void **)calloc(counted.slab_count + 1, sizeof *storage->slabs);
-    if (!storage->pieces || !storage->slabs)
+    storage->allocations =
+        (void **)calloc(counted.allocation_count + 1, sizeof *storage->allocations);
+    if (!storage->pieces || !storage->allocations)
         return RT_OUT_OF_MEMORY();
     RT_TRY(walk_layout(&(walk){.pass = ALLOCATE, .optimizer = optimizer, .spill = spill}));
     return walk_layout(&(walk){.pass = PLACE, .optimizer = optimizer, .spill = spill});
@@ -164,12 +166,12 @@ uint64_t rt_storage_payload_bytes(const rt_adam *optimizer) {
 }
 
 void rt_storage_release(rt_storage *storage, rt_queue *queue) {
-    for (uint64_t i = 0; i < storage->slab_count; i++)
+    for (uint64_t i = 0; i < storage->allocation_count; i++)
         if (storage->spilled_bytes > 0)
-            rt_spill_close(queue, storage->slabs[i], storage->spilled_bytes);
+            rt_spill_close(queue, storage->allocations[i], storage->spilled_bytes);
         else
-            queue->backend->release(queue->context, RT_ON_DEVICE, storage->slabs[i]);
-    free((void *)storage->slabs);
+            queue->backend->release(queue->context, RT_ON_DEVICE, storage->allocations[i]);
+    free((void *)storage->allocations);
     free(storage->pieces);
     free(storage->first_piece);
 }

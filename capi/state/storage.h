@@ -1,29 +1,14 @@
 /* Where the state lives.
  *
  * A tensor's state is a series of pieces. Contiguous or spilled state has one piece per tensor, all
- * in one allocation. Paged state fills slabs of bounded size with whole pages; the pages of a
- * tensor that share a slab make one piece, so that small pages cost neither bookkeeping nor speed.
+ * in one allocation. Paged state fills allocations of bounded size with whole pages. The pages of a
+ * tensor that share an allocation make one piece, so that small pages cost neither bookkeeping nor
+ * speed.
  */
 #ifndef RT_STORAGE_H
 #define RT_STORAGE_H
 
-#include <sys/types.h>
-
-#include "capi/queue.h"
-#include "capi/state/fields.h"
-
-typedef struct rt_storage {
-    rt_piece *pieces;
-    uint64_t *first_piece; /* per tensor, and one more to end the last */
-    void **slabs;
-    uint64_t slab_count, page_count;
-    uint64_t spilled_bytes; /* the size of the one slab, if that is spilled */
-    pid_t spilling_process; /* 0 unless the state is spilled */
-} rt_storage;
-
-#define RT_FOR_EACH_PIECE(piece, storage, tensor)                                                  \
-    for (const rt_piece *(piece) = (storage)->pieces + (storage)->first_piece[tensor];             \
-         (piece) < (storage)->pieces + (storage)->first_piece[(tensor) + 1]; (piece)++)
+#include "capi/optimizer/fields.h"
 
 /* Allocates the optimizer's state, zeroed; bound state gets one empty piece per tensor. Release it
  * after a failure too. */

@@ -4,12 +4,7 @@
 
 #include <stdbool.h>
 
-#include "capi/rift.h"
-
-/* Room for a few sentences with three names of 200 bytes. */
-typedef struct rt_explanation {
-    char text[1024];
-} rt_explanation;
+#include "capi/error.h"
 
 /* Sets the thread's message to why the step that these optimizers have in hand cannot be taken, and
  * returns the status to fail with. Finding a bad element reads its gradient once more. */

@@ -1,7 +1,8 @@
 /* Gives each tensor of a step its constants, and decides whether it may take the fast path. */
 #include <string.h>
 
-#include "capi/optimizer/optimizer.h"
+#include "capi/optimizer/fields.h"
+#include "capi/step/step.h"
 
 /* Checkpoints resume exactly only while this stays as it is. */
 static uint64_t random_key(uint64_t seed, int64_t step_count) {
@@ -16,13 +17,13 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     const rt_occasion occasion = {settings->groups[tensor->group].options, tensor->step_count + 1,
                                   step->gradient_scale * step->stats.clip_scale,
                                   settings->state_precision, settings->rule->decouples_decay};
-    const uint32_t row = (uint32_t)step->constants_count++;
-    rt_cohort *cohort = &optimizer->cohorts[row];
-    cohort->suits_float = settings->rule->prepare(&occasion, &optimizer->constants[row]);
-    optimizer->constants[row].random_key = random_key(settings->seed, occasion.count);
-    cohort->uses = rt_needed_slots(settings->rule, occasion.options);
-    cohort->wide.count = cohort->float16.count = 0;
-    return row;
+    const uint32_t index = (uint32_t)step->row_count++;
+    rt_row *row = &optimizer->rows[index];
+    row->suits_float = settings->rule->prepare(&occasion, &optimizer->constants[index]);
+    optimizer->constants[index].random_key = random_key(settings->seed, occasion.count);
+    row->uses = rt_needed_slots(settings->rule, occasion.options);
+    row->wide.count = row->float16.count = 0;
+    return index;
 }
 
 /* A tensor shares the constants of the one before it in its group, if their step counts agree. */
@@ -30,16 +31,16 @@ static void assign_constants(rt_step *step, rt_tensor *tensor) {
     rt_group_plan *plan = &step->optimizer->group_plans[tensor->group];
     if (plan->step_count != tensor->step_count + 1)
         *plan = (rt_group_plan){tensor->step_count + 1, add_constants(step, tensor)};
-    tensor->constants_row = plan->constants_row;
+    tensor->row = plan->row;
 }
 
-static rt_cohort *cohort_of(const rt_adam *optimizer, uint64_t i) {
-    return &optimizer->cohorts[optimizer->tensors[i].constants_row];
+static rt_row *row_of(const rt_adam *optimizer, uint64_t i) {
+    return &optimizer->rows[optimizer->tensors[i].row];
 }
 
 static rt_maxima *maxima_for(const rt_adam *optimizer, uint64_t i) {
-    rt_cohort *cohort = cohort_of(optimizer, i);
-    return optimizer->values[i].dtype == RT_FLOAT16 ? &cohort->float16 : &cohort->wide;
+    rt_row *row = row_of(optimizer, i);
+    return optimizer->values[i].dtype == RT_FLOAT16 ? &row->float16 : &row->wide;
 }
 
 static rt_maxima own_maxima(const rt_step *step, uint64_t i, rt_bounds bounds) {
@@ -67,20 +68,20 @@ static void include(rt_maxima *all, rt_maxima one) {
 }
 
 /* Runs the rule's proof, which advances the bounds to those after the step. */
-static void prove(const rt_adam *optimizer, uint64_t row, bool is_float16, rt_maxima *maxima) {
-    const rt_cohort *cohort = &optimizer->cohorts[row];
-    const rt_premises known = {cohort->uses, is_float16, optimizer->settings.state_precision,
+static void prove(const rt_adam *optimizer, uint64_t index, bool is_float16, rt_maxima *maxima) {
+    const rt_row *row = &optimizer->rows[index];
+    const rt_premises known = {row->uses, is_float16, optimizer->settings.state_precision,
                                maxima->gradient, maxima->value};
     maxima->is_proved =
-        maxima->count > 0 && cohort->suits_float &&
-        optimizer->settings.rule->prove(&optimizer->constants[row], &known, &maxima->bounds);
+        maxima->count > 0 && row->suits_float &&
+        optimizer->settings.rule->prove(&optimizer->constants[index], &known, &maxima->bounds);
 }
 
 static bool prove_alone(const rt_step *step, uint64_t i, rt_bounds bounds) {
     const rt_adam *optimizer = step->optimizer;
     rt_tensor *tensor = &optimizer->tensors[i];
     rt_maxima own = own_maxima(step, i, bounds);
-    prove(optimizer, tensor->constants_row, optimizer->values[i].dtype == RT_FLOAT16, &own);
+    prove(optimizer, tensor->row, optimizer->values[i].dtype == RT_FLOAT16, &own);
     tensor->next_bounds = own.bounds;
     return own.is_proved;
 }
@@ -94,8 +95,8 @@ static rt_status measure_slots(const rt_step *step) {
     FOR_EACH_STEPPED(i, step)
         for (int slot = 0; optimizer->tensors[i].is_remeasured && slot < RT_SLOT_LIMIT; slot++)
             RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
-                const rt_array run = rt_measurable_slot(optimizer, i, piece, slot);
-                rt_queue_push_measurement(&optimizer->queue, &run, RT_MEASURE_LARGEST,
+                const rt_array part = rt_measurable_slot(optimizer, i, piece, slot);
+                rt_queue_push_measurement(&optimizer->queue, &part, RT_MEASURE_LARGEST,
                                           i * RT_SLOT_LIMIT + (uint64_t)slot);
             }
     RT_TRY(rt_queue_measure(&optimizer->queue, 1, step->slot_extents,
@@ -142,8 +143,9 @@ static rt_status measure_ratios(const rt_step *step) {
     return RT_OK;
 }
 
-/* Where only the carried bounds stand in the way, the real maxima decide. The path that a tensor
- * takes then depends on its state and not on its history, so a resumed run takes the same one. */
+/* Carried bounds may be far above the state that they bound. So a tensor that would be proved with
+ * a state of zeros has its real state measured, and is tried again. Its path then depends on its
+ * state and not on its history, so a resumed run takes the same one. */
 static rt_status prove_from_measured_state(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     FOR_EACH_STEPPED(i, step)
@@ -163,26 +165,26 @@ static rt_status prove_from_measured_state(rt_step *step) {
 rt_status rt_step_prove(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     memset(optimizer->group_plans, 0, optimizer->settings.group_count * sizeof(rt_group_plan));
-    step->constants_count = 0;
+    step->row_count = 0;
     step->all_proved = true;
     if (!rt_is_checked(optimizer)) {
         FOR_EACH_STEPPED(i, step) {
             assign_constants(step, &optimizer->tensors[i]);
-            optimizer->tensors[i].proved = cohort_of(optimizer, i)->suits_float;
+            optimizer->tensors[i].proved = row_of(optimizer, i)->suits_float;
             step->all_proved &= optimizer->tensors[i].proved;
         }
         return RT_OK;
     }
 
-    /* What holds for the maxima over a cohort holds for each of its tensors, so in ordinary
+    /* What holds for the maxima over a row's tensors holds for each of them, so in ordinary
      * training one proof serves them all. */
     FOR_EACH_STEPPED(i, step) {
         assign_constants(step, &optimizer->tensors[i]);
         include(maxima_for(optimizer, i), own_maxima(step, i, optimizer->tensors[i].bounds));
     }
-    for (uint64_t row = 0; row < step->constants_count; row++) {
-        prove(optimizer, row, false, &optimizer->cohorts[row].wide);
-        prove(optimizer, row, true, &optimizer->cohorts[row].float16);
+    for (uint64_t row = 0; row < step->row_count; row++) {
+        prove(optimizer, row, false, &optimizer->rows[row].wide);
+        prove(optimizer, row, true, &optimizer->rows[row].float16);
     }
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];

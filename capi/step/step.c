@@ -5,7 +5,10 @@
 #include <string.h>
 
 #include "capi/norm.h"
-#include "capi/optimizer/optimizer.h"
+#include "capi/optimizer/binding.h"
+#include "capi/state/bind.h"
+#include "capi/state/storage.h"
+#include "capi/step/explain.h"
 #include "capi/structs.h"
 
 static rt_status check_ready(const rt_step *step) {
@@ -59,7 +62,7 @@ rt_status rt_step_survey(rt_step *step, bool is_shared) {
     rt_queue *queue = &optimizer->queue;
     const uint64_t count = optimizer->count;
     FOR_EACH_STEPPED(i, step)
-        /* float16's range is so small that the proof has to know how much of it is left. */
+        /* float16's range is so small that the proof needs the largest value, checked or not. */
         if (checks_value(optimizer, i) || optimizer->values[i].dtype == RT_FLOAT16)
             rt_queue_push_measurement(queue, &optimizer->values[i], RT_MEASURE_LARGEST, count + i);
     int shift = 0;
@@ -120,7 +123,7 @@ static void push_update(const rt_step *step, uint64_t i) {
         rt_span span = rt_span_of_piece(optimizer, i, piece);
         span.operands[RT_GRADIENT] = rt_slice(gradient, piece->begin, piece->size).data;
         span.formats[RT_GRADIENT] = (rt_format)gradient->dtype;
-        span.row = tensor->constants_row;
+        span.row = tensor->row;
         span.uses = (uint8_t)uses;
         span.exact = !tensor->proved;
         rt_queue_push(&optimizer->queue, &span);
@@ -135,7 +138,7 @@ rt_status rt_step_rehearse(rt_step *step) {
         if (!optimizer->tensors[i].proved)
             push_update(step, i);
     return rt_queue_rehearse(&optimizer->queue, optimizer->settings.rule->formula,
-                             optimizer->constants, step->constants_count, &step->misfit,
+                             optimizer->constants, step->row_count, &step->misfit,
                              step->slot_extents);
 }
 
@@ -144,7 +147,7 @@ rt_status rt_step_write(rt_step *step) {
     FOR_EACH_STEPPED(i, step)
         push_update(step, i);
     RT_TRY(rt_queue_apply(&optimizer->queue, optimizer->settings.rule->formula,
-                          optimizer->constants, step->constants_count));
+                          optimizer->constants, step->row_count));
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];
         tensor->step_count++;

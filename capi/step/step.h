@@ -3,25 +3,7 @@
 #ifndef RT_STEP_H
 #define RT_STEP_H
 
-#include "capi/queue.h"
-
-typedef enum rt_phase { RT_PHASE_IDLE, RT_PHASE_MEASURED, RT_PHASE_AGREED } rt_phase;
-
-/* The step in hand. */
-typedef struct rt_step {
-    rt_adam *optimizer;
-    rt_phase phase;
-    const rt_array *gradients;
-    bool clears_gradients;
-    bool has_other_participants; /* which this call cannot see */
-    rt_guard guard; /* a copy, so that a step that fails leaves the optimizer's alone */
-    double gradient_scale;
-    rt_step_stats stats;
-    rt_extent *gradient_extents, *value_extents, *slot_extents;
-    uint64_t constants_count;
-    bool all_proved;
-    rt_misfit misfit;
-} rt_step;
+#include "capi/optimizer/optimizer.h"
 
 #define FOR_EACH_STEPPED(i, step)                                                                  \
     for (uint64_t(i) = 0; (i) < (step)->optimizer->count; (i)++)                                   \
@@ -31,8 +13,8 @@ typedef struct rt_step {
 rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                         double gradient_scale);
 
-/* Reads gradients and values, and sets the norm in the stats. Replicas are left out of a norm that
- * `is_shared`. */
+/* Measures gradients and values, and sets the norm in the stats. If the norm `is_shared` with other
+ * participants, replicas are left out of it. */
 rt_status rt_step_survey(rt_step *step, bool is_shared);
 
 /* Works out the constants under the present clip scale, and which tensors are proved safe. */

@@ -49,8 +49,9 @@ template <unsigned Uses, class Visitor> RT_INLINE void for_each_slot(Visitor vis
             visit(slot);
 }
 
-// bfloat16 slots take so few instructions to code that those fit in the shadow of the formula's
-// square root and division, if they share its loop. The tile is of whole blocks.
+// Decodes and encodes bfloat16 slots inside the formula's loop. That takes so few instructions that
+// the CPU runs them while it waits for the square root and the division. The tile's size must be a
+// multiple of RT_BLOCK_SIZE.
 template <class Formula, unsigned Uses>
 void bfloat16_slots_loop(const rt_constants &constants, const Tile &tile) {
     using Format = StochasticBFloat16;
@@ -93,7 +94,8 @@ void bfloat16_slots_loop(const rt_constants &constants, const Tile &tile) {
     }
 }
 
-// Walks the subsets of the formula's optional bits, from all of them down to none.
+// Calls `visit` with `uses` as a template argument. It tries each subset of the formula's optional
+// bits, from all of them down to none.
 template <class Formula, unsigned Chosen = Formula::optional, class Visitor>
 auto with_uses(unsigned uses, Visitor visit) {
     if constexpr (Chosen != 0)
@@ -111,13 +113,13 @@ template <class Formula, class T> VectorLoop<T> loop_for(unsigned uses) {
 template <class T>
 void apply_tile(VectorLoop<T> loop, const rt_constants &constants, const Tile &tile) {
     const Constants<T> k = constants_of<T>(constants, tile.span);
-    const uint64_t stride = is_all_in<T>(tile.span) ? tile.size : stretch_size;
+    const uint64_t stride = is_all_in<T>(tile.span) ? tile.size : part_size;
     Stage<T> stage;
     for (uint64_t offset = 0; offset < tile.size; offset += stride) {
-        const Tile stretch = tile.part(offset, stride);
-        stage.load(stretch, false);
-        loop(k, stage.operands, stretch.size);
-        stage.store(stretch, uint32_t(constants.random_key));
+        const Tile part = tile.part(offset, stride);
+        stage.load(part, false);
+        loop(k, stage.operands, part.size);
+        stage.store(part, uint32_t(constants.random_key));
     }
 }
 
@@ -141,19 +143,19 @@ rt_finding rehearse_tile(VectorLoop<double> loop, const rt_constants &constants,
     const Constants<double> k = constants_of<double>(constants, tile.span);
     const unsigned uses = tile.span.uses;
     Stage<double> stage;
-    double before[stretch_size] = {}, largest = 0;
+    double before[part_size] = {}, largest = 0;
     uint64_t misfit = RT_NO_MISFIT;
-    for (uint64_t offset = 0; offset < tile.size; offset += stretch_size) {
-        const Tile stretch = tile.part(offset, stretch_size);
-        stage.load(stretch, true);
+    for (uint64_t offset = 0; offset < tile.size; offset += part_size) {
+        const Tile part = tile.part(offset, part_size);
+        stage.load(part, true);
         if (is_read(uses, RT_VALUE))
-            memcpy(before, stage.operands[RT_VALUE], stretch.size * sizeof(double));
-        loop(k, stage.operands, stretch.size);
+            memcpy(before, stage.operands[RT_VALUE], part.size * sizeof(double));
+        loop(k, stage.operands, part.size);
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
-            for (uint64_t i = 0; holds_result(uses, operand) && i < stretch.size; i++)
+            for (uint64_t i = 0; holds_result(uses, operand) && i < part.size; i++)
                 misfit = at_most(
-                    misfit, misfit_of(stretch, i, operand, before[i], stage.operands[operand][i]));
-        for (uint64_t i = 0; i < stretch.size; i++)
+                    misfit, misfit_of(part, i, operand, before[i], stage.operands[operand][i]));
+        for (uint64_t i = 0; i < part.size; i++)
             largest = at_least(largest, absolute(stage.operands[RT_VALUE][i]));
     }
     return {.rehearsal = {largest, misfit}};

@@ -1,4 +1,4 @@
-// Decodes and encodes a stretch of one operand, to and from a buffer of `stretch_size` numbers.
+// Decodes and encodes one operand of a part of a tile, to and from a buffer of `part_size` numbers.
 #pragma once
 
 #include "kernels/cpu/prefetch.hpp"
@@ -7,11 +7,11 @@
 
 namespace {
 
-constexpr uint64_t blocks_per_stretch = 4, stretch_size = blocks_per_stretch * RT_BLOCK_SIZE;
+constexpr uint64_t blocks_per_part = 4, part_size = blocks_per_part * RT_BLOCK_SIZE;
 
-template <class Element> RT_INLINE void prefetch_next_stretch(const Element *elements) {
-    for (uint64_t byte = 0; byte < stretch_size * sizeof(Element); byte += 64)
-        prefetch(elements, stretch_size * sizeof(Element) + byte);
+template <class Element> RT_INLINE void prefetch_next_part(const Element *elements) {
+    for (uint64_t byte = 0; byte < part_size * sizeof(Element); byte += 64)
+        prefetch(elements, part_size * sizeof(Element) + byte);
 }
 
 template <class To, class From> RT_INLINE void convert(To *to, const From *from, uint64_t size) {
@@ -34,8 +34,8 @@ RT_INLINE Unsigned<Words> random_lanes() {
     return random;
 }
 
-// A whole stretch of a coded format. The last one of a tile is padded with zeros, in a copy.
-template <class Format> struct WholeStretch {
+// A whole part of a coded format. The last one of a tile is padded with zeros, in a copy.
+template <class Format> struct WholePart {
     using Element = typename Format::Element;
     using Extra = typename Format::Extra;
     static constexpr bool has_blocks = Format::extras == Extras::per_block;
@@ -45,7 +45,7 @@ template <class Format> struct WholeStretch {
     Extra *extras;
 
     RT_INLINE void decode(float *to) const {
-        for (uint64_t block = 0; block < stretch_size; block += RT_BLOCK_SIZE) {
+        for (uint64_t block = 0; block < part_size; block += RT_BLOCK_SIZE) {
             const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
             for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += word_count) {
                 Words number = load_words(elements + i);
@@ -63,7 +63,7 @@ template <class Format> struct WholeStretch {
         if constexpr (has_blocks)
             choose_scales(from);
         Unsigned<Words> random = random_lanes() + first_random;
-        for (uint64_t block = 0; block < stretch_size; block += RT_BLOCK_SIZE) {
+        for (uint64_t block = 0; block < part_size; block += RT_BLOCK_SIZE) {
             const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
             for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += 4 * word_count) {
                 Words codes[4], remainders[4];
@@ -83,7 +83,7 @@ template <class Format> struct WholeStretch {
 
   private:
     RT_INLINE void choose_scales(const float *from) const {
-        static_assert(blocks_per_stretch == 4);
+        static_assert(blocks_per_part == 4);
         using Range = typename Format::template Range<Words>;
         Words largest[4];
         Unsigned<Words> below_smallest[4];
@@ -101,20 +101,21 @@ template <class Format> struct WholeStretch {
     }
 };
 
-// Calls `code` with the stretch as a whole one, and copies a padded one back if `writes`.
+// Calls `code` on a full-size part. A shorter one goes through a padded copy, which is copied back
+// if `writes`.
 template <class Format, class Code>
-RT_INLINE void with_whole(const Tile &stretch, int operand, bool writes, Code code) {
-    using Whole = WholeStretch<Format>;
-    const Whole real = {stretch.elements<Format>(operand), stretch.extras<Format>(operand)};
-    typename Format::Element elements[stretch_size];
-    typename Format::Extra extras[stretch_size];
-    const bool is_padded = stretch.size < stretch_size;
+RT_INLINE void with_whole(const Tile &part, int operand, bool writes, Code code) {
+    using Whole = WholePart<Format>;
+    const Whole real = {part.elements<Format>(operand), part.extras<Format>(operand)};
+    typename Format::Element elements[part_size];
+    typename Format::Extra extras[part_size];
+    const bool is_padded = part.size < part_size;
     const auto copy = [&](Whole to, Whole from) {
-        const uint64_t blocks = (stretch.size + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE;
-        memcpy(to.elements, from.elements, stretch.size * sizeof *elements);
+        const uint64_t blocks = (part.size + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE;
+        memcpy(to.elements, from.elements, part.size * sizeof *elements);
         if constexpr (Format::extras != Extras::none)
             memcpy(to.extras, from.extras,
-                   (Whole::has_blocks ? blocks : stretch.size) * sizeof *extras);
+                   (Whole::has_blocks ? blocks : part.size) * sizeof *extras);
     };
     if (is_padded && !writes) {
         memset(elements, 0, sizeof elements);
@@ -127,36 +128,36 @@ RT_INLINE void with_whole(const Tile &stretch, int operand, bool writes, Code co
 }
 
 template <class Format, class T>
-__attribute__((noinline)) void decode_stretch(const Tile &stretch, int operand, T *to) {
-    prefetch_next_stretch(stretch.elements<Format>(operand));
+__attribute__((noinline)) void decode_part(const Tile &part, int operand, T *to) {
+    prefetch_next_part(part.elements<Format>(operand));
     if constexpr (Format::extras == Extras::per_element)
-        prefetch_next_stretch(stretch.extras<Format>(operand));
+        prefetch_next_part(part.extras<Format>(operand));
     if constexpr (!Format::is_coded) {
-        convert(to, stretch.elements<Format>(operand), stretch.size);
+        convert(to, part.elements<Format>(operand), part.size);
     } else if constexpr (sizeof(T) == 4) {
-        with_whole<Format>(stretch, operand, false, [&](auto whole) { whole.decode(to); });
+        with_whole<Format>(part, operand, false, [&](auto whole) { whole.decode(to); });
     } else {
-        float numbers[stretch_size];
-        decode_stretch<Format>(stretch, operand, numbers);
-        convert(to, numbers, stretch.size);
+        float numbers[part_size];
+        decode_part<Format>(part, operand, numbers);
+        convert(to, numbers, part.size);
     }
 }
 
 template <class Format, class T>
-__attribute__((noinline)) void encode_stretch(const Tile &stretch, int operand, T *from,
-                                              uint32_t random_key) {
+__attribute__((noinline)) void encode_part(const Tile &part, int operand, T *from,
+                                           uint32_t random_key) {
     if constexpr (!Format::is_coded) {
-        convert(stretch.elements<Format>(operand), from, stretch.size);
+        convert(part.elements<Format>(operand), from, part.size);
     } else if constexpr (sizeof(T) == 4) {
-        if (stretch.size < stretch_size)
-            memset(from + stretch.size, 0, (stretch_size - stretch.size) * sizeof(T));
-        const uint32_t random = stretch.random_at(random_key, operand, 0);
-        with_whole<Format>(stretch, operand, true, [&](auto whole) { whole.encode(from, random); });
+        if (part.size < part_size)
+            memset(from + part.size, 0, (part_size - part.size) * sizeof(T));
+        const uint32_t random = part.random_at(random_key, operand, 0);
+        with_whole<Format>(part, operand, true, [&](auto whole) { whole.encode(from, random); });
     } else {
-        float numbers[stretch_size];
-        for (uint64_t i = 0; i < stretch.size; i++)
+        float numbers[part_size];
+        for (uint64_t i = 0; i < part.size; i++)
             numbers[i] = to_encodable<Format>(from[i]);
-        encode_stretch<Format>(stretch, operand, numbers, random_key);
+        encode_part<Format>(part, operand, numbers, random_key);
     }
 }
 

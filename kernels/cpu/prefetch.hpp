@@ -1,5 +1,5 @@
-// The hardware's prefetcher starts afresh on every page and every small tensor. An address may lie
-// past its array, which is harmless.
+// Prefetching by hand, since the hardware's prefetcher starts afresh on every page and every small
+// tensor. An address may lie past its array, which is harmless.
 #pragma once
 
 #include "kernels/scalar.hpp"

@@ -25,8 +25,8 @@ template <class Formula> struct AnyLayout {
     }
 };
 
-// The usual ones are compiled apart, for whole warps of aligned groups: choosing formats at run
-// time takes as long as moving the bytes.
+// The common layouts get their own code, for whole warps of aligned groups, because choosing
+// formats at run time takes as long as moving the bytes.
 template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot> struct FixedLayout {
     using Place = WholePlace;
 

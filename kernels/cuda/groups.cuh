@@ -8,7 +8,7 @@ namespace {
 constexpr int group_size = 4;
 constexpr unsigned elements_per_round = rt_cuda_block_threads * group_size;
 
-// Moves in one access, or two for float64.
+// Aligned so that it is read or written in one access, or two for float64.
 template <class Element>
 struct alignas(sizeof(Element) < 4 ? group_size * sizeof(Element) : 16) Group {
     Element of[group_size];
@@ -35,7 +35,7 @@ struct WholePlace {
     }
 };
 
-// Any other. Elements past the end read as zeros.
+// A group that may be unaligned or incomplete. Elements past the end read as zeros.
 struct AnyPlace {
     uint64_t offset, size;
 

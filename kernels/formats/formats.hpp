@@ -30,7 +30,8 @@ template <class Stored> struct Plain {
     static RT_CONSTANT bool is_coded = true;                                                       \
     static RT_CONSTANT float largest = (Largest)
 
-// A step that was proved in float32 stays far below any format's largest.
+// Clamps a double to what the format can encode. A float needs no clamp: it comes from a proved
+// step, which stays far below that.
 template <class Format, class T> RT_INLINE float to_encodable(T x) {
     return sizeof(T) == 4 ? float(x)
                           : float(at_most(at_least(x, T(-Format::largest)), T(Format::largest)));
@@ -45,8 +46,8 @@ template <class Stored> struct Nearest {
     }
 };
 
-// Rounding up at random, as often as the dropped bits say, leaves an average that moves slowly free
-// to move.
+// Rounds up at random, with the dropped bits as the probability. Rounding to nearest would freeze
+// an average whose changes are smaller than half a step.
 struct StochasticBFloat16 {
     RT_CODED(uint16_t, none, int16_t, 0x1.fep127f);
 
@@ -56,8 +57,9 @@ struct StochasticBFloat16 {
     }
 };
 
-// A 16-bit value is the nearest to the float32 that training follows; the remainder is the signed
-// difference of their codes. It is less than half a step, so it cannot undo an overwritten value.
+// Training follows a float32, which is stored as the nearest 16-bit value and a remainder: the
+// signed difference of their codes. The remainder is less than half a step, so if the caller
+// overwrites the value, the two still round to what the caller wrote.
 template <class Stored, class Remainder> struct WithRemainder {
     RT_CODED(uint16_t, per_element, Remainder, INFINITY);
     using Codes = typename Stored::Codes;
@@ -81,11 +83,12 @@ template <class Stored, class Remainder> struct WithRemainder {
     }
 };
 
-// A byte picks a float32 from a grid that its block shares: the floats with 2 to 5 bits of
-// fraction, downwards from the block's largest magnitude. The finest grid that reaches the block's
-// smallest is taken, so an outlier costs precision, not the small elements. The grids nest, so a
-// block can change its grid without rounding its elements again.
-// A scale is the index of the grid's origin, and then two bits that choose the grid.
+// 8-bit state. The elements of a block share a grid of numbers, and each byte is an index into it.
+// A grid is the floats with 2 to 5 bits of fraction, downwards from the block's largest magnitude.
+// A block takes the finest grid that reaches down to its smallest magnitude, so an outlier makes
+// the grid coarser but does not wipe out small elements. The grids nest, so a block can change its
+// grid without rounding its elements again. A scale is the index of the grid's origin, and then two
+// bits that choose the grid.
 template <class Byte> struct Blocks {
     RT_CODED(Byte, per_block, int16_t, 0x1.cp127f);
     static RT_CONSTANT bool is_signed = Byte(-1) < 0;
@@ -127,7 +130,8 @@ template <class Byte> struct Blocks {
         return level == 0 ? I{} : is_signed ? magnitude | (element & sign_bit) : magnitude;
     }
 
-    // Below the grid, a second moment rounds up, so that no update grows; the others become 0.
+    // A second moment that lies below the grid rounds up, so that no update grows. Other slots
+    // become 0 there.
     template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, int32_t scale) {
         const int32_t shift = shift_of(scale);
         const I magnitude = number & magnitude_mask;

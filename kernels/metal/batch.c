@@ -100,7 +100,7 @@ static rt_metal_arguments arguments_of(const rt_batch *batch, const rt_span *spa
     return arguments;
 }
 
-/* The two shares of a batch. */
+/* How a batch is divided between the CPU and the GPU. */
 typedef struct plan {
     rt_batch on_cpu;
     uint64_t dispatch_count, partial_count;
@@ -146,7 +146,8 @@ static rt_extent extent_of(const rt_metal_partial *partials, uint64_t count) {
     return (rt_extent){largest, isfinite(largest) ? sum : largest};
 }
 
-/* All that the GPU found in a span counts as its first tile's. */
+/* Collects one finding per tile. The GPU's result for a whole span goes to the span's first tile.
+ */
 static void gather(const rt_metal_context *context, rt_batch *batch, const rt_finding *from_cpu) {
     const rt_metal_partial *from_gpu = (const rt_metal_partial *)context->partials.contents;
     batch->findings = context->findings.memory;

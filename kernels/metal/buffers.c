@@ -60,7 +60,7 @@ bool rt_drop_buffer(void *object) {
 rt_place rt_locate(const void *address, uint64_t bytes) {
     rt_place place = {0};
     pthread_mutex_lock(&turn);
-    /* The nearest is the one, unless several buffers wrap the same memory. */
+    /* The nearest buffer holds the address, unless several buffers wrap the same memory. */
     for (size_t at = count_from_or_before(address); at-- > 0 && !place.buffer;) {
         const uint64_t offset = (uintptr_t)address - (uintptr_t)held[at].contents;
         if (offset < held[at].length && bytes <= held[at].length - offset)

@@ -5,13 +5,13 @@
 
 #include "kernels/metal/apple.h"
 
-/* Takes over the reference, even in failing. A buffer may be held several times. */
+/* Takes over the caller's reference, even if it fails. A buffer may be held several times. */
 rt_outcome rt_hold_buffer(rt_buffer buffer);
 
 /* Releases one hold, and says whether there was one. */
 bool rt_drop_buffer(void *object);
 
-/* Has no buffer unless all the bytes lie in one. */
+/* Finds the buffer that contains all these bytes. If none does, the result's `buffer` is NULL. */
 rt_place rt_locate(const void *address, uint64_t bytes);
 
 #endif

@@ -5,7 +5,7 @@
 
 namespace {
 
-// As a float32. Measuring a block's scale bounds its elements.
+// An element's bits as a float32. For an int8 slot, those of the bound that a block's scale gives.
 RT_INLINE int32_t bits_at(const device uint8_t *elements, uint32_t format, uint32_t index) {
     if (format == RT_FLOAT32)
         return reinterpret_cast<const device int32_t *>(elements)[index];
@@ -26,8 +26,8 @@ RT_INLINE uint64_t squared_significand(int32_t magnitude) {
     return uint64_t(significand) * significand;
 }
 
-// Takes squares from the scale of one magnitude to that of a larger. What drops off is less than
-// 2^-46 of the larger's square.
+// A sum of squares is kept relative to the largest magnitude so far. This converts it when that
+// grows. What drops off is less than 2^-46 of the larger's square.
 RT_INLINE uint64_t rescaled(uint64_t squares, int32_t from, int32_t to) {
     return squares >> at_most(2 * (exponent_of(to) - exponent_of(from)), 63);
 }

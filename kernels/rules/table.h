@@ -1,4 +1,4 @@
-/* The registered rules as plain data, for the C code that runs a step. table.cpp makes this table
+/* The registered rules as plain data, for the C code that runs a step. make_table.cpp makes it
  * from the rules' headers. */
 #ifndef RT_RULE_TABLE_H
 #define RT_RULE_TABLE_H

@@ -1,4 +1,5 @@
-/* librift against tests/reference/vectors.txt, in both float types. Runs in the repository's root. */
+/* librift against tests/reference/vectors.txt, in both float types. Runs in the repository's root.
+ */
 #include <string.h>
 
 #include "model.h"

@@ -1,4 +1,5 @@
-/* Reads tests/reference/vectors.txt. Keys are those of the current case, and what comes back lasts as long.
+/* Reads tests/reference/vectors.txt. Keys are those of the current case, and what comes back lasts
+ * as long.
  */
 #ifndef VECTORS_H
 #define VECTORS_H

@@ -2,13 +2,7 @@
 #ifndef RT_FIELDS_H
 #define RT_FIELDS_H
 
-#include "capi/rules/layout.h"
-
-/* A range of a tensor's elements, with one array for each field that it has. */
-typedef struct rt_piece {
-    uint64_t begin, size;
-    void *fields[RT_ARRAY_FIELDS];
-} rt_piece;
+#include "capi/optimizer/optimizer.h"
 
 rt_layout rt_layout_of(const rt_adam *optimizer, uint64_t tensor);
 

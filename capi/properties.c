@@ -3,6 +3,7 @@
 
 #include "capi/optimizer/optimizer.h"
 #include "capi/state/start.h"
+#include "capi/state/storage.h"
 
 #define RETURN_PROPERTY(result, expression)                                                        \
     RT_REQUIRE(result);                                                                            \
@@ -72,6 +73,14 @@ static rt_status set_option(rt_adam *optimizer, int64_t group, const char *name,
 
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value) {
     RT_RETURN_CHANGING(optimizer, set_option(optimizer, group, option, value));
+}
+
+rt_status rt_adam_get_guard(rt_adam *optimizer, rt_guard *guard) {
+    RT_RETURN_IN_TURN(optimizer, rt_get_guard(&optimizer->guard, guard));
+}
+
+rt_status rt_adam_set_guard(rt_adam *optimizer, const rt_guard *guard) {
+    RT_RETURN_CHANGING(optimizer, rt_set_guard(&optimizer->guard, guard));
 }
 
 static rt_status set_stream(rt_queue *queue, void *stream) {

@@ -32,4 +32,8 @@ void rt_guard_follow(rt_guard *guard, double norm, bool is_spike);
 
 void rt_guard_count_skip(rt_guard *guard);
 
+/* Copy to and from a caller's struct, which is checked. */
+rt_status rt_get_guard(const rt_guard *ours, rt_guard *guard);
+rt_status rt_set_guard(rt_guard *ours, const rt_guard *guard);
+
 #endif

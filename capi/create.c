@@ -1,23 +1,13 @@
 /* Making and releasing an optimizer. */
-#include "capi/optimizer/optimizer.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "capi/optimizer/binding.h"
 #include "capi/runtime.h"
 #include "capi/state/start.h"
+#include "capi/state/storage.h"
 #include "capi/structs.h"
-
-static int by_name(const void *left, const void *right) {
-    return strcmp(((const rt_named_tensor *)left)->name, ((const rt_named_tensor *)right)->name);
-}
-
-uint64_t rt_find_tensor(const rt_adam *optimizer, const char *name) {
-    const rt_named_tensor *found = bsearch(&(rt_named_tensor){name, 0}, optimizer->by_name,
-                                           optimizer->count, sizeof *found, by_name);
-    return found ? found->index : optimizer->count;
-}
 
 static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->tensors = calloc(count, sizeof(rt_tensor));
@@ -31,11 +21,11 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
     optimizer->held = calloc(most_regions, sizeof(rt_region));
     optimizer->regions = calloc(most_regions, sizeof(rt_region));
     optimizer->constants = calloc(count, sizeof(rt_constants));
-    optimizer->cohorts = calloc(count, sizeof(rt_cohort));
+    optimizer->rows = calloc(count, sizeof(rt_row));
     optimizer->group_plans = calloc(optimizer->settings.group_count, sizeof(rt_group_plan));
     if (!optimizer->tensors || !optimizer->names || !optimizer->by_name || !optimizer->values ||
         !optimizer->extents || !optimizer->held || !optimizer->regions || !optimizer->constants ||
-        !optimizer->cohorts || !optimizer->group_plans || !optimizer->gradient_norms)
+        !optimizer->rows || !optimizer->group_plans || !optimizer->gradient_norms)
         return RT_OUT_OF_MEMORY();
     optimizer->gradients = optimizer->values + count;
     optimizer->checked_gradients = optimizer->gradients + count;
@@ -47,6 +37,7 @@ static void destroy(rt_adam *optimizer) {
         (void)optimizer->queue.backend->finish(optimizer->queue.context);
     rt_storage_release(&optimizer->storage, &optimizer->queue);
     rt_queue_close(&optimizer->queue);
+    rt_start_release(optimizer);
     rt_forget_listing(optimizer);
     for (uint64_t i = 0; i < optimizer->count; i++)
         rt_drop_parameter(optimizer->tensors[i].shared);
@@ -59,7 +50,7 @@ static void destroy(rt_adam *optimizer) {
     free(optimizer->held);
     free(optimizer->regions);
     free(optimizer->constants);
-    free(optimizer->cohorts);
+    free(optimizer->rows);
     free(optimizer->group_plans);
     free(optimizer->settings.groups);
     pthread_mutex_destroy(&optimizer->turn.mutex);
@@ -92,9 +83,9 @@ static rt_status take_parameters(rt_adam *optimizer, const rt_parameter_list *li
         optimizer->names[i] = parameter->name;
         optimizer->by_name[i] = (rt_named_tensor){parameter->name, i};
     }
-    qsort(optimizer->by_name, optimizer->count, sizeof *optimizer->by_name, by_name);
+    qsort(optimizer->by_name, optimizer->count, sizeof *optimizer->by_name, rt_compare_names);
     for (uint64_t i = 1; i < optimizer->count; i++)
-        if (by_name(&optimizer->by_name[i - 1], &optimizer->by_name[i]) == 0)
+        if (rt_compare_names(&optimizer->by_name[i - 1], &optimizer->by_name[i]) == 0)
             return RT_REFUSE("two parameters are named '%.200s'", optimizer->by_name[i].name);
     return RT_OK;
 }
@@ -137,6 +128,7 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
             RT_TRY(check_finite(optimizer, "value", optimizer->values));
         RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
     }
+    RT_TRY(rt_start_reserve(optimizer));
     RT_TRY(rt_storage_create(optimizer, options->state_spill));
     return rt_has_bound_state(optimizer) ? RT_OK : rt_start_slots(optimizer);
 }
@@ -169,7 +161,7 @@ rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_opti
 
 rt_status rt_adam_release(rt_adam *optimizer) {
     RT_REQUIRE(optimizer);
-    if (!rt_turn_is_abandoned(&optimizer->turn)) /* or it may point at what it had just freed */
+    if (!rt_turn_is_abandoned(&optimizer->turn)) /* a half-changed copy may point at freed memory */
         destroy(optimizer);
     return RT_OK;
 }

@@ -1,6 +1,4 @@
-#include "capi/state/fields.h"
-
-#include "capi/optimizer/optimizer.h"
+#include "capi/optimizer/fields.h"
 
 rt_layout rt_layout_of(const rt_adam *optimizer, uint64_t tensor) {
     return (rt_layout){optimizer->settings.rule, optimizer->values[tensor].dtype,

@@ -1,9 +1,9 @@
-#include "capi/step/guard.h"
+#include "capi/optimizer/guard.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "capi/optimizer/optimizer.h"
+#include "capi/error.h"
 #include "capi/structs.h"
 
 /* Checkpoints resume exactly only while these two stay as they are. */
@@ -73,15 +73,11 @@ void rt_guard_count_skip(rt_guard *guard) { increment(&guard->consecutive_skips)
 
 #define LEAST_GUARD_SIZE RT_SIZE_THROUGH(rt_guard, consecutive_skips)
 
-static rt_status get_guard(const rt_adam *optimizer, rt_guard *guard) {
+rt_status rt_get_guard(const rt_guard *ours, rt_guard *guard) {
     RT_REQUIRE(guard);
     RT_TRY(rt_check_struct_size("rt_guard", guard->struct_size, LEAST_GUARD_SIZE));
-    rt_write_struct(guard, &optimizer->guard, sizeof *guard);
+    rt_write_struct(guard, ours, sizeof *guard);
     return RT_OK;
-}
-
-rt_status rt_adam_get_guard(rt_adam *optimizer, rt_guard *guard) {
-    RT_RETURN_IN_TURN(optimizer, get_guard(optimizer, guard));
 }
 
 static rt_status check_count(const char *name, int64_t count) {
@@ -90,7 +86,7 @@ static rt_status check_count(const char *name, int64_t count) {
     return RT_OK;
 }
 
-static rt_status set_guard(rt_adam *optimizer, const rt_guard *guard) {
+rt_status rt_set_guard(rt_guard *ours, const rt_guard *guard) {
     RT_REQUIRE(guard);
     rt_guard known;
     RT_TRY(rt_read_struct("rt_guard", guard, LEAST_GUARD_SIZE, &known, sizeof known));
@@ -103,10 +99,6 @@ static rt_status set_guard(rt_adam *optimizer, const rt_guard *guard) {
         return RT_REFUSE("the guard's reference is %.15g; it must be finite and above 0, or 0 "
                          "while measured_steps is",
                          known.reference);
-    optimizer->guard = known;
+    *ours = known;
     return RT_OK;
-}
-
-rt_status rt_adam_set_guard(rt_adam *optimizer, const rt_guard *guard) {
-    RT_RETURN_CHANGING(optimizer, set_guard(optimizer, guard));
 }

@@ -1,0 +1,48 @@
+/* What an optimizer knows of the step in hand. The code in capi/step fills it in. */
+#ifndef RT_PLAN_H
+#define RT_PLAN_H
+
+#include "capi/queue.h"
+#include "kernels/rules/table.h"
+
+typedef enum rt_phase { RT_PHASE_IDLE, RT_PHASE_MEASURED, RT_PHASE_AGREED } rt_phase;
+
+/* The step in hand. */
+typedef struct rt_step {
+    rt_adam *optimizer;
+    rt_phase phase;
+    const rt_array *gradients;
+    bool clears_gradients;
+    bool has_other_participants; /* which this call cannot see */
+    rt_guard guard; /* a copy, so that a step that fails leaves the optimizer's alone */
+    double gradient_scale;
+    rt_step_stats stats;
+    rt_extent *gradient_extents, *value_extents, *slot_extents;
+    uint64_t row_count;
+    bool all_proved;
+    rt_misfit misfit;
+} rt_step;
+
+/* The constants that a group's latest tensor took, for the next one with the same step count. */
+typedef struct rt_group_plan {
+    int64_t step_count;
+    uint32_t row;
+} rt_group_plan;
+
+/* The largest magnitudes over some tensors, and the verdict of the proof on them. */
+typedef struct rt_maxima {
+    uint32_t count;
+    bool is_proved;
+    double gradient, value;
+    rt_bounds bounds;
+} rt_maxima;
+
+/* A row is the tensors of a step that share their constants: those of one group, at one step count.
+ */
+typedef struct rt_row {
+    unsigned uses; /* their RT_USES_SLOT bits */
+    bool suits_float;
+    rt_maxima wide, float16; /* by the values' type: float16 has far less room than the others */
+} rt_row;
+
+#endif
