@@ -1,0 +1,82 @@
+"""Two ranks under DeepSpeed's ZeRO, beside torch's optimizer under the same."""
+
+import datetime
+import math
+import os
+import sys
+from pathlib import Path
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+
+import pyrift
+import pyrift.torch
+from tests.torch.twins import assert_same, randn
+
+
+def engine_with(package, stage, clipping, dtype=torch.float32, **extras):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2)).to(dtype)
+    groups = [{"params": list(layer.parameters())} for layer in model]
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
+        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": clipping,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+    }
+    optimizer = package.AdamW(groups, 0.01, eps=1e-3, **extras)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def train(engine, factors):
+    """A factor scales the gradient of one output, and so reaches only some shards of a group."""
+    for step, factor in enumerate(factors):
+        inputs = randn((4, 4), 2 * step + dist.get_rank()).to(engine.module[0].weight.dtype)
+        engine.backward((engine(inputs).float().square() * torch.tensor([factor, 1])).mean())
+        engine.step()
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        return [parameter.detach().clone() for parameter in engine.parameters()]
+
+
+def follows_torch(stage, dtype):
+    """The factor of 1e4 would be a spike to a guard that saw only one group's shard."""
+    factors = [1] * 12 + [1e4, 1]
+    for clipping in (0.1, 0.0):
+        ours, theirs = (
+            train(engine_with(package, stage, clipping, dtype), factors)
+            for package in (pyrift.torch, torch.optim)
+        )
+        torch.testing.assert_close(ours, theirs)
+
+
+def skips_whole(stage):
+    for clipping in (1.0, 0.0):
+        engine = engine_with(pyrift.torch, stage, clipping)
+        before = train(engine, [1, 1])
+        assert_same(train(engine, [math.nan]), before)
+        assert all(value.isfinite().all() for value in train(engine, [1]))
+
+
+def refuses_to_clip(stage):
+    with pytest.raises(pyrift.InvalidArgumentError, match="gradient_clipping"):
+        train(engine_with(pyrift.torch, stage, 0.0, max_grad_norm=1), [1])
+
+
+def main(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for a minute
+    for stage in (1, 2, 3):
+        follows_torch(stage, torch.bfloat16 if stage == 1 else torch.float32)
+        skips_whole(stage)
+        refuses_to_clip(stage)
+        print(f"stage {stage} passed", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
