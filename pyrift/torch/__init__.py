@@ -1,18 +1,13 @@
 """torch.optim's optimizers on pyrift's step: change the import, and keep the rest."""
 
-from pyrift.torch import functional
+from pyrift._public import claim_exports as _claim_exports
+from pyrift.torch import _rules, functional
 from pyrift.torch._clipping import clip_grad_norm_
 from pyrift.torch._optimizer.guarded import Guarded
 from pyrift.torch._optimizer.optimizer import Optimizer
-from pyrift.torch._rules import SGD, Adam, AdamW, RMSprop
+from pyrift.torch._rules import *  # noqa: F403
 
-__all__ = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "Guarded",
-    "Optimizer",
-    "RMSprop",
-    "clip_grad_norm_",
-    "functional",
-]
+__all__ = ["Guarded", "Optimizer", "clip_grad_norm_", "functional"]
+__all__ += _rules.__all__
+
+_claim_exports(__name__)

@@ -1,4 +1,4 @@
-"""The four rules. Each is torch's own class, for its defaults and its checks, with another step."""
+"""The rules. Where torch has the class, ours derives from it, for its defaults and its checks."""
 
 from dataclasses import replace
 from typing import Unpack
@@ -10,6 +10,8 @@ from torch.optim.optimizer import ParamsT
 import pyrift
 from pyrift.torch._optimizer.optimizer import Optimizer
 from pyrift.torch._settings import Extras, Rule
+
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
 
 
 class Adam(Optimizer, torch.optim.Adam):
@@ -184,3 +186,83 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
             maximize=maximize,
             differentiable=differentiable,
         )
+
+
+class Adagrad(Optimizer, torch.optim.Adagrad):
+    """`torch.optim.Adagrad`, with a step that is all or nothing."""
+
+    _rule = Rule(
+        lambda _: pyrift.Adagrad,
+        numbers=("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"),
+        flags=("maximize",),
+        slots={"sum": None},
+        squares=("sum",),
+        takes_sparse=True,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            params,
+            extras,
+            lr=lr,
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            foreach=foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        # torch's constructor has made the sums already, in the parameters' own types.
+        if self.state_precision != "float32" or self.state_spill is not None:
+            self.state.clear()
+        for parameter, entry in self.state.items():
+            if parameter.element_size() < 4:
+                entry["sum"] = entry["sum"].float().fill_(initial_accumulator_value)
+
+
+class Lion(Optimizer):
+    """Lion (Chen et al., 2023), with the first arguments and the state of `lion_pytorch.Lion`.
+
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([-0.1])
+    >>> Lion([weight], lr=0.1, weight_decay=0.5).step()
+    >>> weight.detach()
+    tensor([1.0500])
+    """
+
+    _rule = Rule(
+        lambda _: pyrift.Lion,
+        numbers=("lr", "betas", "weight_decay"),
+        flags=("maximize",),
+        slots={"exp_avg": None},
+        keeps_count=False,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, extras, defaults)

@@ -16,7 +16,8 @@ ParamGroup = Mapping[str, Any]
 Numbers = dict[str, float]  # by librift's names
 
 _ROUNDING = 1e-12
-_NATIVE_NAMES = {"lr": "learning_rate_scale", "eps": "epsilon"}  # the optimizer's own rate is 1
+# A group's rate is its scale, since the optimizer's own rate is kept at 1.
+_NATIVE_NAMES = {"lr": "learning_rate_scale", "lr_decay": "learning_rate_decay", "eps": "epsilon"}
 _TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
     "maximum_gradient_norm": "max_grad_norm"
 }

@@ -15,7 +15,7 @@ import pyrift
 import pyrift.torch
 from tests.torch.twins import Twins, randn
 
-NAMES = "Adam", "AdamW", "SGD", "RMSprop"
+NAMES = "Adam", "AdamW", "SGD", "RMSprop", "Adagrad"
 # Neither can be honoured: the step is no torch operation, and it waits for the norm.
 REFUSED = "differentiable", "capturable"
 

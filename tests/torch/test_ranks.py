@@ -1,5 +1,6 @@
 """Two real processes, on gloo over loopback."""
 
+import importlib.util
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,17 +13,29 @@ from tests.support.programs import LOOPBACK
 from tests.torch import ranks
 
 
+def on_two_ranks(module, folder):
+    """Their outputs."""
+
+    def play(rank):
+        return builds.attempt(sys.executable, "-m", module, rank, folder, **LOOPBACK).stdout
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(play, range(2)))
+
+
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     """Their folder and their outputs. Starting them is slow, so they play every scenario."""
     folder = tmp_path_factory.mktemp("ranks")
+    return folder, on_two_ranks(ranks.__name__, folder)
 
-    def play(rank):
-        command = sys.executable, "-m", "tests.torch.ranks", rank, folder
-        return builds.attempt(*command, **LOOPBACK).stdout
 
-    with ThreadPoolExecutor(2) as pool:
-        return folder, list(pool.map(play, range(2)))
+def test_under_deepspeed(tmp_path):
+    if not importlib.util.find_spec("deepspeed"):  # importing it would patch this process's torch
+        pytest.skip("needs deepspeed")
+    outputs = on_two_ranks("tests.torch.deepspeed_ranks", tmp_path)
+    if not all("stage 3 passed" in output for output in outputs):
+        pytest.fail("\n".join(outputs), pytrace=False)
 
 
 @pytest.mark.parametrize("scenario", ranks.SCENARIOS)

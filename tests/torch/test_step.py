@@ -18,7 +18,7 @@ import pyrift
 import pyrift.torch
 from tests.torch.twins import RULES, SHAPES, Twins, assert_near, assert_same, randn, snapshot
 
-NAMES = ["Adam", "AdamW", "SGD", "RMSprop"]
+NAMES = ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"]
 
 
 def test_pyrift_alone_does_not_import_torch():

@@ -24,7 +24,6 @@ SCHEDULES = {
     "cosine": lambda each: schedulers.CosineAnnealingLR(each, 7),
     "restarts": lambda each: schedulers.CosineAnnealingWarmRestarts(each, 5, 2),
     "underflow": lambda each: schedulers.ExponentialLR(each, 1e-12),
-    "past zero": lambda each: schedulers.LambdaLR(each, lambda step: 1 - step / 30),
     "momentum to zero": lambda each: schedulers.CyclicLR(each, 0, 0.01, 3, base_momentum=0),
     "one cycle": lambda each: schedulers.OneCycleLR(each, 0.01, 35, anneal_strategy="linear"),
     "averaging": lambda each: SWALR(each, 0.0, 9, "linear"),

@@ -17,6 +17,8 @@ RULES = [
     ("SGD", {"lr": 0.05, "momentum": 0.8, "nesterov": True, "maximize": True}),
     ("RMSprop", {"alpha": 0.9, "eps": 1e-3}),
     ("RMSprop", {"alpha": 0.8, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adagrad", {"lr": 0.05}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.3}),
 ]
 SHAPES = [(5, 3), (), (0, 2), (2, 3, 4, 5), (70,)]
 

@@ -1,6 +1,5 @@
 """One rt_adam, which steps the parameters that share a device and a rule."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +7,18 @@ import torch
 
 import pyrift
 from pyrift._arrays.views import ABSENT, Row
-from pyrift._ffi.native import check, encode, ffi, lib, number
+from pyrift._ffi.native import check, encode, ffi, lib
 from pyrift._optimizer.binding import create_native
 from pyrift._optimizer.options import NativeOptions
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
-from pyrift.torch._settings import DEFAULT_EXTRAS, Setting, Unasked, in_torch_terms
+from pyrift.torch._settings import (
+    DEFAULT_EXTRAS,
+    STORAGE_KEYWORDS,
+    Setting,
+    Unasked,
+    in_torch_terms,
+)
 from pyrift.torch._tensors import TORCH, native_device, row_of
 
 _NO_GRADIENTS = ffi.new("rt_array[]", 1)
@@ -54,9 +59,6 @@ class Handle:
         except InvalidArgumentError as error:
             raise in_torch_terms(error) from None
         self.pointer = ffi.gc(made, lib.rt_adam_release)
-        for name in ("spike_factor", "max_consecutive_skips"):
-            limit = math.inf if extras[name] is None else number(name, extras[name])
-            check(lib.rt_adam_set_option(self.pointer, lib.RT_ALL_GROUPS, name.encode(), limit))
 
     def norms(self) -> list[float]:
         """Of each gradient in the latest step."""
@@ -114,7 +116,7 @@ class Handle:
 
 
 def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:
-    names = "on_nonfinite", "validation", "state_precision", "state_spill"
+    names = "spike_factor", "max_consecutive_skips", "on_nonfinite", "validation", *STORAGE_KEYWORDS
     given = {name: extras[name] for name in names}
     given |= {"learning_rate": 1.0, "maximum_gradient_norm": extras["max_grad_norm"]}
     if given["validation"] == "none" and isinstance(given["on_nonfinite"], Unasked):

@@ -84,7 +84,9 @@ class Member:
             raise InvalidArgumentError(f"{label} is on {gradient.device}, not {value.device}")
         if gradient.layout != torch.strided:
             if not takes_sparse:
-                raise RuntimeError(f"{label} is sparse, and only SGD supports sparse gradients")
+                raise RuntimeError(
+                    f"{label} is sparse, and this rule does not support sparse gradients"
+                )
             gradient = gradient.detach().to_dense()
         is_wrapped = is_wrapper(gradient)
         if not is_wrapped:

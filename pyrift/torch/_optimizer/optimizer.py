@@ -29,7 +29,10 @@ class Optimizer(Guarding):
     _maker: SlotMaker | None
 
     def __init__(self, params: Any, extras: Extras, *arguments: Any, **options: Any) -> None:
-        """The other arguments go to the constructor of torch's class."""
+        """The other arguments go to torch's class for the rule.
+
+        A rule that torch lacks derives from this class alone, and passes its dict of defaults.
+        """
         self._start(extras)
         self._is_being_made = True
         super().__init__(params, *arguments, **options)
