@@ -59,15 +59,12 @@ def draw(curves: Mapping[str, list[float]], path: Path) -> None:
     for (label, losses), (color, width) in zip(curves.items(), styles, strict=True):
         axes.plot(steps, losses, color=color, linewidth=width, label=label)
         if dead := [step for step, loss in zip(steps, losses, strict=True) if math.isnan(loss)]:
-            axes.text(dead[0], 0.07, " NaN from here on", color=color)
-    labels = [
-        f"\N{MULTIPLICATION SIGN}{factor:.0e}".replace("+0", "").replace("+", "")
-        for factor in FAULTS.values()
-    ]
+            axes.text(dead[0], 30, " NaN from here on", color=color)
+    labels = [f"\N{MULTIPLICATION SIGN} {factor:g}" for factor in FAULTS.values()]
     axes.secondary_xaxis("top").set_xticks(list(FAULTS), labels)
-    axes.vlines(list(FAULTS), 0, 1, color="gainsboro", linestyle=":", zorder=0)
-    axes.set(xlabel="step", ylabel="held-out loss", xlim=(0, STEPS), ylim=(0, 0.1))
-    axes.legend(loc="center right", frameon=False)
+    axes.vlines(list(FAULTS), 0.01, 100, color="gainsboro", linestyle=":", zorder=0)
+    axes.set(xlabel="step", xlim=(0, STEPS), ylabel="held-out loss", yscale="log", ylim=(0.01, 100))
+    axes.legend(loc="center right", framealpha=1)
     figure.savefig(path, dpi=150)
 
 

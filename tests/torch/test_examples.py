@@ -14,6 +14,14 @@ from tests.support.programs import LOOPBACK
 from tests.torch.twins import assert_same
 
 
+def test_bad_batches_end_within_5_percent_of_the_clean_run(tmp_path):
+    command = sys.executable, builds.ROOT / "examples" / "bad_batches.py"
+    output = builds.run(*command, cwd=tmp_path, OMP_NUM_THREADS="1")
+    clean, theirs, ours = map(float, re.findall(r"^(?:torch|pyrift).*: (\S+)$", output, re.M))
+    assert ours == pytest.approx(clean, rel=0.05) and not theirs < 2 * clean
+    assert (tmp_path / "bad_batches.png").stat().st_size
+
+
 def fine_tune(folder, *options):
     """The log of each step, and the adapters at the end."""
     short = "--steps", 8, "--save-every", 4, "--length", 16
