@@ -29,8 +29,6 @@ class Adam(Optimizer, torch.optim.Adam):
         lambda group: pyrift.AdamW if group.get("decoupled_weight_decay") else pyrift.Adam,
         numbers=("lr", "betas", "eps", "weight_decay"),
         flags=("amsgrad", "maximize"),
-        slots={"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"},
-        squares=("exp_avg_sq", "max_exp_avg_sq"),
     )
 
     def __init__(
@@ -111,7 +109,6 @@ class SGD(Optimizer, torch.optim.SGD):
         lambda _: pyrift.SGD,
         numbers=("lr", "momentum", "dampening", "weight_decay"),
         flags=("nesterov", "maximize"),
-        slots={"momentum_buffer": "momentum"},
         keeps_count=False,
         takes_sparse=True,
     )
@@ -153,8 +150,6 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         lambda _: pyrift.RMSProp,
         numbers=("lr", "alpha", "eps", "weight_decay", "momentum"),
         flags=("centered", "maximize"),
-        slots={"square_avg": None, "momentum_buffer": "momentum", "grad_avg": "centered"},
-        squares=("square_avg",),
     )
 
     def __init__(
@@ -195,8 +190,6 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         lambda _: pyrift.Adagrad,
         numbers=("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"),
         flags=("maximize",),
-        slots={"sum": None},
-        squares=("sum",),
         takes_sparse=True,
     )
 
@@ -231,9 +224,12 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         # torch's constructor has made the sums already, in the parameters' own types.
         if self.state_precision != "float32" or self.state_spill is not None:
             self.state.clear()
+        maker, setting = self._slot_maker(), self._rule.read(self.defaults)
         for parameter, entry in self.state.items():
             if parameter.element_size() < 4:
-                entry["sum"] = entry["sum"].float().fill_(initial_accumulator_value)
+                # The remainder too: a distributed checkpoint loads only the keys that it finds.
+                entry.update(maker.fit(parameter, "", {}, setting, is_saved=False))
+                entry["sum"].fill_(initial_accumulator_value)
 
 
 class Lion(Optimizer):
@@ -250,7 +246,6 @@ class Lion(Optimizer):
         lambda _: pyrift.Lion,
         numbers=("lr", "betas", "weight_decay"),
         flags=("maximize",),
-        slots={"exp_avg": None},
         keeps_count=False,
     )
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
 from torch.distributed import ProcessGroup
@@ -11,6 +12,7 @@ from torch.nn import Module
 import pyrift
 from pyrift._optimizer.options import OnNonfinite, Precision, Validation
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._state.fields import slots_of
 
 ParamGroup = Mapping[str, Any]
 Numbers = dict[str, float]  # by librift's names
@@ -69,10 +71,17 @@ class Rule:
     native: Callable[[ParamGroup], type[pyrift.Optimizer]]
     numbers: tuple[str, ...]  # group keys
     flags: tuple[str, ...]
-    slots: Mapping[str, str | None]  # each with the group key that turns it on, if it needs one
-    squares: tuple[str, ...] = ()  # the slots that are second moments
     keeps_count: bool = True  # as "step" in each parameter's state
     takes_sparse: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        """In librift. Where groups choose between rules, those have the same slots."""
+        return self.native({}).__name__
+
+    @cached_property
+    def slots(self) -> Mapping[str, str | None]:
+        return slots_of(self.name)
 
     def read(self, group: ParamGroup) -> Setting:
         if group.get("differentiable"):
@@ -92,8 +101,12 @@ class Rule:
             raise InvalidArgumentError(f"{key} is too large for a float") from None
         if min(numbers.values()) < 0:  # a schedule that ends at 0 may round to just below it
             numbers = {name: 0.0 if -_ROUNDING < x < 0 else x for name, x in numbers.items()}
-        slots = tuple(slot for slot, key in self.slots.items() if key is None or group[key])
         flags = {key: bool(group[key]) for key in self.flags}
+        slots = tuple(
+            slot
+            for slot, by in self.slots.items()
+            if by is None or numbers.get(by) or flags.get(by)
+        )
         if flags.get("nesterov") and not numbers["momentum"]:  # a schedule can take it to 0
             flags["nesterov"] = False
         return Setting(self.native(group), slots, flags, numbers)

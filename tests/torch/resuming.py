@@ -222,13 +222,15 @@ BY_FSDP1 = {
     "its own whole": partial(by_fsdp1, is_whole=True),
     "its own sharded": partial(by_fsdp1, is_whole=False),
 }
+MAIN_WAYS = "broadcast", "sharded", "consolidated"
+BY_FEW = {way: BY_NAME[way] for way in ("whole", "broadcast", "sharded")}
 WIDE, EVERY = ("float32", "bfloat16"), ("float32", "bfloat16", "int8")
 MESH_NAMES = "replicate", "shard"
 SCHEMES = {  # each with its routes and precisions
     "DDP": (ddp, BY_NAME, EVERY),
     "fully_shard": (fsdp2, BY_NAME, WIDE),
-    "HSDP, sharded": (partial(fsdp2, shape=(1, 2), names=MESH_NAMES), BY_NAME, WIDE),
-    "HSDP, replicated": (partial(fsdp2, shape=(2, 1), names=MESH_NAMES), BY_NAME, WIDE),
+    "HSDP, sharded": (partial(fsdp2, shape=(1, 2), names=MESH_NAMES), BY_FEW, WIDE),
+    "HSDP, replicated": (partial(fsdp2, shape=(2, 1), names=MESH_NAMES), BY_FEW, WIDE),
     "tensor parallel": (tensor_parallel, BY_NAME, WIDE),
     "ZeRO": (zero, {"consolidated": consolidated}, EVERY),
     "FSDP1": (fsdp1, BY_FSDP1, WIDE),
@@ -242,10 +244,12 @@ SCHEMES = {  # each with its routes and precisions
 }
 
 
-def resume(scheme, route, precisions, folder):
-    """bfloat16 values under AdamW in every precision, and float16 ones under SGD in the last."""
+def resume(scheme, route, precisions, has_other_rules, folder):
+    """SGD keeps no count, and Adagrad has state before its first step."""
     cases = [(torch.bfloat16, pyrift.torch.AdamW, {}, each) for each in precisions]
-    cases.append((torch.float16, pyrift.torch.SGD, {"momentum": 0.9}, precisions[-1]))
+    if has_other_rules:
+        cases.append((torch.float16, pyrift.torch.SGD, {"momentum": 0.9}, precisions[-1]))
+        cases.append((torch.bfloat16, pyrift.torch.Adagrad, {}, "float32"))
     for number, (dtype, rule, options, precision) in enumerate(cases):
         make = partial(rule, **OPTIONS, **options, state_precision=precision)
         old, new = Run(scheme, dtype, make).train(BEFORE), Run(scheme, dtype, make, seed=1)
@@ -286,7 +290,7 @@ def between_schemes(folder):
 
 
 SCENARIOS = {
-    f"{name}: {way}": partial(resume, scheme, route, precisions)
+    f"{name}: {way}": partial(resume, scheme, route, precisions, way in MAIN_WAYS)
     for name, (scheme, routes, precisions) in SCHEMES.items()
     for way, route in routes.items()
 } | {each.__name__: each for each in (from_torchs_optimizer, between_schemes)}

@@ -27,7 +27,8 @@ from tests.torch.twins import (
 
 PRECISIONS = ["float32", "bfloat16", "int8"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-EVERY_SLOT = [RULES[1], RULES[4], RULES[5], RULES[8]]
+LION = "Lion", {"lr": 0.01, "weight_decay": 0.1}
+EVERY_SLOT = [RULES[1], RULES[4], RULES[5], RULES[8], RULES[10], LION]
 
 
 class Run:

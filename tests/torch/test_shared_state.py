@@ -69,7 +69,7 @@ def test_forked_workers_share_the_state_that_the_caller_made(step, make_slot):
 @forks
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("name", "options"), [RULES[1], RULES[5], RULES[8]])
+@pytest.mark.parametrize(("name", "options"), [RULES[1], RULES[5], RULES[10], ("Lion", {})])
 def test_workers_that_take_turns_make_one_run(name, options, dtype, precision):
     def start():
         weight = randn(70, 0).to(dtype)
@@ -86,6 +86,18 @@ def test_workers_that_take_turns_make_one_run(name, options, dtype, precision):
         take_steps(optimizer, 2)
     take_steps(alone, 8)
     assert_same(snapshot(optimizer), snapshot(alone))
+
+
+@forks
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adagrad_shares_its_sums_as_torchs_does(dtype):
+    weight = torch.zeros(3, dtype=dtype).share_memory_()
+    weight.grad = torch.ones_like(weight)
+    optimizer = pyrift.torch.Adagrad([weight], initial_accumulator_value=0.1)
+    optimizer.share_memory()
+    for _ in range(2):
+        in_a_forked_worker(optimizer, 5)
+    assert_near(optimizer.state[weight]["sum"], torch.full((3,), 10.1))
 
 
 def test_shared_state_is_not_converted_to_int8():
@@ -266,7 +278,7 @@ def test_state_that_nobody_can_write_to_is_not_read_twice(monkeypatch, tmp_path,
     assert checks_in_three_steps() == 1
 
 
-@pytest.mark.parametrize(("name", "options"), [RULES[0], RULES[4], RULES[5]])
+@pytest.mark.parametrize(("name", "options"), [RULES[0], RULES[4], RULES[5], RULES[9]])
 def test_the_callers_own_state_is_left_alone(name, options):
     own = {"epoch": 3, "names": ["a"], ("a", 1): None, "nested": {"step": "x", "exp_avg": 1}}
     twins = Twins("cpu", name, options)
@@ -279,4 +291,4 @@ def test_the_callers_own_state_is_left_alone(name, options):
     loaded.step()
     for optimizer in (twins.ours, loaded, pickled):
         assert {key: optimizer.state[key] for key in own} == own
-    assert loaded.state[twins.own[4]] == {"note": "never stepped"}
+    assert loaded.state[twins.own[4]]["note"] == "never stepped"

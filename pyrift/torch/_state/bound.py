@@ -15,7 +15,7 @@ from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._state.counters import Counters, count_in, new_counter
-from pyrift.torch._state.portable import CODES
+from pyrift.torch._state.fields import CODES
 from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
 from pyrift.torch._tensors import is_distributed, local
@@ -39,7 +39,7 @@ def has_slots(entry: Entry | None, setting: Setting) -> bool:
 def _first_count(rule: Rule, entry: Entry, setting: Setting, name: str) -> int:
     if rule.keeps_count:
         return count_in(entry, name)
-    # SGD takes a count of 0 to mean that its buffer is new.
+    # These rules ask only whether the count is 0: SGD then starts its buffer from the gradient.
     return max(count_in(entry, name), 1) if has_slots(entry, setting) else 0
 
 

@@ -9,12 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pyrift._arrays.torch_private import is_flat_shard
+from pyrift.torch._state.fields import CODES, ORDER, REMAINDER
 from pyrift.torch._state.watch import Entry
 from pyrift.torch._tensors import local
-
-# An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
-# blocks follow the parameter's memory; ORDER lists those axes, since files may not keep strides.
-CODES, SCALE, ORDER, REMAINDER = "_codes", "_scale", "block_order", "remainder"
 
 # Added to the magnitude of a remainder that is saved as float32. It tells such a one from one that
 # a torch optimizer has cast to float32 and then left behind, and a cast to an integer drops it.

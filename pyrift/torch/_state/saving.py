@@ -10,7 +10,8 @@ from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule
 from pyrift.torch._state.bound import copy_for_loading
 from pyrift.torch._state.counters import count_in
-from pyrift.torch._state.portable import CODES, for_collectives
+from pyrift.torch._state.fields import CODES
+from pyrift.torch._state.portable import for_collectives
 from pyrift.torch._state.slots import SlotMaker, decoded, keys_of
 from pyrift.torch._state.watch import Entry, note_saving
 
@@ -27,7 +28,8 @@ def _most_steps(entries: Iterable[object]) -> int:
 def _with_numbers(rule: Rule, entry: Entry) -> Entry:
     """Adds the numbers of int8 slots for torch's SGD, which would start afresh without them.
 
-    bfloat16 holds them exactly. The rules that keep a count raise a KeyError instead.
+    bfloat16 holds them exactly. torch's rules that keep a count raise a KeyError for a missing
+    slot, and so are spared the copy.
     """
     coded = [slot for slot in rule.slots if slot + CODES in entry and slot not in entry]
     if rule.keeps_count or not coded:

@@ -11,14 +11,14 @@ from torch import Tensor
 from pyrift._arrays.torch_private import is_flat_shard
 from pyrift._arrays.views import Row, inverse
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
-from pyrift._ffi.native import lib
 from pyrift._optimizer.options import Precision, spill_place
 from pyrift._optimizer.state import decode_blocks
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member, check_matches
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
-from pyrift.torch._state.portable import CODES, ORDER, REMAINDER, SCALE, narrowed, remainder_in
+from pyrift.torch._state.fields import CODES, ORDER, REMAINDER, SCALE, Field, fields_of
+from pyrift.torch._state.portable import narrowed, remainder_in
 from pyrift.torch._state.spill import Spill, is_spilled_to
 from pyrift.torch._state.watch import Entry
 from pyrift.torch._tensors import (
@@ -64,11 +64,17 @@ class _Form(NamedTuple):
     length: int | None = None  # of a flat field; the others are laid out as the parameter is
 
 
-class SlotMaker:
-    """Makes an optimizer's state. Nothing else decides its types, sizes and layouts.
+def _form_of(field: Field, parameter: Tensor) -> _Form:
+    if field.block_size == 1:
+        return _Form(field.dtype)
+    return _Form(field.dtype, math.ceil(parameter.numel() / field.block_size))
 
-    Each tensor has its own memory, but all share the version counter of `witness`: one look at that
-    tells whether anyone wrote to any of them.
+
+class SlotMaker:
+    """Makes the tensors of an optimizer's state, in the format and the place that it asks for.
+
+    Each tensor has its own memory, but all share the version counter of the empty tensor `witness`.
+    So reading that one counter tells whether torch has written to any of them.
     """
 
     def __init__(self, rule: Rule, precision: Precision, spill: object) -> None:
@@ -85,29 +91,24 @@ class SlotMaker:
         return "float32" if parameter.is_complex() else self._precision
 
     def _forms(self, parameter: Tensor, slots: Collection[str]) -> dict[str, _Form]:
-        precision, forms = self.precision_of(parameter), {}
+        precision = self.precision_of(parameter)
+        forms = {
+            key: _form_of(field, parameter)
+            for key, field in fields_of(self._rule.name, parameter.dtype, precision).items()
+            if field.slot is None or field.slot in slots
+        }
         if precision == "int8":
             if is_distributed(parameter) or is_flat_shard(parameter):
                 raise InvalidArgumentError(
                     'state_precision "int8" cannot be resharded; use "bfloat16" with sharded '
                     "parameters"
                 )
-            for slot in slots:
-                forms[slot + CODES] = _Form(self._code_type(slot))
-                forms[slot + SCALE] = _Form(torch.int16, _block_count(parameter))
+            if slots:
                 forms[ORDER] = _Form(torch.int64, parameter.dim())
-        else:
-            wide = torch.promote_types(parameter.dtype, torch.float32)
-            forms = dict.fromkeys(slots, _Form(wide if precision == "float32" else torch.bfloat16))
-        if parameter.dtype in (torch.bfloat16, torch.float16):
-            forms[REMAINDER] = _Form(torch.int8 if precision == "int8" else torch.int16)
         return forms
 
-    def _code_type(self, slot: str) -> torch.dtype:
-        return torch.uint8 if slot in self._rule.squares else torch.int8
-
     def reserve(self, parameters: Iterable[tuple[Tensor, Setting]]) -> None:
-        """Refuses now what the first step would: a format, or a wrong or too small place."""
+        """Sets aside room for spilled state, and refuses a format or a place that cannot work."""
         sizes: dict[torch.device, list[int]] = defaultdict(list)
         for parameter, setting in parameters:
             value = local(parameter)
@@ -126,8 +127,11 @@ class SlotMaker:
     def fit(
         self, parameter: Tensor, name: str, entry: Entry, setting: Setting, *, is_saved: bool
     ) -> Entry:
-        """The fields of `entry` as librift takes them. Saved ones are always copied; live ones are
-        kept where they will do, and joined by zeros for slots that `setting` newly needs."""
+        """The fields of `entry`, in the types and layouts that librift needs.
+
+        A saved entry is always copied. A live one keeps each tensor that already fits, and gets
+        zeros for the slots that `setting` newly needs.
+        """
         if torch.is_inference_mode_enabled():  # tensors made in it have no version counter
             with torch.inference_mode(False):
                 return self.fit(parameter, name, entry, setting, is_saved=is_saved)
@@ -142,21 +146,21 @@ class SlotMaker:
             self._decode(sources)
 
         fields, to_convert = {}, []
-        if forms.pop(ORDER, None):  # only the host reads it, so it stays there
+        if forms.pop(ORDER, None):  # only Python reads it, so it is never on a GPU or spilled
             kept = None if is_saved else sources.get(ORDER)
             fields[ORDER] = (
                 torch.tensor(order, dtype=torch.int64, device="cpu") if kept is None else kept
             )
         for key, form in forms.items():
             source = sources.get(key)
-            if source is not None and not is_saved and self._will_do(source, value, form):
+            if source is not None and not is_saved and self._fits(source, value, form):
                 fields[key] = source
                 continue
             fields[key] = self._empty(parameter, form)
             if source is not None and (key != REMAINDER or source.dtype == form.dtype):
                 local(fields[key]).copy_(local(source).detach())
                 continue
-            if not self._spill:  # which hands out zeros
+            if not self._spill:  # spilled memory is zeroed already
                 local(fields[key]).zero_()
             if key.removesuffix(CODES) in sources:
                 to_convert.append(key)
@@ -184,14 +188,15 @@ class SlotMaker:
         sources: Entry = {}
         for slot in self._rule.slots:
             numbers, codes = entry.get(slot), entry.get(slot + CODES)
-            # SGD saves its int8 momentum as numbers too, which count once torch has cast the codes.
+            # SGD saves int8 momentum both ways. The codes hold unless torch's SGD has cast them.
             is_coded = is_saved and not self._rule.keeps_count and _is_integer(codes)
             if numbers is not None and not is_coded:
                 take(slot, numbers)
             elif codes is not None:
-                scales = narrowed(entry.get(slot + SCALE))
-                take(slot + CODES, codes, self._code_type(slot))
-                take(slot + SCALE, scales, torch.int16, length=_block_count(parameter))
+                for key, field in fields_of(self._rule.name, torch.float32, "int8").items():
+                    if field.slot == slot:
+                        dtype, length = _form_of(field, parameter)
+                        take(key, narrowed(entry.get(key)), dtype, length=length)
                 take(ORDER, entry.get(ORDER), torch.int64, length=parameter.dim())
                 if sorted(sources[ORDER].tolist()) != list(range(parameter.dim())):
                     raise InvalidArgumentError(f"the {ORDER} of {name!r} must list its axes")
@@ -210,7 +215,7 @@ class SlotMaker:
     def _convert(
         self, member: Member, setting: Setting, keys: list[str], fields: Entry, sources: Entry
     ) -> None:
-        """Has librift fill in the fields that a cast would not do for."""
+        """Has librift encode int8 slots and resize remainders, which a cast cannot do."""
         order, flats = memory_order(member.value), {}
         targets: Entry = {}
         for key in keys:
@@ -224,7 +229,7 @@ class SlotMaker:
         handle.bind_state(rows_of(targets, member.name))
         handle.load_state(rows_of(flats, member.name) | {"step": row_of(count)})
 
-    def _will_do(self, tensor: Tensor, value: Tensor, form: _Form) -> bool:
+    def _fits(self, tensor: Tensor, value: Tensor, form: _Form) -> bool:
         own = local(tensor)
         if own.dtype != form.dtype or own.is_inference():
             return False
@@ -256,7 +261,3 @@ class SlotMaker:
 
 def _is_integer(item: object) -> bool:
     return isinstance(item, Tensor) and not item.is_floating_point()
-
-
-def _block_count(parameter: Tensor) -> int:
-    return math.ceil(parameter.numel() / int(lib.RT_BLOCK_SIZE))

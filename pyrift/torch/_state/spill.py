@@ -12,11 +12,11 @@ from pyrift._ffi.memory import spilled_bytes
 from pyrift.torch._tensors import native_device
 
 _ALIGNMENT = 64
-_LEAST_SLAB = 1 << 20  # small tensors share a mapping
+_LEAST_MAPPING = 1 << 20  # small tensors share a mapping
 
 
 class _Piece(np.ndarray):
-    """The bytes under one tensor. It lives as long as the tensor's storage, and keeps its slab."""
+    """The bytes under one tensor. They live as long as its storage, and keep their mapping."""
 
     home: tuple[str, int]
 
@@ -52,17 +52,17 @@ class Spill:
         key = device, os.getpid()
         self._unused.pop(key, None)
         size = max(sum(map(_padded, sizes)), _ALIGNMENT)
-        slab = spilled_bytes(native_device(device), self._place, size)
-        self._unused[key] = np.frombuffer(slab, np.uint8)
+        mapping = spilled_bytes(native_device(device), self._place, size)
+        self._unused[key] = np.frombuffer(mapping, np.uint8)
 
     def zeros(self, device: torch.device, count: int, dtype: torch.dtype) -> Tensor:
         """A flat host tensor, with a storage of its own, that `device` can step in."""
         key, size = (device, os.getpid()), count * dtype.itemsize
         if len(self._unused.get(key, ())) < size:
-            self.reserve(device, [max(size, _LEAST_SLAB)])
+            self.reserve(device, [max(size, _LEAST_MAPPING)])
         piece = self._unused[key][:size].view(_Piece)
         self._unused[key] = self._unused[key][_padded(size) :]
         if not len(self._unused[key]):
-            del self._unused[key]  # the slab now goes with its last tensor
+            del self._unused[key]  # so that the mapping is freed with its last tensor
         piece.home, _pieces[piece.ctypes.data] = _home(self._place), piece
         return torch.frombuffer(piece, dtype=dtype)

@@ -1,0 +1,57 @@
+"""A rule's slots, and the arrays that store them, as librift describes them.
+
+A slot is one number per element that a rule keeps, such as `exp_avg`. A field is one stored array:
+a slot, the scales of an int8 slot, or the remainder of a 16-bit value.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from pyrift._ffi.native import check, decode, encode, lib, name_of, new_struct, query
+from pyrift._optimizer.options import CHOICES, Precision
+from pyrift._optimizer.state import STATE_TYPES
+from pyrift.torch._tensors import TYPE_CODES
+
+# An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
+# blocks follow the parameter's memory; ORDER lists those axes, since files may not keep strides.
+CODES, SCALE, ORDER, REMAINDER = "_codes", "_scale", "block_order", "remainder"
+
+
+class Field(NamedTuple):
+    slot: str | None  # None for the remainder
+    dtype: torch.dtype
+    block_size: int  # the parameter's elements per element of the field
+
+
+def _code_of(rule: str) -> Any:
+    return query("rt_rule", lib.rt_find_rule, encode(rule, "a rule's name"))
+
+
+def slots_of(rule: str) -> dict[str, str | None]:
+    """Each with the option that turns it on, or None if it is always kept."""
+    code, slots = _code_of(rule), {}
+    info, slot = new_struct("rt_rule_info"), new_struct("rt_slot_info")
+    check(lib.rt_describe_rule(code, info))
+    for index in range(info.slot_count):
+        check(lib.rt_describe_slot(code, index, slot))
+        slots[decode(slot.name)] = decode(slot.enabled_by) if slot.enabled_by else None
+    return slots
+
+
+@functools.cache
+def fields_of(rule: str, value_type: torch.dtype, precision: Precision) -> Mapping[str, Field]:
+    """The fields of all the rule's slots, by their keys in a parameter's state."""
+    # State may be loaded for a parameter whose type the first step will refuse.
+    value_code = TYPE_CODES.get(value_type, lib.RT_FLOAT32)
+    kind = _code_of(rule), value_code, CHOICES["state_precision"][precision]
+    info, fields = new_struct("rt_field_info"), {}
+    for index in range(query("uint64_t", lib.rt_state_field_count, *kind)):
+        check(lib.rt_describe_state_field(*kind, 0, index, info))
+        name, slot = decode(info.name), decode(info.slot) if info.slot else None
+        dtype = getattr(torch, name_of(info.dtype, STATE_TYPES))
+        key = name + CODES if name == slot and not dtype.is_floating_point else name
+        fields[key] = Field(slot, value_type if value_type.is_complex else dtype, info.block_size)
+    return fields
