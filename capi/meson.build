@@ -21,6 +21,7 @@ portable_core = declare_dependency(
     'optimizer/guard.c',
     'optimizer/options.c',
     'optimizer/parameters.c',
+    'optimizer/resume.c',
     'optimizer/turn.c',
     'rules/describe.c',
     'rules/rules.c',

@@ -395,10 +395,18 @@ rt_status rt_adam_synchronize(rt_adam *optimizer);
 rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *option, double *value);
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value);
 
+/* Replaces every option that rt_adam_set_option can change, the groups' overrides and the seed, all
+ * at once, as a resumed run needs. The state is left alone, and `stream` and `state_spill` are not
+ * read. The other fields must be what the optimizer was made with. */
+rt_status rt_adam_replace_options(rt_adam *optimizer, const rt_adam_options *options);
+
 rt_status rt_adam_backend(rt_adam *optimizer, rt_backend *backend);
 rt_status rt_adam_parameter_count(rt_adam *optimizer, uint64_t *count);
 rt_status rt_adam_step_count(rt_adam *optimizer, int64_t *count);
 rt_status rt_adam_skipped_step_count(rt_adam *optimizer, int64_t *count);
+
+/* For a resumed run: this count is not among the state's entries. */
+rt_status rt_adam_set_skipped_step_count(rt_adam *optimizer, int64_t count);
 
 /* Steps that could not be proved safe and took the slower path in double. Ordinary training has
  * none. */

@@ -380,10 +380,15 @@ unsafe extern "C" {
         option: *const c_char,
         value: f64,
     ) -> rt_status;
+    pub fn rt_adam_replace_options(
+        optimizer: *mut rt_adam,
+        options: *const rt_adam_options,
+    ) -> rt_status;
     pub fn rt_adam_backend(optimizer: *mut rt_adam, backend: *mut rt_backend) -> rt_status;
     pub fn rt_adam_parameter_count(optimizer: *mut rt_adam, count: *mut u64) -> rt_status;
     pub fn rt_adam_step_count(optimizer: *mut rt_adam, count: *mut i64) -> rt_status;
     pub fn rt_adam_skipped_step_count(optimizer: *mut rt_adam, count: *mut i64) -> rt_status;
+    pub fn rt_adam_set_skipped_step_count(optimizer: *mut rt_adam, count: i64) -> rt_status;
     pub fn rt_adam_slow_step_count(optimizer: *mut rt_adam, count: *mut i64) -> rt_status;
     pub fn rt_adam_beta_powers(
         optimizer: *mut rt_adam,

@@ -10,6 +10,7 @@ c_tests = declare_dependency(
     'test_guard.c',
     'test_losses.c',
     'test_phases.c',
+    'test_resume.c',
     'test_rules.c',
     'test_state.c',
     'test_step.c',
