@@ -1,9 +1,8 @@
 """Saves and restores all that a run needs to go on as if it had never stopped."""
 
-import copy
 import errno
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,17 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError
 
+from pyrift._checkpoint import settings
 from pyrift._checkpoint.format import Contents, Tensors, check_finite, read, write
+from pyrift._checkpoint.generator import check_generator, generator_fields, restore_generator
 from pyrift._checkpoint.model import Value, values_of
 from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import path_of
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Parameters
-from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError
+from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError, RiftError
 
 # Annotations quote np.random.Generator, because numpy.random is slow to import.
 
-_MODEL, _STATE = "model.", "optim."
+_MODEL, _STATE, _CARRIED = "model.", "optim.", "carried."
 _DIAGNOSTICS = (
     "backend",
     "state_storage",
@@ -39,7 +40,7 @@ class TrainingCheckpoint(NamedTuple):
     batch_position: Any
     metadata: dict[str, Any]
     options: dict[str, Any] | None
-    """The optimizer's options when it was saved. Loading does not apply them."""
+    """The optimizer's options when it was saved."""
 
 
 def save_checkpoint(
@@ -51,25 +52,54 @@ def save_checkpoint(
     batch_position: Any = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes the values, the optimizer's state and the generator's state to a safetensors file.
+    """Writes the values, the optimizer's state and options, and the generator to a file.
 
     The file is on disk when the call returns. If the call fails or is killed, whatever was at
     `path` is still there. `batch_position` and `metadata` take what JSON can hold.
     """
+    save(path, parameters, optimizer, rng, batch_position, metadata, carried={})
+
+
+def save(
+    path: str | os.PathLike[str],
+    parameters: Parameters,
+    optimizer: Optimizer | None,
+    rng: "np.random.Generator | None",
+    batch_position: Any,
+    metadata: Mapping[str, Any] | None,
+    *,
+    carried: Tensors,
+) -> None:
+    """`carried` are C-ordered arrays of any type that belong to the model but are not trained."""
     file = _check_arguments(path, optimizer, rng)
     _check_type("metadata", metadata, Mapping)
     values = values_of(parameters, written=False)
     fields = {"batch_position": batch_position, "metadata": metadata or {}}
     if rng is not None:
-        fields["rng"] = rng.bit_generator.state
-    with _failing_to("save", file):
-        if optimizer is None:
-            write(file, Contents(_tensors_of(values, {}), fields))
-            return
-        with optimizer._borrowed_state() as state:
-            fields["options"] = optimizer.options
+        fields |= generator_fields(rng)
+    if carried:
+        fields["carried"] = {name: _form_of(array) for name, array in carried.items()}
+    borrowed: Any = optimizer._borrowed_state() if optimizer else nullcontext({})
+    with _failing_to("save", file), borrowed as state:
+        if optimizer:
+            fields |= settings.fields_of(optimizer)
             fields["optimizer_state"] = {name: getattr(optimizer, name) for name in _DIAGNOSTICS}
-            write(file, Contents(_tensors_of(values, state), fields))
+        _write(file, values, state, carried, fields)
+
+
+def _write(
+    file: Path,
+    values: Mapping[str, Value],
+    state: Tensors,
+    carried: Tensors,
+    fields: dict[str, Any],
+) -> None:
+    model = {_MODEL + name: value.on_host() for name, value in values.items()}
+    rest = {_STATE + key: entry for key, entry in state.items()}
+    rest |= {_CARRIED + name: _bytes_of(array) for name, array in carried.items()}
+    check_finite(model, allow_infinity=_allows_infinity(fields.get("options")))
+    check_finite(rest)
+    write(file, Contents(model | rest, fields))
 
 
 def load_checkpoint(
@@ -79,29 +109,48 @@ def load_checkpoint(
     *,
     rng: "np.random.Generator | None" = None,
 ) -> TrainingCheckpoint:
-    """Restores the values, the optimizer's state and the generator in place, or none of them.
+    """Restores the values, the optimizer and the generator in place, or none of them.
 
-    Parameters are matched by name. The optimizer keeps the options that it has, and gradients are
-    left alone. A file that is damaged, does not match or is too new raises a CheckpointError.
+    Parameters are matched by name, and gradients are left alone. An option takes the saved run's
+    value unless this optimizer was constructed with another value than that one was. A file that is
+    damaged, does not match or is too new raises a CheckpointError.
     """
+    return load(path, parameters, optimizer, rng, carried={})
+
+
+def load(
+    path: str | os.PathLike[str],
+    parameters: Parameters,
+    optimizer: Optimizer | None,
+    rng: "np.random.Generator | None",
+    *,
+    carried: Tensors,
+) -> TrainingCheckpoint:
+    """Each of `carried` is overwritten if the file has it."""
     file = _check_arguments(path, optimizer, rng)
     values = values_of(parameters, written=True)
     with optimizer._on_stream() if optimizer else nullcontext(), _failing_to("load", file):
         tensors, fields = read(file)
-        state = _section(tensors, _STATE)
+        state, model = _section(tensors, _STATE), _section(tensors, _MODEL)
         if optimizer and not state:
             raise CheckpointError("it was saved without an optimizer")
-        sources = _match_model(values, _section(tensors, _MODEL))
+        sources = _match_model(values, model)
+        options = optimizer.options if optimizer else fields.get("options")
+        check_finite(model, allow_infinity=_allows_infinity(options))
+        copies = _match_carried(carried, _section(tensors, _CARRIED), fields.get("carried", {}))
         if rng is not None:
-            _match_generator(rng, fields.get("rng"))
+            check_generator(rng, fields)
+        restore_optimizer = _plan_restoring(optimizer, state, fields) if optimizer else None
 
         def restore() -> None:
-            if optimizer:  # first, as the one part that can still refuse
-                _load_state(optimizer, state)
+            if restore_optimizer:  # first, as the one part that can still refuse
+                restore_optimizer()
             for name, value in values.items():
                 value.overwrite(sources[name])
+            for target, source in copies:
+                target[...] = source
             if rng is not None:
-                rng.bit_generator.state = fields["rng"]
+                restore_generator(rng, fields)
 
         carry_through(restore)
     step = int(state["step"]) if state else None
@@ -139,9 +188,17 @@ def _failing_to(verb: str, path: Path) -> Iterator[None]:
         raise kind(f"cannot {verb} {str(path)!r}: {cause}") from error
 
 
-def _tensors_of(values: Mapping[str, Value], state: Tensors) -> Tensors:
-    model = {_MODEL + name: value.on_host() for name, value in values.items()}
-    return model | {_STATE + key: entry for key, entry in state.items()}
+def _allows_infinity(options: Mapping[str, Any] | None) -> bool:
+    """An optimizer that does not check the values trains around infinite ones, such as masks."""
+    return options is not None and options["validation"] != "full"
+
+
+def _form_of(array: np.ndarray) -> list[Any]:
+    return [str(array.dtype), list(array.shape)]
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
 
 
 def _section(tensors: Tensors, prefix: str) -> Tensors:
@@ -153,21 +210,35 @@ def _match_model(values: Mapping[str, Value], saved: Tensors) -> Tensors:
         raise CheckpointError(f"it has no parameter {min(missing)!r}")
     if extra := saved.keys() - values.keys():
         raise CheckpointError(f"it has a parameter {min(extra)!r}, which the model lacks")
-    check_finite(saved)
     return {name: value.in_memory_order(name, saved[name]) for name, value in values.items()}
 
 
-def _match_generator(rng: "np.random.Generator", saved: Any) -> None:
-    if saved is None:
-        raise CheckpointError("it was saved without an rng")
-    try:
-        copy.deepcopy(rng.bit_generator).state = saved
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"its rng is a {saved['bit_generator']} ({error})") from error
+def _match_carried(
+    carried: Tensors, saved: Tensors, forms: Mapping[str, Any]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The bytes of each array that the file has, and the bytes to overwrite them with."""
+    names = [name for name in carried if name in saved]
+    for name in names:
+        if forms[name] != _form_of(carried[name]):
+            raise CheckpointError(f"its {name!r} is {forms[name]}, not {_form_of(carried[name])}")
+    return [(_bytes_of(carried[name]), saved[name]) for name in names]
 
 
-def _load_state(optimizer: Optimizer, state: Tensors) -> None:
-    try:
-        optimizer.load_state(state)
-    except InvalidArgumentError as error:
-        raise CheckpointError(f"it does not match the optimizer: {error}") from error
+def _plan_restoring(
+    optimizer: Optimizer, state: Tensors, fields: Mapping[str, Any]
+) -> Callable[[], None]:
+    """A function that restores the optimizer or changes nothing, however often it is called."""
+    before, after = settings.settings_of(optimizer), settings.resumed(optimizer, fields)
+
+    def restore() -> None:
+        try:
+            settings.apply(after, optimizer)  # before the state, which could not be put back
+            optimizer.load_state(state)
+        except (RiftError, MemoryError) as error:
+            settings.apply(before, optimizer)
+            if isinstance(error, InvalidArgumentError):
+                raise CheckpointError(f"it does not match the optimizer: {error}") from error
+            raise
+        settings.apply(after, optimizer)  # loading the state has restarted the guard
+
+    return restore

@@ -1,4 +1,4 @@
-"""Format version 1: a safetensors file whose metadata holds JSON fields and checksums.
+"""The format: a safetensors file whose metadata holds JSON fields and checksums.
 
 docs/checkpoints.md specifies it. Messages here complete "cannot save <path>: " or "cannot load".
 """
@@ -26,7 +26,7 @@ from pyrift._ffi.runtime import thread_count
 from pyrift._gradients.clipping import global_gradient_norm
 from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError
 
-FORMAT, VERSION = "pyrift", 1
+FORMAT, VERSION = "pyrift", 2
 _TYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -54,11 +54,10 @@ class Contents(NamedTuple):
 def write(path: Path, contents: Contents) -> None:
     tensors = contents.tensors
     header = {name: _to_json(name, value) for name, value in contents.fields.items()}
-    check_finite(tensors)
     checksums = _checksums_of(tensors)
     header |= {"format": FORMAT, "format_version": str(VERSION), "checksums": json.dumps(checksums)}
     header["header_checksum"] = _checksum_of_header(header, tensors)
-    # safetensors ends the process if it cannot allocate, so the room is tried first.
+    # safetensors ends the process if it cannot allocate, so first see that the memory is there.
     mmap.mmap(-1, _WRITER_BYTES + _WRITER_BYTES_PER_TENSOR * len(tensors), mmap.MAP_PRIVATE).close()
     with replacing(path) as draft:
         safetensors.numpy.save_file(dict(tensors), draft, header)
@@ -78,15 +77,15 @@ def read(path: Path) -> Contents:
     return Contents(tensors, fields)
 
 
-def check_finite(tensors: Tensors) -> None:
+def check_finite(tensors: Tensors, *, allow_infinity: bool = False) -> None:
     floats = {name: t for name, t in tensors.items() if name_of_type(t.dtype) in NATIVE_TYPES}
     with suppress(NonFiniteError):  # finite elements can have too large a norm
         if math.isfinite(global_gradient_norm(floats)):  # the quickest look at every element
             return
     for name, tensor in floats.items():
-        finite = np.isfinite(tensor)
-        if not finite.all():
-            index = tuple(map(int, np.unravel_index(finite.argmin(), tensor.shape)))
+        fine = ~np.isnan(tensor) if allow_infinity else np.isfinite(tensor)
+        if not fine.all():
+            index = tuple(map(int, np.unravel_index(fine.argmin(), tensor.shape)))
             raise NonFiniteError(f"element {index} of {name!r} is {tensor[index]}")
 
 
@@ -135,7 +134,7 @@ def _checksum_of_header(header: Mapping[str, str], tensors: Tensors) -> str:
 
 
 def _checksums_of(tensors: Tensors) -> dict[str, str]:
-    """On plain threads, since a pool takes no work from a save that runs at exit."""
+    """Uses plain threads, because a thread pool refuses work from a save that runs at exit."""
     pending = deque(sorted(tensors, key=lambda name: tensors[name].nbytes))
     checksums = {}
 
@@ -143,12 +142,12 @@ def _checksums_of(tensors: Tensors) -> dict[str, str]:
         with suppress(IndexError):
             while True:
                 name = pending.pop()
-                contents = tensors[name].reshape(-1).view(np.uint8)  # no buffer format is bfloat16
+                contents = tensors[name].reshape(-1).view(np.uint8)  # a buffer cannot be bfloat16
                 checksums[name] = xxhash.xxh3_64_hexdigest(contents.data)
 
     total = sum(tensor.nbytes for tensor in tensors.values())
     threads = []
-    with suppress(RuntimeError):  # with no thread to be had, this one does it all
+    with suppress(RuntimeError):  # if no thread can be started, this one does all the work
         for _ in range(min(thread_count(), total // _BYTES_PER_THREAD) - 1):
             thread = threading.Thread(target=work)
             thread.start()

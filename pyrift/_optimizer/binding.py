@@ -50,7 +50,7 @@ class Binding:
             item if isinstance(item, Parameter) else Parameter(item, None)
             for item in collected.items
         ]
-        self._group_indices = collected.group_indices
+        self.group_indices = collected.group_indices
         epoch = Parameter._epoch
         self._values = list(map(_value_of, self._parameters))
         make_safe_to_write(self._values)
@@ -65,7 +65,7 @@ class Binding:
 
     def create_handle(self, options: Any) -> Any:
         arrays = self.value_table, self.bound.table
-        parameters = zip(self.names, *arrays, self._group_indices, repeat(False))
+        parameters = zip(self.names, *arrays, self.group_indices, repeat(False))
         return create_native(self.device, parameters, options)
 
     def is_current(self) -> bool:

@@ -51,6 +51,8 @@ class Optimizer(Keywords):
     __slots__ = (
         "__weakref__",
         "_binding",
+        "_constructed_options",
+        "_constructed_overrides",
         "_fixed_options",
         "_handle",
         "_lock",
@@ -82,6 +84,9 @@ class Optimizer(Keywords):
             address = ffi.cast("void*", self._handle)
             self._release = weakref.finalize(self._handle, _release, address, self._binding.memory)
             self._release.atexit = False  # a daemon thread may still be stepping
+        # Loading a checkpoint compares these with the saved run's. No seed is recorded as None.
+        self._constructed_options = self.options | ({} if "seed" in options else {"seed": None})
+        self._constructed_overrides = list(map(dict, native.overrides))
 
     def step(
         self,

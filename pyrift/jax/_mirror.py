@@ -25,7 +25,8 @@ class Change(NamedTuple):
 
 
 class Mirror:
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, *, allow_infinity: bool) -> None:
+        self._allow_infinity = allow_infinity
         entries, structure = jax.tree.flatten_with_path(tree)
         self._structure: Any = structure
         self.names = names_of([path for path, _ in entries])
@@ -117,7 +118,7 @@ class Mirror:
         for index in edited:
             name = self.names[index]
             leaf = edits[index] = mirror(listed[index], name)
-            _check_replacement(name, self.values.get(name), leaf.value)
+            _check_replacement(name, self.values.get(name), leaf.value, self._allow_infinity)
             if not jax.tree_util.all_leaves([listed[index]]):
                 raise InvalidArgumentError(f"{name!r} cannot change from a leaf to a subtree")
         return edits
@@ -143,12 +144,14 @@ class Mirror:
             ) from error
 
 
-def _check_replacement(name: str, old: np.ndarray | None, new: np.ndarray | None) -> None:
+def _check_replacement(
+    name: str, old: np.ndarray | None, new: np.ndarray | None, allow_infinity: bool
+) -> None:
     was, now = (
         "untrained" if value is None else f"{value.dtype}{list(value.shape)}"
         for value in (old, new)
     )
     if was != now:
         raise InvalidArgumentError(f"the value of {name!r} cannot change from {was} to {now}")
-    if new is not None and not np.isfinite(new).all():
+    if new is not None and (np.isnan(new).any() if allow_infinity else not np.isfinite(new).all()):
         raise NonFiniteError(f"the new value of {name!r} is not finite")

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import pyrift
+from pyrift._checkpoint import checkpoint
 from pyrift._optimizer.signatures import Keywords, show_keywords
 from pyrift._optimizer.together import members_of, one_for_each, with_locks
 from pyrift.errors import InvalidArgumentError, RiftError
@@ -47,7 +48,7 @@ class Optimizer(TreeKeywords):
 
     def __init__(self, parameters: Any, *, groups: Sequence[Group] = (), **options: Any) -> None:
         refuse_learning_rate(parameters, type(self).__name__)
-        mirror = Mirror(parameters)
+        mirror = Mirror(parameters, allow_infinity=options.get("validation", "full") != "full")
         originals = dict(zip(mirror.names, jax.tree.leaves(parameters), strict=True))
         trained = {name: originals[name] for name in mirror.values}
         members = [
@@ -94,16 +95,11 @@ class Optimizer(TreeKeywords):
         batch_position: Any = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """`pyrift.save_checkpoint` of the float leaves and the state, straight from the host."""
+        """`pyrift.save_checkpoint` of the array leaves and the state, straight from the host."""
         with self._lock:
-            pyrift.save_checkpoint(
-                path,
-                self._open().values,
-                self._core,
-                rng=rng,
-                batch_position=batch_position,
-                metadata=metadata,
-            )
+            mirror = self._open()
+            arguments = mirror.values, self._core, rng, batch_position, metadata
+            checkpoint.save(path, *arguments, carried=mirror.carried_arrays())
 
     def load_checkpoint(
         self,
@@ -117,7 +113,7 @@ class Optimizer(TreeKeywords):
             mirror = self._open()
             mirror.forget_published()
             core = self._core if state else None
-            return pyrift.load_checkpoint(path, mirror.values, core, rng=rng)
+            return checkpoint.load(path, mirror.values, core, rng, carried=mirror.carried_arrays())
 
     def close(self) -> None:
         """Frees the state and the host's copies. Leaves that were handed out stay valid."""

@@ -75,7 +75,7 @@ def test_safetensors_reads_it(path):
     assert tensors.keys() == expected.keys()
     for name, tensor in tensors.items():
         np.testing.assert_array_equal(tensor, expected[name], strict=True)
-    assert header["format_version"] == "1"
+    assert header["format_version"] == "2"
     assert json.loads(header["optimizer_state"]) == {
         "backend": "cpu",
         "state_storage": "paged",
@@ -91,7 +91,7 @@ def test_a_file_written_from_the_documentation_loads(path):
     assert snapshot_in(path) == Run(0).snapshot()
 
 
-def test_options_are_reported_but_not_applied(path):
+def test_options_that_were_constructed_differently_are_reported_but_not_applied(path):
     first, second = Run(0, beta1=0.5), Run(1, learning_rate=0.25)
     first.save(path)
     assert second.load(path) == (2, None, {}, first.optimizer.options)
@@ -244,8 +244,8 @@ def test_other_files_are_refused_by_cause(path):
     assert_refused(run, path, "pyrift did not write")
     Run(0).save(path)
     tensors, header = contents_of(path)
-    safetensors.numpy.save_file(tensors, path, header | {"format_version": "2"})
-    assert_refused(run, path, "version, 2, is newer")
+    safetensors.numpy.save_file(tensors, path, header | {"format_version": "3"})
+    assert_refused(run, path, "version, 3, is newer")
 
 
 @pytest.mark.parametrize(

@@ -89,3 +89,28 @@ def test_a_spike_is_scaled_down_and_counted():
     assert (parameters["w"], optimizer.spike_count) == (pytest.approx(-21), 1)
     assert optimizer.gradient_norms() == {"w": 1e6}
     assert repr(optimizer).startswith("SGD(1 parameter, learning_rate=1.0, ")
+
+
+def test_a_checkpoint_holds_counters_keys_and_masks(tmp_path):
+    def tree(number, size=2):
+        mask = jnp.float32([0, -jnp.inf])
+        counts = jnp.full(size, number), np.int8(number), np.zeros(0, bool)
+        return {"counts": counts, "key": jax.random.key(number), "mask": mask, "name": str(number)}
+
+    first, second, third = (SGD(t, validation="gradients") for t in (tree(0), tree(0), tree(0, 3)))
+    first.parameters = tree(7)
+    first.save_checkpoint(tmp_path / "file")
+    second.load_checkpoint(tmp_path / "file")
+    expected = tree(7) | {"name": "0"}
+    assert jax.tree.all(jax.tree.map(lambda a, b: np.all(a == b), second.parameters, expected))
+    with pytest.raises(pyrift.CheckpointError, match=r"'counts\.0' is \['int32', \[2\]\], not"):
+        third.load_checkpoint(tmp_path / "file")
+
+
+def test_options_resume_as_in_the_core(tmp_path):
+    groups = [pyrift.jax.Group(lambda name, leaf: leaf.ndim < 2, weight_decay=0)]
+    first, second = (AdamW(random_tree(seed), groups=groups) for seed in (0, 1))
+    first.learning_rate, first.groups[1].learning_rate_scale = 1e-5, 0
+    first.save_checkpoint(tmp_path / "file")
+    second.load_checkpoint(tmp_path / "file")
+    assert bits(second.step(random_tree(2))) == bits(first.step(random_tree(2)))
