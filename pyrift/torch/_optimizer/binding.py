@@ -7,8 +7,8 @@ every other change the binding is made anew, which costs one read of the state.
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
-from operator import attrgetter, is_
+from itertools import groupby, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,17 +17,15 @@ from torch import Tensor
 from pyrift._arrays.torch_private import remember_forms
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.gradients import Gradients
+from pyrift.torch._optimizer.groups import Group
 from pyrift.torch._optimizer.handle import Handle, placeholder
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
-from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import ParamGroup, Rule, Setting
 from pyrift.torch._state.bound import BoundState, has_slots
 from pyrift.torch._state.slots import SlotMaker
 from pyrift.torch._state.watch import State, state_for_step
 from pyrift.torch._tensors import TORCH, local
-
-__all__ = ["Binding", "named_parameters"]
 
 _gradient_of = attrgetter("grad")
 
@@ -65,12 +63,12 @@ class Binding:
     ) -> None:
         """`stepped` has the ids of the parameters that have had a step, and is kept up to date."""
         self._optimizer = weakref.ref(optimizer)  # a cycle would keep the state alive
-        self._rule, self._stepped = rule, stepped
+        self._stepped = stepped
         self._noted: object = None  # the list of parameters that `stepped` last took in
         groups, state = optimizer.param_groups, state_for_step(optimizer)
-        self._listed = [list(group["params"]) for group in groups]
-        self._parameters = [parameter for listed in self._listed for parameter in listed]
-        settings = self._settings = list(map(rule.read, groups))
+        self._groups = [Group(rule, each, n, optimizer.defaults) for n, each in enumerate(groups)]
+        self._parameters = [parameter for group in self._groups for parameter in group.parameters]
+        settings = [group.setting for group in self._groups]
 
         def handle_key(member: Member) -> tuple[bool, str, str, str]:
             native, precision = settings[member.group].native, maker.precision_of(member.parameter)
@@ -110,8 +108,8 @@ class Binding:
         optimizer: Any = self._optimizer()
         groups = optimizer.param_groups
         return (
-            len(groups) == len(self._listed)
-            and all(map(self._follow_group, range(len(groups)), groups))
+            len(groups) == len(self._groups)
+            and all(map(Group.follow, self._groups, groups, repeat(self.handles)))
             and self._follow_values()
             and self._state.is_current(state_for_step(optimizer))
             and self._read_gradients(placed)
@@ -122,20 +120,6 @@ class Binding:
         if placed:
             gradients = list(map(placed.get, map(id, self._parameters), gradients))
         return self._gradients.read(gradients)
-
-    def _follow_group(self, index: int, group: ParamGroup) -> bool:
-        parameters, listed = group["params"], self._listed[index]
-        if len(parameters) != len(listed) or not all(map(is_, parameters, listed)):
-            return False
-        old, new = self._settings[index], self._rule.read(group)
-        if new == old:
-            return True
-        self._settings[index] = new
-        return new._replace(numbers=old.numbers) == old and all(
-            handle.set_number(index, name, value)
-            for name, value in new.numbers.items() - old.numbers.items()
-            for handle in self.handles
-        )
 
     def _follow_values(self) -> bool:
         values = list(map(local, self._watched)) if self._is_sharded else self._watched
@@ -169,7 +153,7 @@ class Binding:
 
     def commit(self) -> None:
         gradients = self._gradients
-        self._state.record_step(state_for_step(self._optimizer()), gradients.stepped)
+        self._state.record_step(vars(self._optimizer())["state"], gradients.stepped)
         if self._with_stand_ins:
             for member in gradients.stepped_members:
                 member.write_stand_in_back()

@@ -54,10 +54,12 @@ class Plan:
     def step(self, report: Callable[[], None], scale: float = 1, is_vetoed: bool = False) -> None:
         """Calls `report` once `stats` is filled in, and again if Ctrl-C interrupts that."""
         stats, phases = self.stats, self._phases
+        is_one_call = self._is_one_call and not is_vetoed
         stats.step = -1  # until the step has been taken or skipped
 
         def finish() -> None:
-            phases.apply(stats)
+            if not is_one_call:
+                phases.apply(stats)
             if stats.step >= 0:
                 if not stats.skipped:
                     for part in self.parts:
@@ -65,7 +67,7 @@ class Plan:
                 report()
 
         def take() -> None:
-            if self._is_one_call and not is_vetoed:
+            if is_one_call:
                 (only,) = self.handles
                 check(lib.rt_adam_step_with(only.pointer, only.gradients, only.count, scale, stats))
             else:
@@ -74,7 +76,8 @@ class Plan:
 
         try:
             carry_through(take, finish)
-            phases.raise_errors()
+            if not is_one_call:
+                phases.raise_errors()
         except NonFiniteError as error:
             raise NonFiniteError(self._about_whole_model(str(error))) from None
         finally:
