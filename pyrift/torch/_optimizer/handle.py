@@ -13,7 +13,6 @@ from pyrift._optimizer.options import NativeOptions
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import (
-    DEFAULT_EXTRAS,
     STORAGE_KEYWORDS,
     Setting,
     Unasked,
@@ -129,7 +128,7 @@ def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> Nativ
 
 def check_options(settings: Sequence[Setting], extras: Mapping[str, Any]) -> None:
     """The ranges are librift's, so it is asked."""
-    Handle([placeholder()], dict(enumerate(settings)), DEFAULT_EXTRAS | dict(extras), [False])
+    Handle([placeholder()], dict(enumerate(settings)), extras, [False])
 
 
 def check_keywords(extras: Mapping[str, Any]) -> Handle:

@@ -79,7 +79,7 @@ def load_state(
             return None  # for torch to refuse
         groups = [_loadable(optimizer, group) for group in saved["param_groups"]]
         settings = list(map(rule.read, groups))
-        check_options(settings, vars(optimizer))
+        check_options(settings, DEFAULT_EXTRAS)
         others = dict(saved["state"])
         keys = (key for group in groups for key in group["params"])
         for key, (parameter, name, group) in zip(keys, named_parameters(own), strict=True):
