@@ -15,6 +15,7 @@ portable_core = declare_dependency(
     'schedules.c',
     'structs.c',
     'losses/call.c',
+    'losses/cross_entropy.c',
     'losses/losses.c',
     'optimizer/binding.c',
     'optimizer/fields.c',

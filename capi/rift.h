@@ -644,10 +644,31 @@ rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size);
  * target spread evenly over the classes. `targets` is either a probability per element or an
  * RT_INT64 class per row. Rows of class `ignore_index` give 0 and a zero gradient, and the mean
  * over classes divides by the weight of the other rows. `class_weights` is one per column, or
- * NULL. */
+ * NULL. With probabilities no row can be ignored, and `ignore_index` must be negative. */
 rt_status rt_loss_cross_entropy(const rt_loss *loss, const rt_array *logits,
                                 const rt_array *targets, const rt_array *class_weights,
                                 int64_t ignore_index, double label_smoothing, double *value);
+
+/* All of cross-entropy's options. The softmax is taken of the adjusted logits,
+ * softcap * tanh(logits / softcap) / temperature. */
+typedef struct rt_cross_entropy_options {
+    uint64_t struct_size;
+    int64_t ignore_index;
+    double label_smoothing;
+    double softcap; /* 0 for no cap */
+    double temperature;
+    double z_loss; /* each row that is not ignored gains z_loss * logsumexp(adjusted logits)^2 */
+    /* One element per row, for RT_REDUCTION_NONE only. Either may be absent. */
+    rt_array entropies;         /* receives the softmax's entropy, or 0 for an ignored row */
+    rt_array entropy_upstreams; /* like `upstreams`, for the entropies; absent for zeros */
+} rt_cross_entropy_options;
+
+/* Sets an ignore_index of -100, a temperature of 1, and the rest to 0. Pass `sizeof *options`. */
+rt_status rt_cross_entropy_options_init(rt_cross_entropy_options *options, uint64_t struct_size);
+
+rt_status rt_loss_cross_entropy_with(const rt_loss *loss, const rt_array *logits,
+                                     const rt_array *targets, const rt_array *class_weights,
+                                     const rt_cross_entropy_options *options, double *value);
 
 /* Per element, -w * target * log(sigmoid(logit)) - (1 - target) * log(sigmoid(-logit)). w is
  * `positive_weight` times `positive_weights`, which repeats along the elements or is NULL. */

@@ -11,7 +11,7 @@ typedef struct run {
     rt_loss loss;
     rt_loss_job job;
     rt_queue *queue;
-    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 5];
+    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 7];
     uint64_t region_count;
 } run;
 
@@ -19,7 +19,8 @@ static rt_label label_of(const char *name) { return (rt_label){name, NULL, RT_UN
 
 static bool has_classes(const run *run) {
     return run->job.formula == RT_LOSS_CROSS_ENTROPY ||
-           run->job.formula == RT_LOSS_SMOOTHED_CROSS_ENTROPY;
+           run->job.formula == RT_LOSS_SMOOTHED_CROSS_ENTROPY ||
+           run->job.formula == RT_LOSS_ADJUSTED_CROSS_ENTROPY;
 }
 
 /* Checks an array that has to be there, notes where it is, and gives it to the job. */
@@ -59,7 +60,7 @@ static rt_status admit_inputs(run *run) {
     return RT_OK;
 }
 
-/* An output may be one of the inputs exactly, and then takes the place of its region. */
+/* An output may be exactly one of the inputs. That input is then left out of the overlap check. */
 static rt_status admit_output(run *run, int index, rt_loss_operand output) {
     rt_loss_job *job = &run->job;
     RT_TRY(admit(run, output, job->rows * job->columns, true, &job->outputs[index]));
@@ -82,19 +83,24 @@ static rt_status admit_outputs(run *run) {
     return run->call->result.array ? admit_output(run, 0, run->call->result) : RT_OK;
 }
 
+/* An optional array with one element per term. */
+static rt_status admit_per_term(run *run, rt_loss_operand operand, bool written, rt_array *in_job) {
+    if (!operand.array->data)
+        return RT_OK;
+    if (run->loss.reduction != RT_REDUCTION_NONE || !run->call->has_value)
+        return RT_REFUSE("%s is only for a loss with no reduction", operand.name);
+    return admit(run, operand, run->job.rows, written, in_job);
+}
+
 static rt_status admit_unreduced(run *run) {
-    const rt_loss *loss = &run->loss;
-    rt_loss_job *job = &run->job;
-    if ((loss->values.data || loss->upstreams.data) &&
-        (loss->reduction != RT_REDUCTION_NONE || !run->call->has_value))
-        return RT_REFUSE("values and upstreams are only for a loss with no reduction");
-    if (loss->values.data)
-        RT_TRY(
-            admit(run, (rt_loss_operand){&loss->values, "values"}, job->rows, true, &job->values));
-    if (loss->upstreams.data)
-        RT_TRY(admit(run, (rt_loss_operand){&loss->upstreams, "upstream"}, job->rows, false,
-                     &job->upstreams));
-    return RT_OK;
+    const rt_loss_operand values = {&run->loss.values, "values"};
+    const rt_loss_operand upstreams = {&run->loss.upstreams, "upstream"};
+    const rt_loss_operand entropies = {&run->call->entropies, "entropies"};
+    const rt_loss_operand entropy_upstreams = {&run->call->entropy_upstreams, "entropy_upstreams"};
+    RT_TRY(admit_per_term(run, values, true, &run->job.values));
+    RT_TRY(admit_per_term(run, upstreams, false, &run->job.upstreams));
+    RT_TRY(admit_per_term(run, entropies, true, &run->job.entropies));
+    return admit_per_term(run, entropy_upstreams, false, &run->job.entropy_upstreams);
 }
 
 static rt_status admit_total(run *run) {
@@ -120,13 +126,16 @@ static rt_status describe_job(run *run) {
     if (job->formula == RT_LOSS_INFO_NCE && loss->rows != loss->columns)
         return RT_REFUSE("similarities must be square, not %" PRIu64 " by %" PRIu64, loss->rows,
                          loss->columns);
-    const bool has_softmax = has_classes(run) || job->formula == RT_LOSS_SOFT_CROSS_ENTROPY;
+    const bool has_softmax = has_classes(run) || job->formula == RT_LOSS_SOFT_CROSS_ENTROPY ||
+                             job->formula == RT_LOSS_ADJUSTED_SOFT_CROSS_ENTROPY;
     if (has_softmax && loss->rows > 0 && loss->columns == 0)
         return RT_REFUSE("logits must have at least one class");
     const bool is_flat = rt_is_elementwise(job->formula);
     job->rows = is_flat ? loss->rows * loss->columns : loss->rows;
     job->columns = is_flat ? 1 : loss->columns;
-    job->sharpness = job->formula == RT_LOSS_INFO_NCE ? 1 / run->call->temperature : 1;
+    job->sharpness = run->call->temperature ? 1 / run->call->temperature : 1;
+    job->softcap = run->call->softcap;
+    job->inverse_softcap = job->softcap ? 1 / job->softcap : 0;
     job->hard_share = 1 - run->call->label_smoothing;
     job->soft_share = run->call->label_smoothing / (double)job->columns;
     RT_TRY(admit_inputs(run));
@@ -194,6 +203,26 @@ rt_status rt_run_loss(const rt_loss *loss, const rt_loss_call *call, double *val
     rt_float_mode_leave(callers);
     rt_queue_return(run.queue);
     return status;
+}
+
+/* Compares in our own floating-point mode: in the caller's, a NaN could trap. */
+rt_status rt_check_loss_option(const char *name, double value, double least, double most,
+                               const char *range) {
+    const rt_float_mode callers = rt_float_mode_enter();
+    const volatile double option = value;
+    const rt_status status = option >= least && option <= most
+                                 ? RT_OK
+                                 : RT_REFUSE("%s is %.15g; it must be %s", name, option, range);
+    rt_float_mode_leave(callers);
+    return status;
+}
+
+rt_status rt_check_positive_option(const char *name, double value) {
+    return rt_check_loss_option(name, value, 1e-37, 1e37, "in [1e-37, 1e37]");
+}
+
+rt_status rt_check_nonnegative_option(const char *name, double value) {
+    return rt_check_loss_option(name, value, 0, 1e37, "in [0, 1e37]");
 }
 
 rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size) {

@@ -1,65 +1,19 @@
-/* Each loss: its options, and which formula takes which of its arrays. */
+/* Each loss but cross-entropy: its options, and which formula takes which of its arrays. */
 #include <stddef.h>
 
 #include "capi/error.h"
 #include "capi/losses/call.h"
-#include "kernels/float_mode.h"
-
-#define OPERAND(name) {name, #name}
-
-/* Compares in our own floating-point mode: in the caller's, a NaN could trap. */
-static rt_status check_option(const char *name, double value, double least, double most,
-                              const char *range) {
-    const rt_float_mode callers = rt_float_mode_enter();
-    const volatile double option = value;
-    const rt_status status = option >= least && option <= most
-                                 ? RT_OK
-                                 : RT_REFUSE("%s is %.15g; it must be %s", name, option, range);
-    rt_float_mode_leave(callers);
-    return status;
-}
-
-/* Options stay within float32's range, in which the formulas may have to hold them. */
-static rt_status check_positive(const char *name, double value) {
-    return check_option(name, value, 1e-37, 1e37, "in [1e-37, 1e37]");
-}
-
-static rt_status check_nonnegative(const char *name, double value) {
-    return check_option(name, value, 0, 1e37, "in [0, 1e37]");
-}
-
-rt_status rt_loss_cross_entropy(const rt_loss *loss, const rt_array *logits,
-                                const rt_array *targets, const rt_array *class_weights,
-                                int64_t ignore_index, double label_smoothing, double *value) {
-    RT_REQUIRE(logits);
-    RT_REQUIRE(targets);
-    RT_TRY(check_option("label_smoothing", label_smoothing, 0, 1, "in [0, 1]"));
-    rt_loss_call call = {
-        .job = {.formula = RT_LOSS_SOFT_CROSS_ENTROPY, .ignore_index = ignore_index},
-        .inputs = {OPERAND(logits)},
-        .weights = OPERAND(class_weights),
-        .gradient_count = 1,
-        .has_value = true,
-        .label_smoothing = label_smoothing};
-    if (targets->dtype == RT_INT64) {
-        call.job.formula = label_smoothing ? RT_LOSS_SMOOTHED_CROSS_ENTROPY : RT_LOSS_CROSS_ENTROPY;
-        call.labels = (rt_loss_operand)OPERAND(targets);
-    } else {
-        call.inputs[1] = (rt_loss_operand)OPERAND(targets);
-    }
-    return rt_run_loss(loss, &call, value);
-}
 
 rt_status rt_loss_binary_cross_entropy(const rt_loss *loss, const rt_array *logits,
                                        const rt_array *targets, const rt_array *positive_weights,
                                        double positive_weight, double *value) {
     RT_REQUIRE(logits);
     RT_REQUIRE(targets);
-    RT_TRY(check_nonnegative("positive_weight", positive_weight));
+    RT_TRY(rt_check_nonnegative_option("positive_weight", positive_weight));
     const rt_loss_call call = {
         .job = {.formula = RT_LOSS_BINARY_CROSS_ENTROPY, .positive_weight = positive_weight},
-        .inputs = {OPERAND(logits), OPERAND(targets)},
-        .weights = OPERAND(positive_weights),
+        .inputs = {RT_OPERAND(logits), RT_OPERAND(targets)},
+        .weights = RT_OPERAND(positive_weights),
         .gradient_count = 1,
         .has_value = true};
     return rt_run_loss(loss, &call, value);
@@ -70,7 +24,7 @@ static rt_status regress(rt_loss_formula formula, const rt_loss *loss, const rt_
     RT_REQUIRE(predictions);
     RT_REQUIRE(targets);
     const rt_loss_call call = {.job = {.formula = formula, .threshold = delta},
-                               .inputs = {OPERAND(predictions), OPERAND(targets)},
+                               .inputs = {RT_OPERAND(predictions), RT_OPERAND(targets)},
                                .gradient_count = 1,
                                .has_value = true};
     return rt_run_loss(loss, &call, value);
@@ -88,7 +42,7 @@ rt_status rt_loss_mae(const rt_loss *loss, const rt_array *predictions, const rt
 
 rt_status rt_loss_huber(const rt_loss *loss, const rt_array *predictions, const rt_array *targets,
                         double delta, double *value) {
-    RT_TRY(check_positive("delta", delta));
+    RT_TRY(rt_check_positive_option("delta", delta));
     return regress(RT_LOSS_HUBER, loss, predictions, targets, delta, value);
 }
 
@@ -97,10 +51,10 @@ rt_status rt_loss_contrastive(const rt_loss *loss, const rt_array *a, const rt_a
     RT_REQUIRE(a);
     RT_REQUIRE(b);
     RT_REQUIRE(similar);
-    RT_TRY(check_nonnegative("margin", margin));
+    RT_TRY(rt_check_nonnegative_option("margin", margin));
     const rt_loss_call call = {.job = {.formula = RT_LOSS_CONTRASTIVE, .threshold = margin},
-                               .inputs = {OPERAND(a), OPERAND(b)},
-                               .labels = OPERAND(similar),
+                               .inputs = {RT_OPERAND(a), RT_OPERAND(b)},
+                               .labels = RT_OPERAND(similar),
                                .gradient_count = 2,
                                .has_value = true};
     return rt_run_loss(loss, &call, value);
@@ -109,9 +63,9 @@ rt_status rt_loss_contrastive(const rt_loss *loss, const rt_array *a, const rt_a
 rt_status rt_loss_info_nce(const rt_loss *loss, const rt_array *similarities, double temperature,
                            double *value) {
     RT_REQUIRE(similarities);
-    RT_TRY(check_positive("temperature", temperature));
+    RT_TRY(rt_check_positive_option("temperature", temperature));
     const rt_loss_call call = {.job = {.formula = RT_LOSS_INFO_NCE},
-                               .inputs = {OPERAND(similarities)},
+                               .inputs = {RT_OPERAND(similarities)},
                                .gradient_count = 1,
                                .has_value = true,
                                .temperature = temperature};
@@ -123,7 +77,7 @@ rt_status rt_loss_gaussian_kl(const rt_loss *loss, const rt_array *mean,
     RT_REQUIRE(mean);
     RT_REQUIRE(log_variance);
     const rt_loss_call call = {.job = {.formula = RT_LOSS_GAUSSIAN_KL},
-                               .inputs = {OPERAND(mean), OPERAND(log_variance)},
+                               .inputs = {RT_OPERAND(mean), RT_OPERAND(log_variance)},
                                .gradient_count = 2,
                                .has_value = true};
     return rt_run_loss(loss, &call, value);
@@ -135,9 +89,10 @@ rt_status rt_reparameterize(const rt_loss *loss, const rt_array *mean, const rt_
     RT_REQUIRE(log_variance);
     RT_REQUIRE(noise);
     RT_REQUIRE(sample);
-    const rt_loss_call call = {.job = {.formula = RT_LOSS_SAMPLE},
-                               .inputs = {OPERAND(mean), OPERAND(log_variance), OPERAND(noise)},
-                               .result = OPERAND(sample)};
+    const rt_loss_call call = {
+        .job = {.formula = RT_LOSS_SAMPLE},
+        .inputs = {RT_OPERAND(mean), RT_OPERAND(log_variance), RT_OPERAND(noise)},
+        .result = RT_OPERAND(sample)};
     return rt_run_loss(loss, &call, NULL);
 }
 
@@ -148,7 +103,7 @@ rt_status rt_reparameterize_backward(const rt_loss *loss, const rt_array *log_va
     RT_REQUIRE(sample_gradient);
     const rt_loss_call call = {
         .job = {.formula = RT_LOSS_SAMPLE_BACKWARD},
-        .inputs = {OPERAND(log_variance), OPERAND(noise), OPERAND(sample_gradient)},
+        .inputs = {RT_OPERAND(log_variance), RT_OPERAND(noise), RT_OPERAND(sample_gradient)},
         .gradient_count = 2};
     return rt_run_loss(loss, &call, NULL);
 }
@@ -156,8 +111,9 @@ rt_status rt_reparameterize_backward(const rt_loss *loss, const rt_array *log_va
 rt_status rt_normalize_rows(const rt_loss *loss, const rt_array *rows, const rt_array *units) {
     RT_REQUIRE(rows);
     RT_REQUIRE(units);
-    const rt_loss_call call = {
-        .job = {.formula = RT_LOSS_NORMALIZE}, .inputs = {OPERAND(rows)}, .result = OPERAND(units)};
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_NORMALIZE},
+                               .inputs = {RT_OPERAND(rows)},
+                               .result = RT_OPERAND(units)};
     return rt_run_loss(loss, &call, NULL);
 }
 
@@ -166,7 +122,7 @@ rt_status rt_normalize_rows_backward(const rt_loss *loss, const rt_array *rows,
     RT_REQUIRE(rows);
     RT_REQUIRE(unit_gradient);
     const rt_loss_call call = {.job = {.formula = RT_LOSS_NORMALIZE_BACKWARD},
-                               .inputs = {OPERAND(rows), OPERAND(unit_gradient)},
+                               .inputs = {RT_OPERAND(rows), RT_OPERAND(unit_gradient)},
                                .gradient_count = 1};
     return rt_run_loss(loss, &call, NULL);
 }

@@ -9,7 +9,7 @@ namespace {
 template <class Formula, class S> class ElementLoop {
     using T = Lanes<S>;
 
-    const rt_loss_job job; // a copy, so that the compiler knows that stores leave it alone
+    const rt_loss_job job; // a copy, so that the compiler need not reload it after a store
     const Settings<T> k;
     Accumulator<S> sum;
     uint64_t weight_index = 0;

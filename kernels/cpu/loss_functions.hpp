@@ -33,7 +33,7 @@ template <class S> RT_INLINE Lanes<S> exponential_of_nonpositive(Lanes<S> x) {
     return exponential_series<0, degree>(rest) * lowest_bits_as_exponent(biased);
 }
 
-// As a square, which overflows just where it should.
+// The square of exp(x / 2), so that the result overflows exactly where exp(x) does.
 template <class S> RT_INLINE Lanes<S> exponential(Lanes<S> x) {
     using T = Lanes<S>;
     const T root = exponential_of_nonpositive(at_most(T(0.5) * x, T(FloatLayout<S>::bias * M_LN2)));
@@ -64,7 +64,7 @@ template <class S> RT_INLINE Lanes<S> log_one_plus(Lanes<S> x) {
     };
     split(whole.low, twos.low, reduced.low);
     split(whole.high, twos.high, reduced.high);
-    // Well below the first doubling, `x` itself has the bits that `whole` has lost.
+    // For a small `x`, twos is 0 and f is `x` itself, whose low bits were rounded off `whole`.
     const T f = select(x > T(0.4), reduced - T(1), x), ratio = f / (T(2) + f);
     return multiply_add(twos, T(M_LN2), (ratio + ratio) * odd_series<1, degree>(ratio * ratio));
 }

@@ -35,7 +35,7 @@ RT_INLINE Struct<S> first_lane(Struct<Lanes<S>> &all) {
     return one;
 }
 
-// Spreads the lanes of one struct over the same lane of as many others.
+// Copies lane i of each field of the struct `one` into lane `lane` of the struct `others[i]`.
 template <class S>
 RT_OUTLINE void transpose(const Lanes<S> *one, uint64_t fields, Lanes<S> *others, uint64_t lane) {
     for (uint64_t field = 0; field < fields; field++)
@@ -48,9 +48,9 @@ template <class Formula, class S> class RowLoop {
     using Summary = typename Formula::template Summary<T>;
     using Row = typename Formula::template Row<T>;
     static constexpr uint64_t width = T::width;
-    // A lane adds up a run on its own, which bounds the rounding of a long row.
+    // A long row is summed in runs of this many elements, so that rounding errors stay small.
     static constexpr uint64_t run_size = 128 * width;
-    // A group of rows is still in cache when it is read for the second time.
+    // Few enough that a group of rows is still in cache when it is read for the second time.
     static constexpr uint64_t elements_per_group = 1 << 15;
 
     const rt_loss_job &job;
@@ -58,7 +58,7 @@ template <class Formula, class S> class RowLoop {
     const bool across; // whether lanes go across rows, and not along one
     Accumulator<S> sum;
 
-    // Copies of the job's arrays, which the compiler knows that stores leave alone.
+    // Local copies of the job's arrays, so that the compiler need not reload them after a store.
     struct Arrays {
         rt_array inputs[Formula::inputs], outputs[Formula::outputs], weights;
         uint64_t start; // of the row
@@ -124,7 +124,7 @@ template <class Formula, class S> class RowLoop {
                 T::prefetch_after(arrays.inputs[i], arrays.start + column);
             take(summary, arrays, {column, width, 0});
         }
-        return Summary(summary); // a copy: the result itself would have to stay in memory
+        return Summary(summary); // copying lets `summary` stay in registers
     }
 
     RT_INLINE Summary summarize_row(uint64_t row, Range columns) const {
@@ -148,7 +148,7 @@ template <class Formula, class S> class RowLoop {
 
     RT_OUTLINE void output_run(const Row &shared, uint64_t index, Range columns) const {
         const Arrays arrays(job, index);
-        // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): stores leave a copy alone
+        // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): a copy stays in registers
         const Row row = shared;
         for (uint64_t column = columns.begin; column + width <= columns.end; column += width) {
             for (int i = 0; i < Formula::outputs; i++)
@@ -217,6 +217,22 @@ template <class Formula, class S> class RowLoop {
         return total;
     }
 
+    // Of a row that is cut into parts, only the first part stores the entropy.
+    RT_INLINE Row finish(const Summary &summary, const Facts<T> &facts, Range rows,
+                         Range columns) const {
+        if constexpr (Formula::has_entropy) {
+            const uint64_t count = rows.end - rows.begin;
+            const rt_array &upstreams = job.entropy_upstreams;
+            const T upstream = upstreams.data ? T::read(upstreams, rows.begin, count) : T(0);
+            const Row finished = Formula::finish(k, summary, facts, T(job.scale) * upstream);
+            if (columns.begin == 0 && job.entropies.data)
+                finished.entropy.write(job.entropies, rows.begin, count);
+            return finished;
+        } else {
+            return Formula::finish(k, summary, facts);
+        }
+    }
+
     RT_INLINE void run_group(uint64_t tile, Range rows, Range columns) {
         const bool joins = job.parts > 1 && job.stage == RT_STAGE_EVALUATE;
         const uint64_t count = rows.end - rows.begin;
@@ -230,7 +246,7 @@ template <class Formula, class S> class RowLoop {
             Partial<Formula, S>::of(job, tile) = {first_lane(facts), first_lane(summary)};
             return;
         }
-        const Row finished = Formula::finish(k, summary, facts);
+        const Row finished = finish(summary, facts, rows, columns);
         if (columns.begin == 0)
             sum.add(finished.value, count);
         if (columns.begin == 0 && job.values.data)

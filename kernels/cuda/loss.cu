@@ -5,7 +5,7 @@
 
 namespace {
 
-// The largest block. It fills a multiprocessor, whose cache then has one long row to hold.
+// The largest block. It fills a multiprocessor, so that one long row has that cache to itself.
 template <class T> constexpr unsigned most_threads = is_single<T> ? 1024 : 512;
 
 RT_INLINE void report(const rt_loss_job &job, rt_loss_tally own) {
@@ -113,7 +113,18 @@ template <class Formula, class T> struct RowWork {
         team.walk<Formula::inputs, false>(job, stretch, take);
     }
 
-    // Backwards, so that it starts with what the cache got last.
+    RT_INLINE Row finish(const Summary &summary, const Facts<T> &facts) const {
+        if constexpr (Formula::has_entropy) {
+            // A team with no row, at the end of a tile, has facts that are all 0.
+            const bool has_upstream = job.entropy_upstreams.data && facts.kept != 0;
+            const T upstream = has_upstream ? load<T>(job.entropy_upstreams, row) : T(0);
+            return Formula::finish(k, summary, facts, T(job.scale) * upstream);
+        } else {
+            return Formula::finish(k, summary, facts);
+        }
+    }
+
+    // Goes backwards, since the end of the row is the likeliest to be still in cache.
     RT_INLINE void write_outputs(const Row &finished) const {
         const uint64_t column = class_of<Formula>(job, row);
         const uint64_t class_at =
@@ -142,11 +153,11 @@ constexpr rt_dtype any_type = -1;
 
 template <class Formula, class T, rt_dtype Known = any_type>
 __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
-    if constexpr (Known != any_type) // as they already are, but now the compiler knows
+    if constexpr (Known != any_type) // changes nothing, but lets the compiler drop the other types
         job.inputs[0].dtype = job.outputs[0].dtype = Known;
     using Work = RowWork<Formula, T>;
     using Summary = typename Work::Summary;
-    constexpr uint64_t least_packed = 128; // in a shorter row, the ends would be most of the work
+    constexpr uint64_t least_packed = 128; // a shorter row is mostly unaligned ends
     const Settings<T> k(job);
     const Team team(job.team_size);
     const LossTile tile = tile_of_loss(job, blockIdx.x);
@@ -177,11 +188,14 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
                 Partial<Formula, T>::of(job, blockIdx.x) = {facts, summary};
             return;
         }
-        const auto finished = Formula::finish(k, summary, facts);
+        const auto finished = work.finish(summary, facts);
         if (has_row && team.rank == 0 && tile.columns.begin == 0) {
             sum += finished.value;
             if (job.values.data)
                 store(job.values, row, finished.value);
+            if constexpr (Formula::has_entropy)
+                if (job.entropies.data)
+                    store(job.entropies, row, finished.entropy);
         }
         if (has_row && job.outputs[0].data)
             work.write_outputs(finished);
@@ -219,7 +233,7 @@ cudaError_t launch(Kernel kernel, rt_loss_job job, unsigned threads, cudaStream_
     return cudaLaunchKernel(kernel, blocks, threads, arguments, 0, stream);
 }
 
-// Plain cross-entropy is the loss that is large. A kernel that knows its type is much shorter.
+// Plain cross-entropy gets the largest inputs, so it also has a shorter kernel for each usual type.
 template <class Formula, class T> Kernel rows_kernel(const rt_loss_job &job) {
     if constexpr (is_single<T> && Formula::labels == Labels::classes && !Formula::weighted) {
         const rt_dtype type = job.inputs[0].dtype;

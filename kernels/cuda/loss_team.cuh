@@ -43,7 +43,7 @@ template <class T, int Size> struct alignas(Size * sizeof(T)) Packet {
         halves.stream_to(typed<uint16_t>(array) + at);
     }
 
-    // Results are the first to leave the cache, which still has to hold rows for a second reading.
+    // A streaming store is evicted first, which leaves the cache to rows that will be read again.
     RT_INLINE void stream_to(T *to) const {
         if constexpr (Size == 1)
             *to = of[0];

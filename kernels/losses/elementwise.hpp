@@ -35,7 +35,8 @@ struct Huber : Elementwise<2, 1> {
     }
 };
 
-// The two outcomes are kept apart, each as a product of positive terms, so neither tail cancels.
+// The terms for a target of 1 and of 0 are computed apart, each as a product of positive numbers,
+// so that a logit far from 0 loses no accuracy to a subtraction.
 struct BinaryCrossEntropy : Elementwise<2, 1, true> {
     template <class T>
     static RT_INLINE T evaluate(const Settings<T> &k, const T *x, T weight, T *y) {

@@ -18,6 +18,8 @@ typedef enum rt_loss_formula {
     RT_LOSS_CROSS_ENTROPY,
     RT_LOSS_SMOOTHED_CROSS_ENTROPY,
     RT_LOSS_SOFT_CROSS_ENTROPY,
+    RT_LOSS_ADJUSTED_CROSS_ENTROPY,
+    RT_LOSS_ADJUSTED_SOFT_CROSS_ENTROPY,
     RT_LOSS_INFO_NCE,
     RT_LOSS_CONTRASTIVE,
     RT_LOSS_GAUSSIAN_KL,
@@ -47,7 +49,7 @@ enum { RT_INPUT_LIMIT = 3, RT_OUTPUT_LIMIT = 2 };
 
 /* Room for what any formula knows about one part of a row. */
 typedef struct rt_partial {
-    double room[8];
+    double room[9];
 } rt_partial;
 
 typedef struct rt_loss_job {
@@ -61,11 +63,17 @@ typedef struct rt_loss_job {
     rt_array weights;                  /* repeat along the elements; absent for ones */
     rt_array upstreams;                /* per row; absent for ones */
     rt_array values;                   /* per row; may be absent */
+    rt_array entropies;                /* per row; may be absent */
+    rt_array entropy_upstreams;        /* per row; absent for zeros */
     rt_array total;                    /* one float32 or float64; may be absent */
 
-    double scale;   /* of the outputs */
-    double divisor; /* of the sum of the values */
-    double threshold, sharpness, positive_weight, hard_share, soft_share;
+    double scale;                    /* of the outputs */
+    double divisor;                  /* of the sum of the values */
+    double threshold;                /* Huber's delta, or the contrastive margin */
+    double sharpness;                /* 1 / temperature */
+    double hard_share, soft_share;   /* after label smoothing: of the target, and of every class */
+    double softcap, inverse_softcap; /* 0 for no cap */
+    double positive_weight, z_loss;
     int64_t ignore_index;
 
     /* The backend's plan. A tile is either some whole rows or one part of one row. */

@@ -1,12 +1,13 @@
 // How every backend finds a loss's formula, its tiles and the labels of its rows.
 #pragma once
 
+#include "kernels/losses/cross_entropy.hpp"
 #include "kernels/losses/elementwise.hpp"
-#include "kernels/losses/rows.hpp"
+#include "kernels/losses/sums.hpp"
 
 namespace {
 
-// Visits a number of the type that the job computes in.
+// Calls `visit` with a zero of the type that the job computes in.
 template <class Visitor> inline void with_precision(const rt_loss_job &job, Visitor visit) {
     if (job.inputs[0].dtype == RT_FLOAT64)
         visit(0.0);
@@ -25,6 +26,8 @@ template <class Visitor> inline void with_loss(rt_loss_formula formula, Visitor 
     case RT_LOSS_CROSS_ENTROPY: return visit(CrossEntropy<Labels::classes, false>{});
     case RT_LOSS_SMOOTHED_CROSS_ENTROPY: return visit(CrossEntropy<Labels::classes, true>{});
     case RT_LOSS_SOFT_CROSS_ENTROPY: return visit(CrossEntropy<Labels::none, true>{});
+    case RT_LOSS_ADJUSTED_CROSS_ENTROPY: return visit(AdjustedCrossEntropy<Labels::classes>{});
+    case RT_LOSS_ADJUSTED_SOFT_CROSS_ENTROPY: return visit(AdjustedCrossEntropy<Labels::none>{});
     case RT_LOSS_INFO_NCE: return visit(CrossEntropy<Labels::diagonal, false>{});
     case RT_LOSS_CONTRASTIVE: return visit(Contrastive{});
     case RT_LOSS_GAUSSIAN_KL: return visit(GaussianKl{});
@@ -50,7 +53,7 @@ RT_INLINE LossTile tile_of_loss(const rt_loss_job &job, uint64_t index) {
     return {{row, row + 1}, {column, at_most(column + job.part_size, job.columns)}};
 }
 
-// For an array that stands for ones if it is absent.
+// An element of an optional array of factors, or 1 if the array is absent.
 template <class T> RT_INLINE T factor_at(const rt_array &array, uint64_t index) {
     return array.data ? load<T>(array, index) : T(1);
 }
@@ -79,7 +82,8 @@ RT_INLINE Facts<T> facts_of(const rt_loss_job &job, uint64_t row) {
     return facts;
 }
 
-// The facts are kept too, since by the next stage another part may have overwritten the logit.
+// What the first stage leaves for the second about one part of a long row. It includes the row's
+// facts, since by then another part may have overwritten the class's logit with its gradient.
 template <class Formula, class T> struct Partial {
     Facts<T> facts;
     typename Formula::template Summary<T> summary;
@@ -90,7 +94,7 @@ template <class Formula, class T> struct Partial {
     }
 };
 
-// Adds a row's share of the mean's divisor.
+// Checks a row's label, and adds the row's weight to the sum that the mean divides by.
 template <class T>
 RT_INLINE void survey_row(const rt_loss_job &job, uint64_t row, rt_loss_tally &tally) {
     bool is_bad = false;

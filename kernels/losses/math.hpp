@@ -76,7 +76,7 @@ template <class T> RT_INLINE T exponential_of_nonpositive(T x) { return exponent
 RT_INLINE float log_one_plus(float x) { return log1pf(x); }
 RT_INLINE double log_one_plus(double x) { return log1p(x); }
 
-// A weight of zero silences even an infinity.
+// weight * x, except that a weight of 0 gives 0 even if x is infinite or NaN.
 template <class T> RT_INLINE T weigh(T weight, T x) {
     return select(weight == T(0), T(0), weight * x);
 }
@@ -92,12 +92,16 @@ template <int First, int Last, class T> RT_INLINE T exponential_series(T x) {
         return multiply_add(exponential_series<First + 1, Last>(x), x, T(inverse_factorial<First>));
 }
 
+// The job's options in the type that the formula computes in.
 template <class T> struct Settings {
     T threshold, sharpness, positive_weight, hard_share, soft_share;
+    T softcap, inverse_softcap, z_loss;
+    bool has_softcap;
 
     RT_INLINE explicit Settings(const rt_loss_job &job)
         : threshold(job.threshold), sharpness(job.sharpness), positive_weight(job.positive_weight),
-          hard_share(job.hard_share), soft_share(job.soft_share) {}
+          hard_share(job.hard_share), soft_share(job.soft_share), softcap(job.softcap),
+          inverse_softcap(job.inverse_softcap), z_loss(job.z_loss), has_softcap(job.softcap != 0) {}
 };
 
 } // namespace

@@ -278,6 +278,19 @@ pub struct rt_loss {
     pub total: rt_array,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_cross_entropy_options {
+    pub struct_size: u64,
+    pub ignore_index: i64,
+    pub label_smoothing: f64,
+    pub softcap: f64,
+    pub temperature: f64,
+    pub z_loss: f64,
+    pub entropies: rt_array,
+    pub entropy_upstreams: rt_array,
+}
+
 unsafe extern "C" {
     pub fn rt_status_string(status: rt_status) -> *const c_char;
     pub fn rt_last_error() -> *const c_char;
@@ -485,6 +498,18 @@ unsafe extern "C" {
         class_weights: *const rt_array,
         ignore_index: i64,
         label_smoothing: f64,
+        value: *mut f64,
+    ) -> rt_status;
+    pub fn rt_cross_entropy_options_init(
+        options: *mut rt_cross_entropy_options,
+        struct_size: u64,
+    ) -> rt_status;
+    pub fn rt_loss_cross_entropy_with(
+        loss: *const rt_loss,
+        logits: *const rt_array,
+        targets: *const rt_array,
+        class_weights: *const rt_array,
+        options: *const rt_cross_entropy_options,
         value: *mut f64,
     ) -> rt_status;
     pub fn rt_loss_binary_cross_entropy(

@@ -34,6 +34,30 @@ TEST(cross_entropy_replaces_its_logits) {
     CHECK(logits[2] == 0 && logits[3] == 0);
 }
 
+TEST(cross_entropy_takes_a_cap_a_temperature_and_a_z_loss) {
+    float logits[] = {1e9F, 0, 5, -5}, terms[2], entropies[2];
+    int64_t classes[] = {1, -100};
+    const rt_array targets = {classes, 2, RT_INT64};
+    rt_cross_entropy_options options;
+    OK(rt_cross_entropy_options_init(&options, sizeof options));
+    options.softcap = 2 * log(3); /* so the first row's softmax is 3/4 and 1/4 */
+    options.temperature = 2;
+    options.z_loss = 0.5;
+    options.entropies = FLOATS(entropies);
+    rt_loss loss = loss_of(2, 2);
+    double value = 0;
+    REFUSED(rt_loss_cross_entropy_with(&loss, &FLOATS(logits), &targets, NULL, &options, &value),
+            "entropies is only for a loss with no reduction");
+    loss.reduction = RT_REDUCTION_NONE;
+    loss.values = FLOATS(terms);
+    loss.gradients[0] = FLOATS(logits);
+    OK(rt_loss_cross_entropy_with(&loss, &FLOATS(logits), &targets, NULL, &options, NULL));
+    CHECK(is_near(terms[0], log(4) + 0.5 * log(4) * log(4), 1e-6) && terms[1] == 0);
+    CHECK(is_near(entropies[0], log(4) - 0.75 * log(3), 1e-6) && entropies[1] == 0);
+    CHECK(logits[0] == 0 && is_near(logits[1], (0.25 * log(4) - 0.75) / 2, 1e-6));
+    CHECK(logits[2] == 0 && logits[3] == 0);
+}
+
 /* Under sanitizers this shows that whole and partial vectors stay inside their arrays. */
 TEST(every_loss_runs_on_rows_of_odd_lengths) {
     enum { SIDE = 67, SIZE = SIDE * SIDE };
@@ -80,7 +104,12 @@ TEST(null_is_refused_by_the_losses) {
     for (int nulled = 0; nulled < (count); nulled++)                                               \
     REFUSED(call, "null")
 #define P(position, argument) ((position) == nulled ? NULL : (argument))
-    EACH_NULL(4, rt_loss_cross_entropy(P(0, loss), P(1, x), P(2, x), NULL, 0, 0, P(3, value)));
+    EACH_NULL(4, rt_loss_cross_entropy(P(0, loss), P(1, x), P(2, x), NULL, -1, 0, P(3, value)));
+    rt_cross_entropy_options options;
+    REFUSED(rt_cross_entropy_options_init(NULL, sizeof options), "null");
+    OK(rt_cross_entropy_options_init(&options, sizeof options));
+    EACH_NULL(5, rt_loss_cross_entropy_with(P(0, loss), P(1, x), P(2, x), NULL, P(3, &options),
+                                            P(4, value)));
     EACH_NULL(4, rt_loss_binary_cross_entropy(P(0, loss), P(1, x), P(2, x), NULL, 1, P(3, value)));
     EACH_NULL(4, rt_loss_mse(P(0, loss), P(1, x), P(2, x), P(3, value)));
     EACH_NULL(4, rt_loss_mae(P(0, loss), P(1, x), P(2, x), P(3, value)));
