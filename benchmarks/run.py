@@ -15,6 +15,7 @@ import bindings
 import chart
 import checkpoints
 import dropin
+import head
 import helpers
 import lifecycle
 import losses
@@ -69,6 +70,8 @@ SUITES = {
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
         Suite(losses.cross_entropy_bfloat16, ["2048x50257"], ["2048x50257"]),
         Suite(losses.other_losses, list(losses.SIZES), list(losses.SIZES)),
+        Suite(head.fused_head, list(head.HEADS), list(head.HEADS)),
+        Suite(head.fused_head_memory, list(head.HEADS)[:3], list(head.HEADS)[:3]),
         Suite(training.numpy_training, list(training.WIDTHS)),
         Suite(checkpoints.checkpoints, ["gpt2"]),
         Suite(memory.memory, ["lora", "gpt2"]),

@@ -12,13 +12,17 @@ the library and the device of the first input. If that is float64, so is everyth
 arithmetic and the terms are float32, and a bfloat16 or float16 input has a gradient of its type.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pyrift._arrays.views import ABSENT
-from pyrift._ffi.native import ffi, integer, lib, number
+from pyrift._ffi.native import ffi, lib, number
 from pyrift._losses.call import Call, check_no_gradient, deliver, find
+from pyrift._losses.cross_entropy import make_options, run_cross_entropy
+from pyrift._losses.head import run_head
+from pyrift._losses.head_arrays import HeadArrays
 from pyrift.errors import InvalidArgumentError
 
 __all__ = [
@@ -29,6 +33,7 @@ __all__ = [
     "gaussian_kl",
     "huber",
     "info_nce",
+    "linear_cross_entropy",
     "mae",
     "mse",
     "reparameterize",
@@ -40,7 +45,7 @@ Reduction = Literal["mean", "sum", "none"]
 
 class Loss(NamedTuple):
     value: Any
-    gradient: Any  # a pair for a loss of two trained inputs; None if it was not asked for
+    gradient: Any  # a tuple for a loss of several trained inputs; None if it was not asked for
 
 
 def cross_entropy(
@@ -50,6 +55,8 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     class_weights: Any = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: Reduction = "mean",
     gradient: bool = True,
     out: Any = None,
@@ -59,30 +66,50 @@ def cross_entropy(
 
     Targets are an integer class per row or a float probability per logit, of which
     `label_smoothing` is spread evenly over the classes. Rows of class `ignore_index` give 0, and
-    the mean divides by the class weights of the others.
+    the mean divides by the class weights of the others. `softcap` first replaces each logit z with
+    softcap * tanh(z / softcap), and `z_loss` adds z_loss * logsumexp(logits)² to each row's term.
 
     >>> value, gradient = cross_entropy([[0.0, 0.0], [5.0, -5.0]], [0, -100])
     >>> round(value, 6), gradient.tolist()
     (0.693147, [[-0.5, 0.5], [0.0, 0.0]])
     """
-    call, found = Call("logits", logits, by_rows=True), find("targets", targets)
-    _, _, shape, dtype, _ = found
-    if "int" in dtype:
-        labels = call.take("targets", found, call.terms, "int64")
-    elif "float" in dtype and shape != call.terms:
-        labels = call.take("targets", found, call.shape)
-    else:
-        raise InvalidArgumentError(
-            f"targets is {dtype} of shape {tuple(shape)}; it must be an integer class per row, "
-            "or a float probability per logit"
-        )
-    weights = ffi.NULL
-    if class_weights is not None:
-        weights = call.read("class_weights", class_weights, (call.columns,))
-    ignored = integer("ignore_index", ignore_index, "int64_t")
-    arguments = call.first, labels, weights, ignored, number("label_smoothing", label_smoothing)
-    function = lib.rt_loss_cross_entropy
-    return Loss(*call.evaluate(function, arguments, 1, reduction, gradient, out, upstream))
+    options = make_options(ignore_index, label_smoothing, softcap, z_loss)
+    arguments = logits, targets, class_weights, options
+    return Loss(*run_cross_entropy(*arguments, reduction, gradient, out, upstream))
+
+
+def linear_cross_entropy(
+    inputs: Any,
+    weight: Any,
+    targets: Any,
+    *,
+    bias: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    class_weights: Any = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    reduction: Reduction = "mean",
+    gradient: bool | Sequence[bool] = True,
+    upstream: Any = 1.0,
+) -> Loss:
+    """`cross_entropy` of inputs @ weight.T + bias, without ever holding all those logits.
+
+    The gradient is a tuple: for the inputs, for the weight, and for the bias if there is one.
+    `gradient` may have a flag for each, and one that is left out is None. There is no `out`.
+
+    >>> value, (for_inputs, for_weight) = linear_cross_entropy([[2.0]], [[1.0], [1.0]], [0])
+    >>> round(value, 6), for_weight.tolist()
+    (0.693147, [[-1.0], [1.0]])
+    """
+    count = 2 if bias is None else 3
+    wanted = list(map(bool, gradient)) if np.iterable(gradient) else [bool(gradient)] * count
+    if len(wanted) != count:
+        raise InvalidArgumentError(f"gradient has {len(wanted)} flags; it must have {count}")
+    options = make_options(ignore_index, label_smoothing, softcap, z_loss)
+    head = HeadArrays(inputs, weight, bias, targets, class_weights, options)
+    value, _, gradients = run_head(head, reduction, [*wanted, False][:3], upstream)
+    return Loss(value, tuple(gradients[:count]) if any(wanted) else None)
 
 
 def binary_cross_entropy(

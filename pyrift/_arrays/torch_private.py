@@ -25,6 +25,8 @@ _tensor_guards = _find("torch._C._dynamo.guards:TensorGuards")
 _raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
 _storage_use_count = _find("torch._C:_storage_Use_Count")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
+_keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
+_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
 _copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
@@ -35,6 +37,10 @@ _new_numbers = itertools.count()
 version_of: Callable[[Tensor], int] = (
     attrgetter("_version") if _find("torch:Tensor._version") else lambda _: next(_new_numbers)
 )
+# In a backward pass, whether it has retain_graph=True. The stand-in assumes so.
+keeps_graph: Callable[[], bool] = _keeps_graph or (lambda: True)
+# Whether a dispatch mode, such as make_fx's, is watching torch's operations. The stand-in says so.
+is_dispatch_intercepted: Callable[[], object] = _dispatch_modes or (lambda: True)
 
 
 def current_stream(ordinal: int) -> int:

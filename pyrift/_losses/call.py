@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +26,19 @@ REDUCTIONS = {
 }
 _CODES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
 _NAMES = {code: name for name, code in _CODES.items()}
-# By the type that librift computes in, those that it reads and writes as they are.
+# For each type that librift computes in, the types that it can then read and write directly.
 _TAKEN = {"float32": NATIVE_TYPES.keys() - {"float64"}, "float64": {"float64"}}
 _LOSS, _DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
-LOSS_SIZE = ffi.sizeof("rt_loss")
+_LOSS_SIZE = ffi.sizeof("rt_loss")
 _ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _NO_GRADIENTS = (ABSENT, ABSENT)
+
+
+class Total(NamedTuple):
+    """In place of a reduction's name: its result is written to `row`, and is not returned."""
+
+    reduction: str
+    row: Row
 
 
 def find(name: str, item: Any) -> Found:
@@ -110,7 +117,7 @@ class Call:
         return array, (address, size, _CODES[dtype])
 
     def output(self, out: Any, like: list[Row]) -> tuple[Any, Row]:
-        """The array to return, by default of the type of `like`, and where librift writes it."""
+        """The array to return, and the row that librift writes. A new one has `like`'s type."""
         return self._place(None if out is None else self._check_out("out", out), like)
 
     def outputs(self, out: Any, likes: Sequence[Any]) -> tuple[tuple[Any, Any], tuple[Row, Row]]:
@@ -143,13 +150,14 @@ class Call:
         function: Any,
         arguments: tuple[Any, ...],
         gradient_count: int,
-        reduction: str,
+        reduction: str | Total,
         gradient: bool,
         out: Any,
         upstream: Any,
     ) -> tuple[Any, Any]:
         """Calls a loss, and gives its value and gradient. The trained arguments come first."""
-        code = choose("reduction", reduction, REDUCTIONS)
+        name, total = reduction if isinstance(reduction, Total) else (reduction, None)
+        code = choose("reduction", name, REDUCTIONS)
         result, gradients = None, _NO_GRADIENTS
         if not gradient:
             check_no_gradient(out)
@@ -159,8 +167,11 @@ class Call:
         else:
             result, gradients = self.outputs(out, arguments)
         if code != lib.RT_REDUCTION_NONE:
-            value = ffi.new(_DOUBLE)
             scale = number("upstream", upstream)
+            if total:
+                self.run(function, (*arguments, ffi.NULL), gradients, code, scale, total=total)
+                return None, result
+            value = ffi.new(_DOUBLE)
             self.run(function, (*arguments, value), gradients, code, scale)
             return value[0], result
         if np.isscalar(upstream):
@@ -180,10 +191,11 @@ class Call:
         upstream: float = 1.0,
         values: Row = ABSENT,
         upstreams: Row = ABSENT,
+        total: Row = ABSENT,
     ) -> None:
         device = self._device
-        place = (LOSS_SIZE, device, ffi.NULL, self.rows, self.columns)
-        loss = ffi.new(_LOSS, (*place, reduction, upstream, gradients, values, upstreams))
+        place = (_LOSS_SIZE, device, ffi.NULL, self.rows, self.columns)
+        loss = ffi.new(_LOSS, (*place, reduction, upstream, gradients, values, upstreams, total))
         if device == HOST:
             check(function(loss, *arguments))
         else:
@@ -205,7 +217,8 @@ class Call:
             raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
         if library not in self._libraries:
             self._libraries.append(library)
-        # Unsharing it now could free memory that the call is to read, so it is written afterwards.
+        # Giving such an array memory of its own could free what the call is about to read. With an
+        # address of 0, the gradient goes to a stand-in and is copied over afterwards.
         return (out, 0, shape, dtype, device) if library.shares_memory_unseen else found
 
     def _stored_as(self, dtype: str) -> str:
@@ -238,7 +251,7 @@ class Call:
 
 
 def _overlap(one: Found, other: Found) -> bool:
-    """Of two arrays of one shape."""
+    """Whether two arrays of the same shape share memory."""
     (array, address, shape, dtype, _), (other_array, other_address, _, other_dtype, _) = one, other
     if address and other_address and dtype == other_dtype and dtype in NATIVE_TYPES:
         return abs(address - other_address) < math.prod(shape) * _ITEM_SIZES[dtype]

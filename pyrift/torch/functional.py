@@ -4,23 +4,20 @@ None of them changes an input. What needs a gradient that the kernels do not giv
 or a second derivative) is left to torch's own function if there is one, and refused if not.
 """
 
-from typing import Any
+import warnings
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.nn import functional as reference
-from torch.nn._reduction import legacy_get_string
 
-from pyrift import losses
-from pyrift._ffi.native import choose, ffi, lib
-from pyrift._losses.call import REDUCTIONS
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._compiling import outside_graphs
-from pyrift.torch._losses.autograd import (
-    Definition,
-    Sample,
-    direct,
-    fused,
+from pyrift.torch._losses import definitions, formulas
+from pyrift.torch._losses.elementwise import elementwise, expand, is_trained, promote, weighted
+from pyrift.torch._losses.head_rows import linear_rows
+from pyrift.torch._losses.operations import evaluate
+from pyrift.torch._losses.precision import (
+    outside_autocast,
+    product_type,
     result_type,
     widen,
 )
@@ -33,12 +30,13 @@ __all__ = [
     "huber_loss",
     "info_nce",
     "l1_loss",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "mse_loss",
     "reparameterize",
 ]
 
 
-@outside_graphs
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -51,27 +49,120 @@ def cross_entropy(
 ) -> Tensor:
     """Classes are on axis 1. The mean over rows that are all ignored is 0, not NaN."""
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    options: dict[str, Any] = {
+        reduction = _legacy_reduction(size_average, reduce)
+    options = {
+        "reduction": reduction,
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
-        "reduction": reduction,
+        "softcap": None,
+        "z_loss": 0.0,
     }
-    definition, shape = (_our_cross_entropy, _their_cross_entropy, options), input.shape
-    if weight is None and len(shape) == 2 and target.shape == (shape[0],) and shape[1]:
-        extras = ffi.NULL, ignore_index, label_smoothing
-        value = direct(definition, lib.rt_loss_cross_entropy, extras, input, target, shape[1])
-        if value is not None:
-            return value
-    if ignore_index >= 0 and target.is_floating_point():
+    return _cross_entropy(input, target, weight, options)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """cross_entropy(linear(input, linear_weight, linear_bias), target), a few rows at a time.
+
+    `input` may have any leading axes, which `target` shares. `softcap` replaces each logit z with
+    softcap * tanh(z / softcap), and `z_loss` adds z_loss * logsumexp(logits)² to each row's term.
+    torch's `options` only tune its own chunking, and have no effect.
+
+    As in torch, the loss of 16-bit tensors has their type, or is float32 under autocast.
+    """
+    if ignore_index is not None and target.is_floating_point():
         raise InvalidArgumentError("ignore_index is only for targets that are classes")
-    if _is_trained(target) or _is_trained(weight):
-        wide: Any = (widen(tensor, input) for tensor in (input, target, weight))
-        return reference.cross_entropy(*wide, **options).to(result_type(input))
-    return fused(definition, result_type(input), *_move_classes(input, target, 1, -1), weight)
+    settings = {
+        "ignore_index": -100 if ignore_index is None else ignore_index,
+        "label_smoothing": label_smoothing,
+        "softcap": softcap,
+        "z_loss": z_loss,
+    }
+    dtype = result_type(input, linear_weight)
+    if linear_weight.dim() > 2 or is_trained(target) or is_trained(weight):
+        logits = _whole_logits(input, linear_weight, linear_bias)
+        has_batch = input.dim() > 1 and linear_weight.dim() == 2
+        pair = formulas.move_classes(logits, target, -1, 1) if has_batch else (logits, target)
+        return _cross_entropy(*pair, weight, {"reduction": reduction, **settings})
+    tensors = promote(input, dtype), linear_weight, linear_bias, target, weight
+    head = {**settings, "temperature": 1.0, "product_type": product_type(input, linear_weight)}
+    if reduction == "none":
+        return linear_rows(tensors, head, entropy=False)[0].to(dtype)
+    return evaluate(definitions.HEAD, dtype, {"reduction": reduction, **head}, *tensors)
 
 
-@outside_graphs
+@overload
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: Literal[False] = False,
+    ignore_index: int = -100,
+) -> Tensor: ...
+
+
+@overload
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: Literal[True],
+    ignore_index: int = -100,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: bool = False,
+    ignore_index: int = -100,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each target's log-probability under softmax(capped logits / temperature).
+
+    With `entropy` it gives a pair, whose second is the entropy of each softmax. Both have the shape
+    of `target`, are float32 (or float64), have gradients, and are 0 where the target is ignored.
+    """
+    if target.is_floating_point():
+        raise InvalidArgumentError(f"target is {target.dtype}; it must be an integer class per row")
+    options = {
+        "ignore_index": ignore_index,
+        "label_smoothing": 0.0,
+        "softcap": softcap,
+        "z_loss": 0.0,
+        "temperature": temperature,
+        "product_type": product_type(input, linear_weight),
+    }
+    input = promote(input, result_type(input, linear_weight))
+    tensors = input, linear_weight, linear_bias, target, None
+    terms, entropies = linear_rows(tensors, options, entropy=entropy)
+    return (-terms, entropies) if entropy else -terms
+
+
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -83,20 +174,16 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`weight` and `pos_weight` broadcast to the shape of `input`."""
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    definition = _our_binary, _their_binary, {"reduction": reduction}
-    if weight is None and pos_weight is None:
-        function, extras = lib.rt_loss_binary_cross_entropy, (ffi.NULL, 1.0)
-        return _elementwise(definition, function, extras, input, target)
+        reduction = _legacy_reduction(size_average, reduce)
+    loss, options = definitions.BINARY, {"reduction": reduction}
     if pos_weight is not None and pos_weight.shape != input.shape[-pos_weight.dim() :]:
-        pos_weight = _expand("pos_weight", pos_weight, input.shape)
-    others = (target,) if pos_weight is None else (target, pos_weight)
+        pos_weight = expand("pos_weight", pos_weight, input.shape)
     if weight is not None:
-        return _weighted(definition, _expand("weight", weight, input.shape), False, input, *others)
-    return _general(definition, result_type(input, target), input, *others)
+        weight = expand("weight", weight, input.shape)
+        return weighted(loss, options, weight, input, target, pos_weight, divides=False)
+    return elementwise(loss, result_type(input, target), options, input, target, pos_weight)
 
 
-@outside_graphs
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -106,14 +193,13 @@ def mse_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    definition = losses.mse, reference.mse_loss, {"reduction": reduction}
+        reduction = _legacy_reduction(size_average, reduce)
+    options = {"reduction": reduction}
     if weight is not None:
-        return _weighted(definition, weight, True, input, target)
-    return _elementwise(definition, lib.rt_loss_mse, (), input, target)
+        return weighted(definitions.MSE, options, weight, input, target, divides=True)
+    return elementwise(definitions.MSE, result_type(input, target), options, input, target)
 
 
-@outside_graphs
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -123,14 +209,13 @@ def l1_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
-    definition = losses.mae, reference.l1_loss, {"reduction": reduction}
+        reduction = _legacy_reduction(size_average, reduce)
+    options = {"reduction": reduction}
     if weight is not None:
-        return _weighted(definition, weight, True, input, target)
-    return _elementwise(definition, lib.rt_loss_mae, (), input, target)
+        return weighted(definitions.L1, options, weight, input, target, divides=True)
+    return elementwise(definitions.L1, result_type(input, target), options, input, target)
 
 
-@outside_graphs
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -138,144 +223,75 @@ def huber_loss(
     delta: float = 1.0,
     weight: Tensor | None = None,
 ) -> Tensor:
-    definition = losses.huber, reference.huber_loss, {"reduction": reduction, "delta": delta}
+    options = {"reduction": reduction, "delta": delta}
     if weight is not None:  # unlike the other two, torch's mean does not divide by these
-        return _weighted(definition, weight, False, input, target)
-    return _elementwise(definition, lib.rt_loss_huber, (delta,), input, target)
+        return weighted(definitions.HUBER, options, weight, input, target, divides=False)
+    return elementwise(definitions.HUBER, result_type(input, target), options, input, target)
 
 
-@outside_graphs
 def contrastive(
     a: Tensor, b: Tensor, similar: Tensor, *, margin: float = 1.0, reduction: str = "mean"
 ) -> Tensor:
     """See `pyrift.losses.contrastive`."""
-    options = {"margin": margin, "reduction": reduction}
-    return _of_pair((losses.contrastive, None, options), a, b, similar)
+    options = {"reduction": reduction, "margin": margin}
+    return _of_pair(definitions.CONTRASTIVE, options, a, b, similar)
 
 
-@outside_graphs
 def info_nce(queries: Tensor, keys: Tensor, *, temperature: float | Tensor = 0.07) -> Tensor:
     """See `pyrift.losses.info_nce`. The temperature is a constant."""
-    if isinstance(temperature, Tensor) and _is_trained(temperature):
+    if not isinstance(temperature, Tensor):
+        return _of_pair(definitions.INFO_NCE, {"temperature": temperature}, queries, keys, None)
+    if is_trained(temperature):
         raise InvalidArgumentError("temperature requires a gradient, which info_nce does not give")
-    return _of_pair((_our_info_nce, None, {"temperature": temperature}), queries, keys)
+    return _of_pair(definitions.INFO_NCE, {"temperature": 1.0}, queries, keys, temperature)
 
 
-@outside_graphs
 def gaussian_kl(mean: Tensor, log_variance: Tensor, *, reduction: str = "mean") -> Tensor:
     """See `pyrift.losses.gaussian_kl`."""
-    return _of_pair((losses.gaussian_kl, None, {"reduction": reduction}), mean, log_variance)
+    return _of_pair(definitions.GAUSSIAN_KL, {"reduction": reduction}, mean, log_variance)
 
 
-@outside_graphs
 def reparameterize(mean: Tensor, log_variance: Tensor, noise: Tensor) -> Tensor:
     """The sample mean + exp(log_variance / 2) * noise."""
-    return Sample.apply(mean, log_variance, noise)  # type: ignore[no-any-return, no-untyped-call]
+    options = {"reduction": "none"}
+    return evaluate(definitions.SAMPLE, mean.dtype, options, mean, log_variance, noise)
 
 
-def _our_cross_entropy(
-    logits: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any
-) -> losses.Loss:
-    return losses.cross_entropy(logits, targets, class_weights=weight, **options)
-
-
-def _their_cross_entropy(logits: Tensor, targets: Tensor, *weight: Any, **options: Any) -> Tensor:
-    return reference.cross_entropy(*_move_classes(logits, targets, -1, 1), *weight, **options)
-
-
-def _our_binary(
-    logits: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any
-) -> losses.Loss:
-    return losses.binary_cross_entropy(logits, targets, positive_weight=weight, **options)
-
-
-def _their_binary(
-    logits: Tensor, targets: Tensor, weight: Tensor | None = None, **options: Any
+def _cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    return reference.binary_cross_entropy_with_logits(
-        logits, targets.to(logits.dtype), pos_weight=weight, **options
-    )
+    dtype = result_type(input)
+    if input.dim() > 2:
+        input, target = formulas.move_classes(input, target, 1, -1)
+    if not (is_trained(target) or is_trained(weight)):
+        return evaluate(definitions.CROSS_ENTROPY, dtype, options, input, target, weight)
+    if options["ignore_index"] >= 0 and target.is_floating_point():
+        raise InvalidArgumentError("ignore_index is only for targets that are classes")
+    with outside_autocast(input):
+        wide = widen(input, input), widen(target, input), widen(weight, input)
+        return formulas.cross_entropy(*wide, **options).to(dtype)
 
 
-def _our_info_nce(queries: Tensor, keys: Tensor, **options: Any) -> losses.Loss:
-    with torch.autocast(queries.device.type, enabled=False):
-        return losses.info_nce(queries, keys, **options)
+def _whole_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a weight of (classes, ..., features), whose leading axes the logits take."""
+    flat_bias = None if bias is None else bias.flatten()
+    logits = torch.nn.functional.linear(input, weight.flatten(0, -2), flat_bias)
+    return logits.reshape(*input.shape[:-1], *weight.shape[:-1])
 
 
-def _elementwise(
-    definition: Definition, function: Any, extras: Any, input: Tensor, target: Tensor
+def _of_pair(
+    definition: definitions.Definition,
+    options: dict[str, Any],
+    first: Tensor,
+    second: Tensor,
+    *constants: Tensor | None,
 ) -> Tensor:
-    if input.shape == target.shape:
-        value = direct(definition, function, extras, input, target, 0)
-        if value is not None:
-            return value
-    return _general(definition, result_type(input, target), input, target)
-
-
-def _general(
-    definition: Any, dtype: torch.dtype, input: Tensor, target: Tensor, *weight: Tensor
-) -> Tensor:
-    """An elementwise loss with a result of type `dtype`."""
-    _check_shape("target", target, input)
-    input = _promote(input, dtype)
-    if any(map(_is_trained, (target, *weight))):
-        _, theirs, options = definition
-        value: Tensor = theirs(*(widen(x, input) for x in (input, target, *weight)), **options)
-        return value.to(dtype)
-    return fused(definition, dtype, input, target, *weight)
-
-
-def _weighted(
-    definition: Definition, weight: Tensor, divides: bool, input: Tensor, *others: Tensor
-) -> Tensor:
-    """`divides` says whether the mean is over the sum of the weights."""
-    _check_shape("weight", weight, input)
-    ours, theirs, options = definition
-    reduction = options["reduction"]
-    choose("reduction", reduction, REDUCTIONS)
-    dtype = result_type(input, others[0], weight)
-    wide = torch.promote_types(dtype, torch.float32)  # until the end, for the gradient's sake too
-    unreduced = ours, theirs, {**options, "reduction": "none"}
-    terms = _general(unreduced, wide, input, *others) * weight
-    if reduction == "none":
-        return terms.to(dtype)
-    if reduction == "sum" or not terms.numel():
-        return terms.sum().to(dtype)
-    return (terms.sum() / (weight.sum(dtype=wide) if divides else terms.numel())).to(dtype)
-
-
-def _of_pair(definition: Definition, first: Tensor, second: Tensor, *constants: Tensor) -> Tensor:
     dtype = result_type(first, second)
-    return fused(definition, dtype, _promote(first, dtype), second, *constants)
+    return evaluate(definition, dtype, options, promote(first, dtype), second, *constants)
 
 
-def _promote(first: Tensor, dtype: torch.dtype) -> Tensor:
-    """The kernels mix all narrower float types as they are."""
-    converts = dtype is torch.float64 or not first.is_floating_point()
-    return first.to(dtype) if converts else first
-
-
-def _is_trained(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-
-
-def _move_classes(logits: Tensor, targets: Tensor, axis: int, to: int) -> tuple[Tensor, Tensor]:
-    if logits.dim() <= 2:
-        return logits, targets
-    has_classes = targets.dim() == logits.dim()
-    return logits.movedim(axis, to), targets.movedim(axis, to) if has_classes else targets
-
-
-def _check_shape(name: str, tensor: Tensor, input: Tensor) -> None:
-    if tensor.shape != input.shape:
-        raise InvalidArgumentError(
-            f"{name} has shape {tuple(tensor.shape)}, but input has shape {tuple(input.shape)}, "
-            "and nothing is broadcast"
-        )
-
-
-def _expand(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
-    try:
-        return tensor.expand(shape)
-    except RuntimeError as error:
-        raise InvalidArgumentError(f"{name} does not broadcast to input: {error}") from error
+def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    is_reduced, is_mean = reduce is None or reduce, size_average is None or size_average
+    reduction = ("mean" if is_mean else "sum") if is_reduced else "none"
+    warnings.warn(f"size_average and reduce are deprecated; use {reduction=}", stacklevel=3)
+    return reduction

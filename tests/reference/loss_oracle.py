@@ -12,7 +12,29 @@ def softmax_terms(logits, mass):
     return -(mass * log_p).sum(-1), [np.exp(log_p) * mass.sum(-1, keepdims=True) - mass]
 
 
-def cross_entropy(logits, targets, ignore_index=-100, label_smoothing=0, class_weights=None):
+def adjusted_logs(logits, softcap=None, temperature=1):
+    """The adjusted logits' log-softmax, their logsumexp, and their slope against the given ones."""
+    capped = logits if softcap is None else softcap * np.tanh(logits / softcap)
+    slope = 1 if softcap is None else 1 / np.cosh(logits / softcap) ** 2
+    logsumexp = np.logaddexp.reduce(capped / temperature, -1, keepdims=True)
+    return capped / temperature - logsumexp, logsumexp, slope / temperature
+
+
+def entropy(logits, **adjustments):
+    log_p, _, slope = adjusted_logs(logits, **adjustments)
+    terms = -(np.exp(log_p) * log_p).sum(-1)
+    return terms, [-np.exp(log_p) * (log_p + terms[..., None]) * slope], None
+
+
+def cross_entropy(
+    logits,
+    targets,
+    ignore_index=-100,
+    label_smoothing=0,
+    class_weights=None,
+    z_loss=0,
+    **adjustments,
+):
     classes = logits.shape[-1]
     weights = np.ones(classes) if class_weights is None else class_weights
     kept, divisor = True, None
@@ -21,7 +43,12 @@ def cross_entropy(logits, targets, ignore_index=-100, label_smoothing=0, class_w
         targets = (targets[..., None] == np.arange(classes)) & kept
         divisor = (targets * weights).sum()
     mass = kept * weights * ((1 - label_smoothing) * targets + label_smoothing / classes)
-    return *softmax_terms(logits, mass), divisor
+    if not (z_loss or adjustments):
+        return *softmax_terms(logits, mass), divisor
+    log_p, logsumexp, slope = adjusted_logs(logits, **adjustments)
+    terms, (gradient,) = softmax_terms(log_p, mass)
+    terms = terms + (kept * z_loss * logsumexp**2)[..., 0]
+    return terms, [(gradient + kept * 2 * z_loss * logsumexp * np.exp(log_p)) * slope], divisor
 
 
 def binary_cross_entropy(logits, targets, positive_weight=1):
@@ -83,6 +110,18 @@ def evaluate(name, inputs, options, reduction="mean", upstream=1):
     return terms.sum() * share, [upstream * share * gradient for gradient in gradients]
 
 
+def linear_cross_entropy(
+    inputs, weight, targets, bias=None, reduction="mean", upstream=1, **options
+):
+    """The value, and a list of gradients."""
+    inputs, weight = inputs.astype(np.float64), weight.astype(np.float64)
+    logits = inputs @ weight.T + (0 if bias is None else bias.astype(np.float64))
+    value, (slopes,) = evaluate("cross_entropy", (logits, targets), options, reduction, upstream)
+    rows = slopes.reshape(-1, len(weight))
+    gradients = [slopes @ weight, rows.T @ inputs.reshape(len(rows), inputs.shape[-1]), rows.sum(0)]
+    return value, gradients[: 2 if bias is None else 3]
+
+
 class Case(NamedTuple):
     title: str
     name: str
@@ -135,6 +174,10 @@ def _smoothed(rng, shape):
     return {"label_smoothing": 0.2, **_weights(rng, shape)}
 
 
+def _adjusted(rng, shape):
+    return {"softcap": 3.0, "z_loss": 0.01, **_smoothed(rng, shape)}
+
+
 def _positive_weights(rng, shape):
     return {"positive_weight": 0.5 + rng.random(shape[-1])}
 
@@ -153,5 +196,8 @@ CASES = [
     Case("huber", "huber", _normal, lambda *_: {"delta": 0.7}),
     Case("contrastive", "contrastive", _pairs, lambda _, s: {"margin": 4.0 * s[-1] ** 0.5}, 2),
     Case("gaussian_kl", "gaussian_kl", _normal, gradient_count=2),
+    Case("z-loss", "cross_entropy", _classes, lambda *_: {"z_loss": 0.1}),
+    Case("capped", "cross_entropy", _classes, _adjusted),
+    Case("capped-probabilities", "cross_entropy", _probabilities, _adjusted),
 ]
 INFO_NCE = Case("info_nce", "info_nce", _normal, lambda *_: {"temperature": 0.3}, 2)

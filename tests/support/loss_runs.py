@@ -18,14 +18,14 @@ def listed(gradient):
 
 def fetch(device, loss):
     value = loss.value if type(loss.value) is float else device.get(loss.value)
-    return value, [device.get(gradient) for gradient in listed(loss.gradient)]
+    return value, [None if x is None else device.get(x) for x in listed(loss.gradient)]
 
 
 def run(device, name, *inputs, out=None, **options):
     """The value, and a list of gradients. `out` is already on the device."""
     loss = getattr(losses, name)(
         *(put(device, item) for item in inputs),
-        out=out,
+        **({} if out is None else {"out": out}),
         **{key: put(device, item) for key, item in options.items()},
     )
     return fetch(device, loss)

@@ -47,7 +47,30 @@ class DeviceArray:
         self.shape, self.dtype = addresses.shape, addresses.dtype
 
     def __getitem__(self, index):
+        if isinstance(index, np.ndarray):
+            return to_device(self.get()[index], self.dlpack_device[1])
         return DeviceArray(self._addresses[*np.index_exp[index], ...], self.dlpack_device)
+
+    def __setitem__(self, index, source):
+        data = self.get()
+        data[index] = source.get() if isinstance(source, DeviceArray) else source
+        self.set(data)
+
+    def __iadd__(self, other):
+        self.set(self.get() + other.get())
+        return self
+
+    def astype(self, dtype, copy=True):
+        is_same = dtype == self.dtype and not copy
+        return self if is_same else to_device(self.get().astype(dtype), self.dlpack_device[1])
+
+    def reshape(self, shape):
+        is_dense = self._addresses.flags.c_contiguous
+        dense = self if is_dense else self.astype(self.dtype)
+        return DeviceArray(dense._addresses.reshape(shape), self.dlpack_device)
+
+    def view(self, dtype):
+        return DeviceArray(self._addresses.view(dtype), self.dlpack_device)
 
     def transpose(self, axes=None):
         return DeviceArray(self._addresses.transpose(axes), self.dlpack_device)

@@ -1,0 +1,138 @@
+"""The fused head: a linear layer and its cross-entropy, a chunk of rows at a time.
+
+A chunk's logits are computed, replaced in place by their gradient, and multiplied back into the
+gradients of the inputs and the weight. Then the next chunk reuses their memory. Each product is
+taken over one tile of classes at a time, which bounds what the array library allocates for it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyrift._arrays.views import HOST
+from pyrift._ffi.native import choose, number
+from pyrift._losses.call import REDUCTIONS
+from pyrift._losses.cross_entropy import Entropy, run_cross_entropy
+from pyrift._losses.head_arrays import HeadArrays
+from pyrift._losses.head_gradients import HeadGradients
+
+
+class Sizes(NamedTuple):
+    """Every chunk reads the weight and rewrites its gradient, so small chunks are slow."""
+
+    logits: int  # in a chunk, unless that leaves it with fewer than `least_rows`
+    least_rows: int
+    most_rows: int
+    tile: int  # the elements of a tile of the logits or of the weight
+
+
+CPU_SIZES = Sizes(20 << 20, 128, 2048, 1 << 20)
+GPU_SIZES = Sizes(64 << 20, 1024, 1 << 16, 32 << 20)
+# What a float16 gradient of the logits is scaled to, so that small probabilities do not underflow.
+_FLOAT16_SCALE = 64.0
+
+
+class Outcome(NamedTuple):
+    value: Any
+    entropies: Any
+    gradients: list[Any]  # of the inputs, the weight and the bias; None where not wanted
+
+
+def run_head(
+    head: HeadArrays,
+    reduction: str,
+    wanted: Sequence[bool],
+    upstream: Any = 1.0,
+    *,
+    entropy: bool = False,
+    entropy_upstream: Any = None,
+    will_be_scaled: bool = False,
+) -> Outcome:
+    """`will_be_scaled` keeps a float16 array's gradient in float32, where it cannot underflow."""
+    choose("reduction", reduction, REDUCTIONS)
+    products, is_reduced = head.products, reduction != "none"
+    divisor = head.sum_of_weights() if reduction == "mean" else 1.0
+    share = 1 / divisor if divisor else 0.0
+    is_per_row = not is_reduced and not np.isscalar(upstream)
+    scale = 1.0 if is_per_row else number("upstream", upstream) * share
+    upstreams = head.per_row("upstream", upstream) if is_per_row else None
+    if entropy_upstream is not None:
+        entropy_upstream = head.per_row("the entropy's upstream", entropy_upstream)
+    kernel_scale = scale
+    if products.dtype == "float16" and not is_per_row:
+        kernel_scale = _FLOAT16_SCALE / head.largest_weight()
+
+    chunks, chunk_rows, tiles = _plan(head)
+    factor = scale / kernel_scale if kernel_scale != scale else 1.0
+    gradients = HeadGradients(head, wanted, tiles, len(chunks), factor, will_be_scaled)
+    terms = None if is_reduced else products.full((head.row_count,), products.precision, 0)
+    entropies = products.full((head.row_count,), products.precision, 0) if entropy else None
+    memory = products.empty((chunk_rows, head.class_count), products.dtype)
+    total, has_gradient = 0.0, any(wanted)
+    for rows in chunks:
+        inputs = products.convert(head.inputs[rows], products.dtype)
+        count = inputs.shape[0]
+        logits = memory if count == chunk_rows else memory[:count]
+        _compute_logits(head, inputs, tiles, logits)
+        extra = None
+        if entropy:
+            out = products.empty((count,), products.precision)
+            extra = Entropy(out, None if entropy_upstream is None else entropy_upstream[rows])
+        value, _ = run_cross_entropy(
+            logits,
+            head.targets[rows],
+            head.class_weights,
+            head.options,
+            "sum" if is_reduced else "none",
+            has_gradient,
+            logits if has_gradient else None,
+            kernel_scale if upstreams is None else upstreams[rows],
+            extra,
+        )
+        if terms is None:
+            total += value
+        else:
+            terms[rows] = value
+        if entropies is not None and extra is not None:
+            entropies[rows] = extra.out
+        if has_gradient and count:
+            gradients.add(rows, inputs, logits)
+    del memory, logits
+    return Outcome(
+        total * share if terms is None else terms.reshape(head.leading_shape),
+        None if entropies is None else entropies.reshape(head.leading_shape),
+        gradients.finish(),
+    )
+
+
+def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:
+    """The index of each chunk's rows, the most rows that one has, and the tiles of classes.
+
+    There is always a chunk, even if it is empty, so that librift always checks the options.
+    """
+    sizes = CPU_SIZES if head.products.device == HOST else GPU_SIZES
+    kept, classes = head.kept_rows, head.class_count
+    count = head.row_count if kept is None else len(kept)
+    most = min(max(sizes.logits // classes, sizes.least_rows), sizes.most_rows)
+    step = min(_even_step(count, most, 16), count)
+    chunks: list[Any] = [slice(at, at + step) for at in range(0, count or 1, step or 1)]
+    if kept is not None:
+        chunks = [head.products.index_of(kept[chunk]) for chunk in chunks]
+    width = _even_step(classes, max(sizes.tile // max(step, head.width, 1), 1), 64)
+    return chunks, step, [slice(at, min(at + width, classes)) for at in range(0, classes, width)]
+
+
+def _even_step(count: int, most: int, multiple: int) -> int:
+    """Cuts `count` into about equal parts of at most `most`, rounded up to a `multiple`."""
+    parts = max(math.ceil(count / most), 1)
+    return math.ceil(count / parts / multiple) * multiple
+
+
+def _compute_logits(head: HeadArrays, inputs: Any, tiles: list[slice], logits: Any) -> None:
+    for tile in tiles:
+        out = logits if len(tiles) == 1 else logits[:, tile]
+        if head.bias is not None:
+            out[...] = head.bias[tile]
+        head.products.multiply(inputs, head.weight_tile(tile).T, out, adds=head.bias is not None)
