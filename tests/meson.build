@@ -4,3 +4,10 @@ if host_machine.system() == 'linux'
   subdir('backends/emulation')
   subdir('stress')
 endif
+
+executable(
+  'check_bounds',
+  'native/proof/bounds.c',
+  dependencies: [core, no_cuda_backend],
+  link_language: 'c',
+)

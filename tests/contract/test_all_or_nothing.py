@@ -87,6 +87,8 @@ class Extremes:
                 drawn[name] = self.fraction(value)
             elif name == "epsilon":
                 drawn[name] = self.positive(value, least=self.pick(-45, -140))
+            elif name == "initial_accumulator_value":
+                drawn[name] = min(self.positive(value), 1e38)
             elif name == "maximum_gradient_norm":
                 drawn[name] = self.pick(None, self.positive(value))
             elif name in ("learning_rate", "weight_decay") or (value and type(value) is float):

@@ -21,6 +21,8 @@ OUT_OF_RANGE = {
     "beta2": [-0.1, 1],
     "alpha": [-0.1, 1],
     "epsilon": [0, -1e-8],
+    "learning_rate_decay": [-0.1],
+    "initial_accumulator_value": [-0.1, 1e39],
     "maximum_gradient_norm": [0, -1],
 }
 COMMON = {
@@ -118,7 +120,8 @@ def test_every_option_can_change_between_steps(device, rule):
 
 
 def test_groups_override_options(device, rule, storage):
-    own = {"momentum": 0} if "momentum" in rule.options else {"amsgrad": True, "beta1": 0.5}
+    changes = {"momentum": 0, "amsgrad": True, "beta1": 0.5, "initial_accumulator_value": 2}
+    own = {name: value for name, value in changes.items() if name in oracle.DEFAULTS[rule.rule]}
     groups = {
         "matrix": {"learning_rate_scale": 3, "weight_decay": 0.2},
         "bias": own | {"maximize": True},

@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 
 from pyrift import InvalidArgumentError
+from tests.reference import oracle
 from tests.support.devices import Cpu
 from tests.support.model import SHAPES, Model, bits, random_arrays
 from tests.support.variants import ADAM, ADAMW, RMSPROP, SGD
 
 
-def test_state_starts_as_zeros_in_the_parameters_shapes(device, variant, dtype, storage):
+def test_state_starts_as_the_rule_says_in_the_parameters_shapes(device, variant, dtype, storage):
     state = Model(device, variant, random_arrays(0, dtype), **storage).optimizer.state()
     expected = {"step": np.zeros((), np.int64)}
-    for slot in variant.slots:
-        expected |= {f"{slot}.{name}": np.zeros(shape, dtype) for name, shape in SHAPES.items()}
+    for name, shape in SHAPES.items():
+        initial = oracle.initial_state(*variant, shape)
+        expected |= {f"{slot}.{name}": array.astype(dtype) for slot, array in initial.items()}
     assert bits(state) == bits(expected)
     assert all(type(array) is np.ndarray for array in state.values())
 

@@ -7,10 +7,10 @@ import pytest
 
 import pyrift
 from pyrift import losses, schedules
-from tests.reference import make_vectors
+from tests.reference import make_vectors, oracle
 
 NAMES = "w", "b"
-RULES = {name.lower(): getattr(pyrift, name) for name in ("Adam", "AdamW", "SGD", "RMSProp")}
+RULES = {name.lower(): getattr(pyrift, name) for name in oracle.DEFAULTS}
 FLAGS = {"maximize", "amsgrad", "nesterov", "centered"}
 COUNTS = {"ignore_index", "warmup_steps", "decay_steps", "total_steps", "every"}
 

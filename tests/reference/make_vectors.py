@@ -66,10 +66,7 @@ def training(rng, rule, title, *, overrides=None, gradient_scale=1, spoil=None, 
     groups["b"]["learning_rate"] *= groups["b"].pop("learning_rate_scale", 1)
     maximum = (oracle.DEFAULTS[rule] | options)["maximum_gradient_norm"]
     values, counts, successes = arrays(rng), dict.fromkeys(SIZES, 0), 0
-    states = {
-        name: {slot: np.zeros(size) for slot in oracle.slots(rule, groups[name])}
-        for name, size in SIZES.items()
-    }
+    states = {name: oracle.initial_state(rule, groups[name], SIZES[name]) for name in SIZES}
     fields = under("option", options) | under("override", overrides) | under("value", values)
     fields |= {"gradient_scale": gradient_scale, "steps": STEPS}
     for step in range(1, STEPS + 1):
@@ -110,6 +107,14 @@ def optimizer_cases(rng):
     yield training(rng, "SGD", "nesterov", momentum=0.9, nesterov=True, maximum_gradient_norm=2)
     yield training(rng, "RMSProp", "defaults", learning_rate=0.01)
     yield training(rng, "RMSProp", "centered", centered=True, momentum=0.5, alpha=0.9)
+    yield training(rng, "Lion", "defaults")
+    yield training(rng, "Lion", "decayed", beta1=0.7, beta2=0.8, weight_decay=0.5, maximize=True)
+    yield training(rng, "Adagrad", "defaults")
+    decays = {"learning_rate_decay": 0.5, "weight_decay": 0.25}
+    overrides = {"initial_accumulator_value": 2}
+    yield training(
+        rng, "Adagrad", "decayed", initial_accumulator_value=0.1, overrides=overrides, **decays
+    )
 
 
 def gradient_cases(rng):

@@ -19,21 +19,32 @@ DEFAULTS = {
     "SGD": _COMMON | {"learning_rate": 1e-3, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
     "RMSProp": _COMMON
     | {"learning_rate": 1e-2, "alpha": 0.99, "epsilon": 1e-8, "momentum": 0.0, "centered": False},
+    "Lion": _COMMON | {"learning_rate": 1e-4, "beta1": 0.9, "beta2": 0.99},
+    "Adagrad": _COMMON
+    | {"learning_rate": 1e-2, "learning_rate_decay": 0.0, "epsilon": 1e-10}
+    | {"initial_accumulator_value": 0.0},
 }
-SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg"}
+SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"}
+DECOUPLED_DECAY = {"AdamW", "Lion"}
 
 
 def slots(rule, options):
     o = DEFAULTS[rule] | options
     needed = {
-        "exp_avg": "Adam" in rule,
+        "exp_avg": "Adam" in rule or rule == "Lion",
         "exp_avg_sq": "Adam" in rule,
         "max_exp_avg_sq": o.get("amsgrad"),
         "square_avg": rule == "RMSProp",
         "momentum_buffer": o.get("momentum"),
         "grad_avg": o.get("centered"),
+        "sum": rule == "Adagrad",
     }
     return [slot for slot in needed if needed[slot]]
+
+
+def initial_state(rule, options, shape):
+    start = options.get("initial_accumulator_value", 0.0)
+    return {slot: np.full(shape, start, float) for slot in slots(rule, options)}
 
 
 def norm(gradients, scale=1.0):
@@ -132,7 +143,21 @@ def _rmsprop(o, g, state, count, relative):
     return b
 
 
+def _lion(o, g, state, count, relative):
+    """Where rounding or underflow could change the sign, the direction may be any of the three."""
+    trend = _average(state["exp_avg"], g, o.beta1)
+    state["exp_avg"] = _average(state["exp_avg"], g, o.beta2)
+    is_sure = (np.abs(trend.exact) > relative * trend.size + o.lost) | (trend.size == 0)
+    return Sum(np.sign(trend.exact), np.where(is_sure, 1, 2 / relative))
+
+
+def _adagrad(o, g, state, count, relative):
+    v = state["sum"] = state["sum"].plus(g.squared())
+    return _divide(g, v, o.epsilon, relative).times(1 / (1 + (count - 1) * o.learning_rate_decay))
+
+
 _DIRECTIONS = {"Adam": _adam, "AdamW": _adam, "SGD": _sgd, "RMSProp": _rmsprop}
+_DIRECTIONS |= {"Lion": _lion, "Adagrad": _adagrad}
 
 
 @np.errstate(all="ignore")
@@ -146,13 +171,14 @@ def update(rule, options, value, gradient, scale, state, count):
     # The narrower of the two types says which inputs are subnormal, and so may be read as zero.
     all_double = value.dtype == gradient.dtype == np.float64
     tiny, absolute = (2.0**-1022, 1e-12) if all_double else (2.0**-126, 1e-9)
+    o.lost = 2**22 * tiny  # a constant may magnify what was read as zero
 
     p, g = _term(value), _term(gradient).times(-scale if o.maximize else scale)
     state = {slot: _term(array) for slot, array in state.items()}
-    if rule != "AdamW":
+    if rule not in DECOUPLED_DECAY:
         g = g.plus(p.times(o.weight_decay))
     change = _DIRECTIONS[rule](o, g, state, count, relative).times(o.learning_rate)
-    if rule == "AdamW":
+    if rule in DECOUPLED_DECAY:
         change = change.plus(p.times(o.learning_rate * o.weight_decay))
 
     new = p.exact - change.exact
@@ -160,8 +186,7 @@ def update(rule, options, value, gradient, scale, state, count):
     slack = absolute * o.learning_rate + 4 * tiny
     results = {"value": (new, rounding + relative * change.size + slack)}
     for slot, (exact, size) in state.items():
-        # A constant may magnify what was read as zero.
-        slack = 4 * tiny if slot in SECOND_MOMENTS else 2**22 * tiny
+        slack = 4 * tiny if slot in SECOND_MOMENTS else o.lost
         if (rule, slot) == ("RMSProp", "momentum_buffer"):
             slack = absolute  # it is the update over the learning rate
         results[slot] = exact, relative * size + slack

@@ -21,16 +21,13 @@ static const char *const option_names[] = {"weight_decay",
                                            "nesterov",
                                            "alpha",
                                            "centered",
+                                           "learning_rate_decay",
+                                           "initial_accumulator_value",
                                            "maximum_gradient_norm",
                                            "spike_factor",
                                            "max_consecutive_skips",
                                            "",
                                            NULL};
-static const char *const slot_names[][3] = {
-    [RT_RULE_ADAM] = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
-    [RT_RULE_ADAMW] = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"},
-    [RT_RULE_SGD] = {"momentum_buffer"},
-    [RT_RULE_RMSPROP] = {"square_avg", "momentum_buffer", "grad_avg"}};
 
 typedef struct trainee {
     rt_adam *optimizer;
@@ -46,11 +43,13 @@ static bool are_options_as_made, has_option[LENGTH(option_names)];
 /* ---- Drawing arguments ----------------------------------------------------------------------- */
 
 static void draw_options(void) {
-    static rt_status (*const inits[])(rt_adam_options *, uint64_t) = {
-        rt_adam_options_init, rt_adamw_options_init, rt_sgd_options_init, rt_rmsprop_options_init};
     static const uint64_t page_sizes[] = {64, 1, 3, 16, 128, 4096, UINT64_MAX, 0};
     rt_adam_options *o = &options;
-    OK(PICK(inits)(o, sizeof *o));
+    int32_t rule_count = 0;
+    rt_rule_info rule = {.struct_size = sizeof rule};
+    OK(rt_rule_count(&rule_count));
+    OK(rt_describe_rule((rt_rule)draw((uint64_t)rule_count), &rule));
+    OK(rt_rule_options_init(o, sizeof *o, rule.name));
     o->on_nonfinite = (int32_t)draw(2);
     o->validation = (int32_t)draw(3);
     o->state_storage = (int32_t)draw(3);
@@ -69,7 +68,7 @@ static void draw_options(void) {
         o->momentum = draw(2) ? draw_number(0.9) : 0;
         o->alpha = draw_number(o->alpha), o->epsilon = draw_number(o->epsilon);
         o->centered = (int32_t)draw(2);
-    } else {
+    } else if (o->rule == RT_RULE_ADAM || o->rule == RT_RULE_ADAMW) {
         o->beta1 = draw_number(o->beta1), o->beta2 = draw_number(o->beta2);
         o->epsilon = draw_number(o->epsilon);
         o->amsgrad = (int32_t)draw(2);
@@ -77,7 +76,7 @@ static void draw_options(void) {
     o->overrides = overrides;
     o->override_count = draw(3);
     for (uint64_t i = 0; i < o->override_count; i++)
-        overrides[i] = (rt_override){draw(2), PICK(option_names), draw_number(0.5)};
+        overrides[i] = (rt_override){draw(3) - 1, PICK(option_names), draw_number(0.5)};
     if (rarely()) { /* any byte of a field that is not an address or the length of an array */
         const size_t first = offsetof(rt_adam_options, learning_rate);
         const size_t at = draw(2) ? 8 + draw(32) : first + draw(80);
@@ -286,33 +285,21 @@ static void load(void) {
                    rt_adam_load_state(own.optimizer, loaded.keys, loaded.arrays, loaded.count));
 }
 
-static void add_field(state *to, const char *field, const char *ending, uint64_t i,
-                      rt_array array) {
+static void add_field(state *to, const char *field, uint64_t i, rt_array array) {
     char key[KEY_BYTES];
-    snprintf(key, sizeof key, "%s%s.%s", field, ending, names[i]);
+    snprintf(key, sizeof key, "%s.%s", field, names[i]);
     add_entry(to, key, array);
 }
 
 static void bind(void) {
-    const bool is_int8 = options.state_precision == RT_PRECISION_INT8;
     state bound = {0};
-    for (uint64_t i = 0; i < count; i++) {
-        const rt_array value = own.values[i];
-        const char *const *slots = slot_names[options.rule];
-        for (int slot = 0; slot < 3 && slots[slot]; slot++) {
-            const rt_dtype type = is_int8 ? (strstr(slots[slot], "sq") ? RT_UINT8 : RT_INT8)
-                                  : options.state_precision == RT_PRECISION_BFLOAT16 ? RT_BFLOAT16
-                                  : value.dtype == RT_FLOAT64                        ? RT_FLOAT64
-                                                                                     : RT_FLOAT32;
-            add_field(&bound, slots[slot], "", i, new_array(value.size, type));
-            if (is_int8)
-                add_field(&bound, slots[slot], "_scale", i,
-                          new_array((value.size + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE, RT_INT16));
-        }
-        if (value.dtype == RT_BFLOAT16 || value.dtype == RT_FLOAT16)
-            add_field(&bound, "remainder", "", i,
-                      new_array(value.size, is_int8 ? RT_INT8 : RT_INT16));
-    }
+    rt_field_info field = {.struct_size = sizeof field};
+    for (uint64_t i = 0; i < count; i++)
+        for (uint64_t index = 0;
+             rt_describe_state_field(options.rule, own.values[i].dtype, options.state_precision,
+                                     own.values[i].size, index, &field) == RT_OK;
+             index++)
+            add_field(&bound, field.name, i, new_array(field.size, field.dtype));
     spoil(&bound);
     ALL_OR_NOTHING(status,
                    rt_adam_bind_state(own.optimizer, bound.keys, bound.arrays, bound.count));

@@ -42,9 +42,11 @@ FORMATS = [Format(t, p) for t in (np.float32, np.float64, *HALVES) for p in PREC
 CODED_FORMATS = [f for f in FORMATS if f.dtype in HALVES or f.precision != "float32"]
 
 ADAM, ADAMW, SGD, RMSPROP = (Variant(rule, {}) for rule in ("Adam", "AdamW", "SGD", "RMSProp"))
+LION, ADAGRAD = Variant("Lion", {}), Variant("Adagrad", {})
 
 # One per rule, each with state, for behaviour that no option affects.
 RULES = [ADAM, ADAMW.using(amsgrad=True), SGD.using(momentum=0.9), RMSPROP.using(momentum=0.9)]
+RULES += [LION, ADAGRAD]
 
 VARIANTS = [
     *RULES,
@@ -60,4 +62,6 @@ VARIANTS = [
     RMSPROP,
     RMSPROP.using(centered=True, alpha=0.9, epsilon=1e-15),
     RMSPROP.using(centered=True, momentum=0.5, weight_decay=0.1, maximize=True),
+    LION.using(learning_rate=0.01, beta1=0.5, beta2=0.8, weight_decay=0.3, maximize=True),
+    ADAGRAD.using(initial_accumulator_value=0.1, learning_rate_decay=0.2, weight_decay=0.1),
 ]

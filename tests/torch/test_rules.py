@@ -1,5 +1,6 @@
-"""pyrift's own optimizers against torch's, on whichever arrays `--device` picks."""
+"""pyrift's own optimizers against torch's and lion-pytorch, on the arrays that `--device` picks."""
 
+import lion_pytorch
 import numpy as np
 import pytest
 import torch
@@ -18,18 +19,25 @@ def test_a_hundred_steps_match_torch(device, variant):
         options["eps"] = options.pop("epsilon")
     if "beta1" in options:
         options["betas"] = options.pop("beta1"), options.pop("beta2")
+    if "learning_rate_decay" in options:
+        options["lr_decay"] = options.pop("learning_rate_decay")
     values = random_arrays(0, np.float64)
     model = Model(device, variant, values)
     tensors = {name: torch.tensor(value) for name, value in values.items()}
-    rule = getattr(torch.optim, variant.rule.replace("Prop", "prop"))
-    peer = rule(tensors.values(), foreach=False, **options)
+    sign = 1
+    if variant.rule == "Lion":
+        sign = -1 if options.pop("maximize") else 1
+        peer = lion_pytorch.Lion(tensors.values(), **options)
+    else:
+        rule = getattr(torch.optim, variant.rule.replace("Prop", "prop"))
+        peer = rule(tensors.values(), foreach=False, **options)
 
     for step in range(100):
         gradients = random_arrays(step + 1, np.float64)
         if step % 7 == 0:
             del gradients["bias"]
         # torch's own clipping adds 1e-6 to the norm.
-        scale = oracle.clip_scale(oracle.norm(gradients.values()), maximum)
+        scale = sign * oracle.clip_scale(oracle.norm(gradients.values()), maximum)
         for name, tensor in tensors.items():
             tensor.grad = scale * torch.tensor(gradients[name]) if name in gradients else None
         peer.step()

@@ -1,6 +1,7 @@
 /* librift against tests/reference/vectors.txt, in both float types. Runs in the repository's root.
  */
 #include <string.h>
+#include <strings.h>
 
 #include "model.h"
 #include "vectors.h"
@@ -21,12 +22,12 @@ static void expect_pair(const char *prefix, const arrays *actual) {
 }
 
 static rt_adam_options options_of_case(rt_override *overrides) {
-    options_init *init = runs("adam")    ? rt_adam_options_init
-                         : runs("adamw") ? rt_adamw_options_init
-                         : runs("sgd")   ? rt_sgd_options_init
-                                         : rt_rmsprop_options_init;
+    rt_rule_info info = {.struct_size = sizeof info};
+    for (rt_rule rule = 0; !info.name || strcasecmp(info.name, case_function()) != 0; rule++)
+        OK(rt_describe_rule(rule, &info));
     rt_adam_options options;
-    OK(init(&options, sizeof options));
+    OK(rt_rule_options_init(&options, sizeof options, info.name));
+    options.overrides = overrides;
     int taken = 0;
 #define TAKE(field)                                                                                \
     if (has("option." #field))                                                                     \
@@ -44,11 +45,17 @@ static rt_adam_options options_of_case(rt_override *overrides) {
     TAKE(amsgrad);
     TAKE(nesterov);
     TAKE(centered);
-    CHECK(!name_under("option.", taken));
+    /* The rest have no field. */
+    const char *name = NULL;
+    for (int i = 0; (name = name_under("option.", i)); i++)
+        if (strcmp(name, "learning_rate_decay") == 0 ||
+            strcmp(name, "initial_accumulator_value") == 0)
+            overrides[options.override_count++] =
+                (rt_override){(uint64_t)RT_ALL_GROUPS, name, number(key_of("option.%s", name))};
+    CHECK(!name_under("option.", taken + options.override_count));
 
     options.group_count = 2;
-    options.overrides = overrides;
-    for (const char *name; (name = name_under("override.", options.override_count));)
+    for (int i = 0; (name = name_under("override.", i)); i++)
         overrides[options.override_count++] =
             (rt_override){1, name, number(key_of("override.%s", name))};
     return options;
