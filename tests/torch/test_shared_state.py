@@ -248,6 +248,17 @@ def test_hidden_writes_are_checked_without_torchs_private_counters(monkeypatch):
     test_a_hidden_write_is_checked(keeping_an_array, "exp_avg", math.inf)
 
 
+def test_a_slot_may_be_replaced_through_a_state_dict_that_was_kept():
+    twins = Twins("cpu", values=[randn((4, 4), 0)]).train()
+    entries = [optimizer.state_dict()["state"][0] for optimizer, _ in twins.sides]
+    for _ in range(3):  # without a look at the state
+        twins.ours.step()
+        twins.theirs.step()
+    for entry in entries:
+        entry["former"], entry["exp_avg"] = entry["exp_avg"], torch.ones_like(entry["exp_avg"])
+    twins.train()
+
+
 def test_other_strides_at_the_same_address_take_effect():
     twins = Twins("cpu", values=[randn((4, 4), 0)]).train()
     for optimizer, (parameter,) in twins.sides:

@@ -112,6 +112,7 @@ class Watch:
 
     is_within_reach = True  # the caller may have a reference into the state now
     needs_check = True  # the caller may have had one since the last check
+    _are_entries_kept = True  # as of the last `is_held`
 
     def __init__(
         self,
@@ -176,7 +177,7 @@ class Watch:
         if not (
             not self._dead
             and id(state) == self._state_id
-            and self._are_in_place(state)
+            and (not (self.needs_check or self._are_entries_kept) or self._are_in_place(state))
             and self._addresses == self._read_addresses()
         ):
             return False
@@ -187,15 +188,16 @@ class Watch:
     def is_held(self, state: State, has_saved: bool) -> bool:
         """Whether the caller can get at a slot without asking the optimizer.
 
-        A `state_dict` holds the entries, and scripts often keep one by accident. That must not
-        slow all their steps, except with float16 values, which even an ordinary edit can overflow.
+        A `state_dict` holds the entries, and scripts often keep one by accident. So that this does
+        not slow every step, kept entries do not count once the state has been saved. They do with
+        float16 values, which even a slot that is set to zero can overflow.
         """
-        entries_count = self._has_float16 or not has_saved
         entries = (state[key] for key in state if isinstance(key, Tensor))
+        self._are_entries_kept = _any_is_held(entries)
         return (
             self._is_public
             or bool(self._dead)
-            or (entries_count and _any_is_held(entries))
+            or (self._are_entries_kept and (self._has_float16 or not has_saved))
             or _any_is_held(map(call, self._slots))
             or (self._is_sharded and _any_is_held(self._local_parts(self._slots)))
             or any(map(shares_storage, self._local_parts(self._slots)))
