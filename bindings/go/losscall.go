@@ -19,7 +19,7 @@ func Sum() LossOption {
 
 // Terms makes a loss the sum of its terms, and writes each of them into dst.
 func Terms[T Float](dst []T) LossOption {
-	return LossOption{apply: func(c *lossCall) { c.loss.values = c.required(floats(dst)) }}
+	return LossOption{apply: func(c *lossCall) { c.loss.values = c.perTerm(floats(dst)) }}
 }
 
 // Upstream multiplies the gradient, and leaves the value alone.
@@ -29,7 +29,7 @@ func Upstream(factor float64) LossOption {
 
 // TermUpstreams makes a loss the sum of its terms, and multiplies each one's gradient by a factor.
 func TermUpstreams[T Float](factors []T) LossOption {
-	return LossOption{apply: func(c *lossCall) { c.loss.upstreams = c.required(floats(factors)) }}
+	return LossOption{apply: func(c *lossCall) { c.loss.upstreams = c.perTerm(floats(factors)) }}
 }
 
 var crossEntropies = []string{"CrossEntropy", "SoftCrossEntropy"}
@@ -37,14 +37,48 @@ var crossEntropies = []string{"CrossEntropy", "SoftCrossEntropy"}
 // IgnoreIndex is the class whose rows [CrossEntropy] leaves out. The default is -100.
 func IgnoreIndex(class int) LossOption {
 	return LossOption{"IgnoreIndex", []string{"CrossEntropy"},
-		func(c *lossCall) { c.ignoreIndex = C.int64_t(class) }}
+		func(c *lossCall) { c.options.ignore_index = C.int64_t(class) }}
 }
 
 // LabelSmoothing spreads a share of each target of [CrossEntropy] or [SoftCrossEntropy] evenly over
 // the classes.
 func LabelSmoothing(share float64) LossOption {
 	return LossOption{"LabelSmoothing", crossEntropies,
-		func(c *lossCall) { c.smoothing = C.double(share) }}
+		func(c *lossCall) { c.options.label_smoothing = C.double(share) }}
+}
+
+// Softcap makes [CrossEntropy] or [SoftCrossEntropy] take the softmax of limit * tanh(logits /
+// limit). The default, 0, is no cap.
+func Softcap(limit float64) LossOption {
+	return LossOption{"Softcap", crossEntropies,
+		func(c *lossCall) { c.options.softcap = C.double(limit) }}
+}
+
+// Temperature divides the logits of [CrossEntropy] or [SoftCrossEntropy], after any [Softcap].
+func Temperature(temperature float64) LossOption {
+	return LossOption{"Temperature", crossEntropies,
+		func(c *lossCall) { c.options.temperature = C.double(temperature) }}
+}
+
+// ZLoss adds weight * logsumexp(logits)^2 to each row of [CrossEntropy] or [SoftCrossEntropy] that
+// is not ignored, after any [Softcap] and [Temperature]. It keeps the logits from drifting.
+func ZLoss(weight float64) LossOption {
+	return LossOption{"ZLoss", crossEntropies,
+		func(c *lossCall) { c.options.z_loss = C.double(weight) }}
+}
+
+// Entropies makes [CrossEntropy] or [SoftCrossEntropy] the sum of its terms, and writes the entropy
+// of each row's softmax into dst, or 0 for an ignored row.
+func Entropies[T Float](dst []T) LossOption {
+	return LossOption{"Entropies", crossEntropies,
+		func(c *lossCall) { c.options.entropies = c.perTerm(floats(dst)) }}
+}
+
+// EntropyUpstreams makes [CrossEntropy] or [SoftCrossEntropy] the sum of its terms, and adds the
+// gradient of each row's entropy times a factor.
+func EntropyUpstreams[T Float](factors []T) LossOption {
+	return LossOption{"EntropyUpstreams", crossEntropies,
+		func(c *lossCall) { c.options.entropy_upstreams = c.perTerm(floats(factors)) }}
 }
 
 // ClassWeights gives [CrossEntropy] or [SoftCrossEntropy] a weight for each class.
@@ -63,12 +97,12 @@ func PositiveWeights[T Float](weights []T) LossOption {
 // lossCall collects what a loss hands to librift.
 type lossCall struct {
 	loan
-	loss        *C.rt_loss
-	inputs      []*C.rt_array
-	weights     *C.rt_array
-	ignoreIndex C.int64_t
-	smoothing   C.double
-	value       *C.double
+	loss      *C.rt_loss
+	inputs    []*C.rt_array
+	weights   *C.rt_array
+	options   *C.rt_cross_entropy_options
+	isPerTerm bool
+	value     *C.double
 }
 
 // required lends an array, with a nil slice as an empty one, so that it is refused for its length.
@@ -77,6 +111,12 @@ func (c *lossCall) required(array C.rt_array) C.rt_array {
 		array = arrayOf([]float64{}, array.dtype)
 	}
 	return c.array(array)
+}
+
+// perTerm lends an array with an element for each term, which librift takes only without a reduction.
+func (c *lossCall) perTerm(array C.rt_array) C.rt_array {
+	c.isPerTerm = true
+	return c.required(array)
 }
 
 // arrays are a loss's gradients, or its inputs. The first input gives the number of rows.
@@ -91,9 +131,12 @@ func evaluate(
 	if columns < 0 || rows*columns != size {
 		return 0, refuse("%s cannot make rows of %d columns from %d elements", name, columns, size)
 	}
-	c := &lossCall{loss: new(C.rt_loss), ignoreIndex: -100, value: new(C.double)}
+	c := &lossCall{loss: new(C.rt_loss), options: new(C.rt_cross_entropy_options), value: new(C.double)}
 	defer c.Unpin()
 	if err := run(0, func() C.go_outcome { return C.go_loss_init(c.loss) }); err != nil {
+		return 0, err
+	}
+	if err := check(C.go_cross_entropy_options_init(c.options)); err != nil {
 		return 0, err
 	}
 	c.loss.rows, c.loss.columns = C.uint64_t(rows), C.uint64_t(columns)
@@ -113,7 +156,7 @@ func evaluate(
 			option.apply(c)
 		}
 	}
-	if c.loss.values.data != nil || c.loss.upstreams.data != nil {
+	if c.isPerTerm {
 		c.loss.reduction = C.RT_REDUCTION_NONE
 	}
 	err := run(size, func() C.go_outcome { return call(c) })

@@ -27,8 +27,7 @@ func SoftCrossEntropy[T Float](
 }
 
 func crossEntropy(c *lossCall) C.go_outcome {
-	return C.go_loss_cross_entropy(c.loss, c.inputs[0], c.inputs[1], c.weights, c.ignoreIndex,
-		c.smoothing, c.value)
+	return C.go_loss_cross_entropy_with(c.loss, c.inputs[0], c.inputs[1], c.weights, c.options, c.value)
 }
 
 func elementwise[T Float](

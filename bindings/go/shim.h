@@ -87,9 +87,10 @@ SHIM(accumulate_gradients, (means, gradients, weight, total), go_gradients means
      go_arrays gradients, double weight, double *total)
 
 SHIM(loss_init, (loss, sizeof *loss), rt_loss *loss)
-SHIM(loss_cross_entropy, (loss, logits, targets, weights, ignored, smoothing, value), go_loss loss,
-     go_arrays logits, go_arrays targets, go_arrays weights, int64_t ignored, double smoothing,
-     double *value)
+SHIM(cross_entropy_options_init, (options, sizeof *options), rt_cross_entropy_options *options)
+SHIM(loss_cross_entropy_with, (loss, logits, targets, weights, options, value), go_loss loss,
+     go_arrays logits, go_arrays targets, go_arrays weights,
+     const rt_cross_entropy_options *options, double *value)
 SHIM(loss_binary_cross_entropy, (loss, logits, targets, weights, weight, value), go_loss loss,
      go_arrays logits, go_arrays targets, go_arrays weights, double weight, double *value)
 SHIM(loss_mse, (loss, predictions, targets, value), go_loss loss, go_arrays predictions,

@@ -94,7 +94,7 @@ def test_the_shim_fits_the_header():
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("int64_t ignore_index", "int32_t ignore_index"),
+        ("uint64_t gradient_count", "uint32_t gradient_count"),
         ("double delta", "float delta"),
         ("double peak, int64_t warmup_steps", "int64_t warmup_steps, double peak"),
         ("uint64_t *bytes", "int64_t *bytes"),

@@ -3,7 +3,7 @@
 use super::loss::{Evaluate, Input, Loss, or_absent};
 use crate::error::{Error, Result};
 use crate::slice::readable;
-use crate::{Slice, sys};
+use crate::{Slice, SliceMut, sys};
 
 /// Implements [`Evaluate`] with a call into the library.
 macro_rules! evaluate {
@@ -18,8 +18,8 @@ macro_rules! evaluate {
                 $inputs: &[sys::rt_array],
                 $value: &mut f64,
             ) -> sys::rt_status {
-                // SAFETY: the caller's promise. The formula borrows its own arrays, which are only
-                // read.
+                // SAFETY: the caller's promise. The formula borrows its own arrays, and mutably
+                // those that are written.
                 unsafe { $call }
             }
         }
@@ -53,6 +53,12 @@ pub struct CrossEntropy<'a> {
     class_weights: Option<Slice<'a>>,
     ignore_index: Option<i64>,
     label_smoothing: f64,
+    softcap: f64,
+    temperature: f64,
+    z_loss: f64,
+    /// Comes from a mutable borrow.
+    entropies: Option<Slice<'a>>,
+    entropy_upstreams: Option<Slice<'a>>,
 }
 
 #[derive(Debug)]
@@ -63,7 +69,17 @@ enum Targets<'a> {
 
 impl<'a> CrossEntropy<'a> {
     fn new(targets: Targets<'a>) -> Self {
-        Self { targets, class_weights: None, ignore_index: None, label_smoothing: 0.0 }
+        Self {
+            targets,
+            class_weights: None,
+            ignore_index: None,
+            label_smoothing: 0.0,
+            softcap: 0.0,
+            temperature: 1.0,
+            z_loss: 0.0,
+            entropies: None,
+            entropy_upstreams: None,
+        }
     }
 }
 
@@ -86,6 +102,39 @@ impl<'a> Loss<'a, CrossEntropy<'a>> {
         self.formula.label_smoothing = share;
         self
     }
+
+    /// Takes the softmax of `cap * tanh(logits / cap)`. The default, 0, is no cap.
+    pub fn softcap(mut self, cap: f64) -> Self {
+        self.formula.softcap = cap;
+        self
+    }
+
+    /// Divides the logits, after any cap. Above 0, and 1 by default.
+    pub fn temperature(mut self, temperature: f64) -> Self {
+        self.formula.temperature = temperature;
+        self
+    }
+
+    /// Adds `weight * logsumexp(logits)²` to each row that is not ignored, after any cap and
+    /// temperature. It keeps the logits from drifting.
+    pub fn z_loss(mut self, weight: f64) -> Self {
+        self.formula.z_loss = weight;
+        self
+    }
+
+    /// Writes the entropy of each row's softmax, or 0 for an ignored row. Only with
+    /// [`terms`](Self::terms).
+    pub fn entropies(mut self, entropies: impl Into<SliceMut<'a>>) -> Self {
+        self.formula.entropies = Some(entropies.into().into());
+        self
+    }
+
+    /// Adds the gradient of each row's entropy, times its element of `upstreams`. Only with
+    /// [`terms`](Self::terms).
+    pub fn entropy_upstreams(mut self, upstreams: impl Into<Slice<'a>>) -> Self {
+        self.formula.entropy_upstreams = Some(upstreams.into());
+        self
+    }
 }
 
 evaluate!(
@@ -96,8 +145,17 @@ evaluate!(
             Targets::Probabilities(probabilities) => probabilities.0,
         };
         let weights = or_absent(self.class_weights);
-        let (ignored, smoothing) = (self.ignore_index.unwrap_or(-100), self.label_smoothing);
-        sys::rt_loss_cross_entropy(loss, &inputs[0], &targets, &weights, ignored, smoothing, value)
+        let options = sys::rt_cross_entropy_options {
+            struct_size: size_of::<sys::rt_cross_entropy_options>() as u64,
+            ignore_index: self.ignore_index.unwrap_or(-100),
+            label_smoothing: self.label_smoothing,
+            softcap: self.softcap,
+            temperature: self.temperature,
+            z_loss: self.z_loss,
+            entropies: or_absent(self.entropies),
+            entropy_upstreams: or_absent(self.entropy_upstreams),
+        };
+        sys::rt_loss_cross_entropy_with(loss, &inputs[0], &targets, &weights, &options, value)
     },
     fn check(&self) -> Result<()> {
         match (&self.targets, self.ignore_index) {

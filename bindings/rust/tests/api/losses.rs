@@ -115,3 +115,46 @@ fn probabilities_have_no_index_to_ignore() {
     }
     assert_eq!(logits, SIX);
 }
+
+/// One row's term and entropy, straight from their definitions, for class 1 and the options below.
+fn adjusted_row(logits: [f64; 3]) -> (f64, f64) {
+    let adjusted = logits.map(|logit| 2.0 * (logit / 2.0).tanh() / 0.5);
+    let log_sum = adjusted.iter().map(|x| x.exp()).sum::<f64>().ln();
+    let entropy = adjusted.iter().map(|x| (x - log_sum).exp() * (log_sum - x)).sum();
+    (log_sum - adjusted[1] + 0.1 * log_sum * log_sum, entropy)
+}
+
+#[test]
+fn cross_entropy_has_a_cap_a_temperature_a_z_loss_and_entropies() -> Result<()> {
+    let logits = [3.0, -1.0, 0.5];
+    let (mut term, mut entropy, mut gradient) = ([0.0_f64], [0.0_f64], [0.0_f64; 3]);
+    cross_entropy(&logits, &[1], 3)
+        .softcap(2.0)
+        .temperature(0.5)
+        .z_loss(0.1)
+        .entropies(&mut entropy)
+        .entropy_upstreams(&[-0.25])
+        .gradient(&mut gradient)
+        .terms(&mut term)?;
+    let expected = adjusted_row(logits);
+    assert!((term[0] - expected.0).abs() < 1e-12 && (entropy[0] - expected.1).abs() < 1e-12);
+    for (index, slope) in gradient.into_iter().enumerate() {
+        let [below, above] = [-1e-6, 1e-6].map(|nudge| {
+            let mut nudged = logits;
+            nudged[index] += nudge;
+            let (term, entropy) = adjusted_row(nudged);
+            term - 0.25 * entropy
+        });
+        assert!((slope - (above - below) / 2e-6).abs() < 1e-7);
+    }
+
+    let plain = || soft_cross_entropy(&logits, &[0.0, 1.0, 0.0], 3);
+    let soft = plain().softcap(2.0).temperature(0.5).z_loss(0.1).mean()?;
+    assert!((soft - expected.0).abs() < 1e-12);
+    assert_invalid(plain().softcap(-1.0).mean(), "softcap");
+    assert_invalid(plain().temperature(0.0).mean(), "temperature");
+    assert_invalid(plain().z_loss(f64::NAN).mean(), "z_loss");
+    assert_invalid(plain().entropies(&mut entropy).mean(), "entropies");
+    assert_invalid(plain().entropies(&mut [0.0; 2]).terms(&mut term), "has 2 elements");
+    Ok(())
+}
