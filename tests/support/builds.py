@@ -67,7 +67,7 @@ def configure(source, directory, *options):
     require("meson", "ninja")
     common = "-Dtests=true", "-Dlibdir=lib"
     with alone_in(directory):
-        run("meson", "setup", "--reconfigure", directory, source, *common, *options)
+        run("meson", "setup", "--reconfigure", directory, source, *common, *options, cwd=directory)
     return directory
 
 
