@@ -246,6 +246,16 @@ def test_torchs_sgd_goes_on_from_int8_momentum(fused):
     torch.testing.assert_close(run.numbers()[4, "momentum_buffer"], expected, rtol=0.25, atol=0)
 
 
+def test_int8_momentum_is_loaded_from_its_codes():
+    """A partial load of a distributed checkpoint from 0.1 leaves the numbers at zero."""
+    run = Run("cpu", RULES[5], state_precision="int8").train([9])
+    saved = through_a_file(run.optimizer.state_dict())
+    for entry in saved["state"].values():
+        entry["momentum_buffer"].zero_()
+    resumed = Run("cpu", RULES[5], state_precision="int8").resume(run, saved)
+    assert_same(snapshot(resumed.optimizer), snapshot(run.optimizer))
+
+
 def test_torch_cannot_take_int8_codes_for_numbers():
     run = Run("cpu", state_precision="int8").train([9])
     theirs = torch.optim.Adam(run.values)
