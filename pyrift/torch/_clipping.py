@@ -28,6 +28,7 @@ def clip_grad_norm_(
     case is handed to torch. If a gradient is not finite, none is changed: torch's function would
     spread the NaN over all of them, and the step could no longer tell where it began.
 
+    >>> import torch
     >>> weight = torch.zeros(2, requires_grad=True)
     >>> weight.grad = torch.tensor([3.0, 4.0])
     >>> clip_grad_norm_(weight, 1), weight.grad

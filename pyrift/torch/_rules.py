@@ -17,6 +17,7 @@ __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
 class Adam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`, with a step that is all or nothing.
 
+    >>> import torch
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = Adam([weight], lr=0.1, max_grad_norm=1)
     >>> (weight @ torch.tensor([3.0, -4.0])).backward()
@@ -235,6 +236,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
 class Lion(Optimizer):
     """Lion (Chen et al., 2023), with the first arguments and the state of `lion_pytorch.Lion`.
 
+    >>> import torch
     >>> weight = torch.ones(1, requires_grad=True)
     >>> weight.grad = torch.tensor([-0.1])
     >>> Lion([weight], lr=0.1, weight_decay=0.5).step()

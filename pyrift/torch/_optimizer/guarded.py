@@ -29,7 +29,7 @@ class Guarded(Guarding):
     pyrift's optimizers keep their whole guarantee. Any other is stepped last, and only with
     gradients that are finite and have been clipped in place.
 
-    >>> import pyrift.torch
+    >>> import torch, pyrift.torch
     >>> table, weight = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     >>> theirs, ours = torch.optim.SGD([table], lr=1), pyrift.torch.SGD([weight], lr=1)
     >>> optimizer = Guarded([theirs, ours], max_grad_norm=1)
