@@ -336,8 +336,14 @@ def zero_resumes(_):
     kept = copy.deepcopy(model.state_dict())
     optimizer.step()
     model.load_state_dict(kept)
+    optimizer.load_state_dict(copy.deepcopy(saved[0]))
+    train(model, optimizer, range(2, 4))
+
+    model, optimizer = zero()
+    model.load_state_dict(kept)
     optimizer.load_state_dict(saved[0])
     train(model, optimizer, range(2, 4))
+    assert optimizer.optim.last_step.step == 4
 
 
 def load_checkpoint(model, optimizer, folder):

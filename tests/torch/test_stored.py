@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import pyrift
+import pyrift.torch
 from tests.reference import make_torch_fixtures as maker
 from tests.torch.twins import assert_same
 
@@ -43,3 +44,14 @@ def test_a_pickled_optimizer_resumes(stored, case):
     assert (optimizer.last_step.step, optimizer.skipped_step_count) == (3, 1)
     assert_same(maker.train(optimizer, maker.LATER_STEPS), read(stored[case]["later"]))
     assert (optimizer.last_step.step, optimizer.max_grad_norm) == (6, 100)
+
+
+def test_a_blank_state_asks_a_distributed_checkpoint_for_no_new_key():
+    """torch.distributed.checkpoint fills in the state_dict of a step with zero gradients."""
+    weight = torch.zeros(3)
+    weight.grad = torch.zeros(3)
+    optimizer = pyrift.torch.SGD([weight], momentum=0.9, state_precision="int8")
+    optimizer.step()
+    blank = optimizer.state_dict()
+    stored = {"step", "block_order", "momentum_buffer_codes", "momentum_buffer_scale"}
+    assert (blank.keys(), blank["state"][0].keys()) == ({"state", "param_groups"}, stored)

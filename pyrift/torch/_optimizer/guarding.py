@@ -218,7 +218,8 @@ class Guarding(torch.optim.Optimizer):
         return (
             f"scaled down a spike ({self.spike_count} so far) at step {stats.step}: the gradient "
             f"norm, {stats.gradient_norm:.3g}, was {1 / max(stats.clip_scale, 1e-308):.3g} times "
-            f"the recent ones, and largest in {max(norms, key=norms.__getitem__)!r}"
+            f"the recent ones, and largest in {max(norms, key=norms.__getitem__)!r}. "
+            "If such gradients are the signal, as rare rewards are, set spike_factor=None"
         )
 
     def _put_buffers_back(self) -> None:

@@ -15,9 +15,9 @@ from pyrift.torch._optimizer.keywords import Keywords, agreed_in, has_no_keyword
 from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import DEFAULT_EXTRAS, STORAGE_KEYWORDS, Extras, Rule
-from pyrift.torch._state.saving import load_state, save_state
+from pyrift.torch._state.saving import load_state, most_steps, save_state
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import StateAttribute
+from pyrift.torch._state.watch import StateAttribute, state_for_step
 
 
 class Optimizer(Guarding):
@@ -89,7 +89,11 @@ class Optimizer(Guarding):
     def _make_parts(
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
     ) -> list[Binding]:
-        return [self._bind(keywords, ranks, names, placed, self._history)]
+        binding = self._bind(keywords, ranks, names, placed, self._history)
+        if not self._history.step_count:  # ZeroRedundancyOptimizer loads without load_state_dict
+            entries = map(state_for_step(self).get, self._parameters())
+            self._history.step_count = most_steps(entries)
+        return [binding]
 
     def _bind(
         self,

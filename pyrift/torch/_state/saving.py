@@ -20,8 +20,9 @@ from pyrift.torch._state.watch import Entry, note_saving
 _STEP_COUNT = "step_count"
 
 
-def _most_steps(entries: Iterable[object]) -> int:
-    steps = (entry.get("step") for entry in entries if isinstance(entry, dict))
+def most_steps(entries: Iterable[object]) -> int:
+    """An entry without a count shows that there has been a step, at least."""
+    steps = (entry.get("step", 1) for entry in entries if isinstance(entry, dict) and entry)
     return max((int(step) for step in steps if step is not None), default=0)
 
 
@@ -32,11 +33,20 @@ def _with_numbers(rule: Rule, entry: Entry) -> Entry:
     slot, and so are spared the copy.
     """
     coded = [slot for slot in rule.slots if slot + CODES in entry and slot not in entry]
-    if rule.keeps_count or not coded:
-        return entry
     return entry | {
         slot: decoded(entry, slot).to(entry[slot + CODES].device, torch.bfloat16) for slot in coded
     }
+
+
+def _is_blank(rule: Rule, entries: Iterable[object]) -> bool:
+    """Whether no int8 slot holds anything but zeros.
+
+    A distributed checkpoint is loaded into such a state, and must have every key of it. Those from
+    version 0.1 lack what `_with_numbers` adds.
+    """
+    dicts = (entry for entry in entries if isinstance(entry, dict))
+    codes = (entry.get(slot + CODES) for entry in dicts for slot in rule.slots)
+    return not any(each is not None and each.any() for each in codes)
 
 
 def save_state(optimizer: torch.optim.Optimizer, rule: Rule, step_count: int) -> dict[str, Any]:
@@ -44,14 +54,16 @@ def save_state(optimizer: torch.optim.Optimizer, rule: Rule, step_count: int) ->
 
     def complete(_: object, saved: dict[str, Any]) -> None:
         state, keys, entries = saved["state"], keys_of(rule), []
+        adds_numbers = not (rule.keeps_count or _is_blank(rule, state.values()))
         for packed, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             for name in DEFAULT_EXTRAS:
                 packed.pop(name, None)
             for key, parameter in zip(packed["params"], group["params"], strict=True):
                 if isinstance(entry := state.get(key), dict):
-                    state[key] = for_collectives(parameter, _with_numbers(rule, entry), keys)
+                    whole = _with_numbers(rule, entry) if adds_numbers else entry
+                    state[key] = for_collectives(parameter, whole, keys)
                     entries.append(entry)
-        if step_count > _most_steps(entries):
+        if step_count > most_steps(entries):
             saved[_STEP_COUNT] = step_count
 
     note_saving(optimizer)
@@ -89,7 +101,7 @@ def load_state(
                     rule, maker, parameter, entry, settings[group], name
                 )
         step_count = count_in({"step": saved.get(_STEP_COUNT)}, _STEP_COUNT)
-        step_count = max(step_count, _most_steps(loaded.values()))
+        step_count = max(step_count, most_steps(loaded.values()))
         loaded.update(others)  # the caller's own keys
         return {**saved, "state": {}, "param_groups": groups}
 
