@@ -22,6 +22,7 @@ from pyrift._arrays.views import (
 from pyrift._ffi.native import lib
 from pyrift.errors import InvalidArgumentError
 
+Reader = Callable[[list[Any]], list[Row] | None]
 PLAIN_TYPES = {*NATIVE_TYPES, "int64"}
 _dtype_of, size_of = attrgetter("dtype"), attrgetter("size")
 
@@ -68,16 +69,20 @@ class Library:
         return device_of_dlpack(*array.__dlpack_device__())
 
     def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
-        """A short cut past `view`, if all are writable, C-ordered float32 or float64 on `device`.
+        """A short cut past `view`. None unless all are writable, C-ordered floats on `device`.
 
-        The arrays are of one class. Python code per array would take longer than a small step, so
-        these go through `map` alone.
+        The arrays are of one class. A Python loop over them would take longer than a small step,
+        so implementations use only `map` over built-in functions.
         """
         return None
 
     def readable_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
         """The same for arrays that need not be writable."""
         return self.plain_rows(arrays, device)
+
+    def reader_like(self, arrays: list[Any], rows: list[Row]) -> Reader | None:
+        """A quicker `plain_rows`, for arrays with the shapes and types of these plain ones."""
+        return None
 
     def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
         """The address, type and device of one such array, which may also be int64."""
@@ -96,9 +101,9 @@ class Library:
         """
         return None
 
-    def anchor(self, array: Any) -> object:
-        """Keeps the array's present memory alive."""
-        return array
+    def anchors(self, arrays: list[Any]) -> object:
+        """Keeps the arrays' present memory alive."""
+        return arrays
 
     def current_stream(self, device: Device) -> int:
         return 0

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrift._arrays.libraries import as_array, is_array, library_of, view_of
-from pyrift._arrays.library import Library
+from pyrift._arrays.library import Library, Reader
 from pyrift._arrays.overlap import find_overlap
 from pyrift._arrays.views import ABSENT, NATIVE_TYPES, Device, Row, View
 from pyrift._ffi.native import ffi, shown
@@ -32,6 +32,8 @@ class Layouts:
         self.index_of = {name: index for index, name in enumerate(names)}
         # A C-ordered gradient of this shape needs no closer look.
         self.plain_shapes = [view.shape if view.is_c_ordered else None for view in views]
+        # Made from the first full set of plain gradients, as later ones are usually like them.
+        self.reader: tuple[Library, Reader | None] | None = None
 
     def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
         """One gradient or None per value."""
@@ -63,7 +65,7 @@ class GradientTable:
     With `layouts`, each gradient is made to list its elements as its value does.
     """
 
-    __slots__ = ("_held", "_written", "converted", "gradients", "libraries", "table")
+    __slots__ = ("_held", "_written", "converted", "gradients", "is_complete", "libraries", "table")
 
     def __init__(
         self,
@@ -80,20 +82,30 @@ class GradientTable:
         self._held: list[View] = []
         self._written = written
         shapes = layouts.plain_shapes if layouts else None
-        rows = self._plain_rows(gradients, device, shapes) or [
-            ABSENT if gradient is None else self._row(index, names[index], device, layouts)
-            for index, gradient in enumerate(gradients)
-        ]
+        library, read = layouts.reader if layouts and layouts.reader else (None, None)
+        kinds = set(map(type, gradients))
+        self.is_complete = NoneType not in kinds
+        if library and read and self.is_complete and (rows := read(gradients)):
+            self.libraries.append(library)
+        elif rows := self._plain_rows(gradients, kinds, device, shapes):
+            if layouts and not library and self.is_complete:
+                library = self.libraries[0]
+                layouts.reader = library, library.reader_like(gradients, rows)
+        else:
+            rows = [
+                ABSENT if gradient is None else self._row(index, names[index], device, layouts)
+                for index, gradient in enumerate(gradients)
+            ]
         self.table = ffi.new(_TABLE, rows)
 
     def _plain_rows(
-        self, gradients: list[Any], device: Device, shapes: list[Any] | None
+        self, gradients: list[Any], kinds: set[type], device: Device, shapes: list[Any] | None
     ) -> list[Row] | None:
-        kinds = set(map(type, gradients))
         if NoneType in kinds and len(kinds) == 2:
             present = [gradient is not None for gradient in gradients]
             rows = self._plain_rows(
                 list(compress(gradients, present)),
+                kinds - {NoneType},
                 device,
                 shapes and list(compress(shapes, present)),
             )
@@ -108,8 +120,9 @@ class GradientTable:
         return None if rows and shapes and list(map(_shape_of, gradients)) != shapes else rows
 
     def _row(self, index: int, name: str, device: Device, layouts: Layouts | None) -> Row:
+        gradient = self.gradients[index]
         shapes = layouts.plain_shapes[index : index + 1] if layouts else None
-        rows = self._plain_rows(self.gradients[index : index + 1], device, shapes)
+        rows = self._plain_rows([gradient], {type(gradient)}, device, shapes)
         value = layouts.views[index] if layouts else None
         return rows[0] if rows else self._examine(index, name, device, value)
 

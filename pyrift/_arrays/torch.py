@@ -2,13 +2,14 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import add, attrgetter, le, mul
 from typing import Any
 
 from pyrift._arrays.library import (
     PLAIN_TYPES,
     Library,
+    Reader,
     codes_of,
     rows_if_aligned,
 )
@@ -64,6 +65,7 @@ class Torch(Library):
         self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
         self._plain_classes = {torch.Tensor, torch.nn.Parameter}
         self._capacity_of = torch.UntypedStorage.nbytes
+        self._increment_version = torch.autograd.graph.increment_version
         self._names = {getattr(torch, name): name for name in PLAIN_TYPES}
         self._device = functools.cache(
             lambda device: torch.device(str(device).replace("metal", "mps"))
@@ -89,13 +91,15 @@ class Torch(Library):
 
         Gives their addresses, or None if any has to be looked at alone, as an empty one does.
         """
-        tensor = self._torch.Tensor
         if not self._plain_classes.issuperset(map(type, tensors)):
             return None
+        return self._addresses(tensors, map(_bytes_of, tensors))
+
+    def _addresses(self, tensors: list[Any], byte_counts: Iterable[int]) -> list[int] | None:
+        tensor, ends = self._torch.Tensor, byte_counts
         try:
             addresses = list(map(tensor.data_ptr, tensors))
             capacities = map(self._capacity_of, map(tensor.untyped_storage, tensors))
-            ends: Any = map(_bytes_of, tensors)
             if any(map(tensor.storage_offset, tensors)):
                 offsets = map(tensor.storage_offset, tensors)
                 starts = list(map(mul, offsets, map(_item_size_of, tensors)))
@@ -121,6 +125,17 @@ class Torch(Library):
             addresses, map(tensor.numel, arrays), codes_of(arrays, self._types.get)
         )
 
+    def reader_like(self, arrays: list[Any], rows: list[Row]) -> Reader:
+        have_same_forms = self._private.remember_forms(arrays)
+        sizes, codes = [row[1] for row in rows], [row[2] for row in rows]
+        byte_counts = list(map(_bytes_of, arrays))
+
+        def read(others: list[Any]) -> list[Row] | None:
+            addresses = have_same_forms(*others) and self._addresses(others, byte_counts)
+            return rows_if_aligned(addresses, sizes, codes) if addresses else None
+
+        return read
+
     def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
         dtype = self._names.get(array.dtype)
         if not dtype or not has_memory(array) or array.layout is not self._torch.strided:
@@ -133,7 +148,7 @@ class Torch(Library):
         return address, dtype, self.device(array)
 
     def note_write(self, array: Any) -> None:
-        self._torch.autograd.graph.increment_version(array)
+        self._increment_version(array)
 
     def watch(self, arrays: list[Any]) -> Callable[[], bool]:
         address_of = self._torch.Tensor.data_ptr
@@ -141,8 +156,9 @@ class Torch(Library):
         addresses = list(map(address_of, arrays))
         return lambda: have_same_forms(*arrays) and list(map(address_of, arrays)) == addresses
 
-    def anchor(self, array: Any) -> object:
-        return array.detach()  # assigning to .data would otherwise free the memory
+    def anchors(self, arrays: list[Any]) -> object:
+        # Assigning to `.data` would free the memory of a tensor, but not of its storage.
+        return list(map(self._torch.Tensor.untyped_storage, arrays))
 
     def current_stream(self, device: Device) -> int:
         return int(self._private.current_stream(device.ordinal))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import compress, repeat
 from typing import Any
 
-from pyrift._arrays.libraries import by_library, make_safe_to_write, note_writes
+from pyrift._arrays.libraries import by_library, make_safe_to_write
 from pyrift._arrays.library import Library
 from pyrift._arrays.tables import GradientTable, Layouts
 from pyrift._arrays.views import Device, View
@@ -17,6 +17,9 @@ from pyrift.errors import InvalidArgumentError
 _value_of, _gradient_of = operator.attrgetter("_value"), operator.attrgetter("gradient")
 _own_gradient_of, _grad_of = operator.attrgetter("_gradient"), operator.attrgetter("grad")
 _follows_grad = operator.attrgetter("_follows_grad")
+
+# For each library with an autograd: how to tell it of a write, and the arrays that are written.
+Writes = list[tuple[Callable[[Any], None], list[Any]]]
 
 
 def create_native(
@@ -36,6 +39,24 @@ def create_native(
         lib.rt_parameter_list_release(listed)
 
 
+class Values:
+    """The values, with all that is worked out from them. It is replaced when one of them is."""
+
+    def __init__(self, arrays: list[Any], layouts: Layouts) -> None:
+        self.arrays, self.layouts = arrays, layouts
+        self.table = ffi.new("rt_array[]", [view.row for view in layouts.views])
+        sorted_arrays = by_library(arrays)
+        self.libraries = list(sorted_arrays)
+        self.watches, self.writes = _watches_of(sorted_arrays), _writes(sorted_arrays)
+
+    def writes_under(self, gradients: GradientTable) -> Writes:
+        """A step leaves alone the values that have no gradient."""
+        if gradients.is_complete:
+            return self.writes
+        present = map(operator.is_not, gradients.gradients, repeat(None))
+        return _writes(by_library(list(compress(self.arrays, present))))
+
+
 class Binding:
     epoch: object  # the Parameter._epoch at which the handle was known to be up to date
 
@@ -52,25 +73,20 @@ class Binding:
         ]
         self.group_indices = collected.group_indices
         epoch = Parameter._epoch
-        self._values = list(map(_value_of, self._parameters))
-        make_safe_to_write(self._values)
-        self.layouts = Layouts(self.names, list(map(view_of_value, self._values, self.names)))
-        self.device = self.layouts.device
-        self.value_table = _table_of(self.layouts)
-        self._value_watches = _watches_of(by_library(self._values))
+        arrays = list(map(_value_of, self._parameters))
+        make_safe_to_write(arrays)
+        self.layouts = Layouts(self.names, list(map(view_of_value, arrays, self.names)))
+        self.values, self.device = Values(arrays, self.layouts), self.layouts.device
+        self._any_follows_grad = any(map(_follows_grad, self._parameters))  # none can begin to
         # Keeps the arrays' memory alive, but no wrapper that may refer back to the optimizer.
         self.memory: list[object] = []
         self.tables_seen_apart: list[Any] = []  # by the latest `step_together` that this one led
-        self._hold(self._read_gradients(self.layouts), epoch)
+        self._hold(self._read_gradients(self.layouts), epoch, is_steady=True)
 
     def create_handle(self, options: Any) -> Any:
-        arrays = self.value_table, self.bound.table
+        arrays = self.values.table, self.bound.table
         parameters = zip(self.names, *arrays, self.group_indices, repeat(False))
         return create_native(self.device, parameters, options)
-
-    def is_current(self) -> bool:
-        """Whether no array has changed in place, and autograd has made no new gradient."""
-        return all(map(operator.call, self.watches))
 
     def read_passed(self, gradients: Any) -> GradientTable | None:
         """The gradients that were passed to a step, or None if it is to use the bound ones."""
@@ -82,41 +98,45 @@ class Binding:
             raise InvalidArgumentError("plain arrays have no gradients: pass them to step()")
         return None
 
-    def finish_step(self, passed: GradientTable | None, *, skipped: bool) -> None:
-        """What is left to do after librift's step, if `needs_finishing`. It can be repeated."""
+    def finish_step(self, passed: GradientTable | None, stats: Any) -> None:
+        """What is left to do after librift's step, if `needs_finishing`. It can be repeated.
+
+        `stats.step` is negative if the step was never taken.
+        """
+        if stats.step < 0:
+            return
         if passed is None:
             self.finish_zeroing()
-        if not skipped:
-            present = map(operator.is_not, (passed or self.bound).gradients, repeat(None))
-            note_writes(list(compress(self._values, present)))
+        if not stats.skipped:
+            for note_write, arrays in self.values.writes_under(passed or self.bound):
+                note_write(arrays)
 
     def finish_zeroing(self) -> None:
-        self.bound.write_back(zeros=True)
-        for library, gradients in self._gradients_by_library.items():
-            library.note_write(gradients)
+        if self.bound.converted:
+            self.bound.write_back(zeros=True)
+        for note_write, arrays in self._gradient_writes:
+            note_write(arrays)
 
     def refresh(self, handle: Any) -> None:
         """Takes in whatever was reassigned, and copies afresh the gradients that need a copy."""
-        epoch = Parameter._epoch
-        values = list(map(_value_of, self._parameters))
-        layouts, value_table, watches = self.layouts, self.value_table, self._value_watches
-        moved = make_safe_to_write(values) or not all(map(operator.call, watches))
-        if moved or not all(map(operator.is_, values, self._values)):
+        epoch, values = Parameter._epoch, self.values
+        arrays = list(map(_value_of, self._parameters))
+        moved = make_safe_to_write(arrays) or not all(map(operator.call, values.watches))
+        if moved or not all(map(operator.is_, arrays, values.arrays)):
             views = [
-                self._rebound_view(index, value) if moved or value is not old else view
-                for index, (value, old, view) in enumerate(
-                    zip(values, self._values, layouts.views, strict=True)
+                self._rebound_view(index, array) if moved or array is not old else view
+                for index, (array, old, view) in enumerate(
+                    zip(arrays, values.arrays, self.layouts.views, strict=True)
                 )
             ]
-            layouts = Layouts(self.names, views)
-            value_table, watches = _table_of(layouts), _watches_of(by_library(values))
-        bound = self._read_gradients(layouts)
+            values = Values(arrays, Layouts(self.names, views))
+        bound = self._read_gradients(values.layouts)
+        is_steady = all(map(operator.is_, bound.gradients, self.bound.gradients))
         # Until the new arrays are held, no step may trust the handle's pointers.
         self.epoch = None
-        check(lib.rt_adam_rebind(handle, value_table, bound.table, len(values)))
-        self._values, self.layouts = values, layouts
-        self.value_table, self._value_watches = value_table, watches
-        self._hold(bound, epoch)
+        check(lib.rt_adam_rebind(handle, values.table, bound.table, len(arrays)))
+        self.values, self.layouts = values, values.layouts
+        self._hold(bound, epoch, is_steady=is_steady)
 
     def _rebound_view(self, index: int, value: Any) -> View:
         old, name = self.layouts.views[index], self.names[index]
@@ -130,44 +150,50 @@ class Binding:
         return new
 
     def _read_gradients(self, layouts: Layouts) -> GradientTable:
-        read = _gradient_of if any(map(_follows_grad, self._parameters)) else _own_gradient_of
+        read = _gradient_of if self._any_follows_grad else _own_gradient_of
         gradients = list(map(read, self._parameters))
         make_safe_to_write(gradients)
         bound = GradientTable(self.names, gradients, self.device, layouts, written=True)
         bound.check_converted_apart(self.names, layouts.views)
         return bound
 
-    def _hold(self, bound: GradientTable, epoch: object) -> None:
-        self.bound = bound
-        gradients = self._gradients_by_library = by_library(bound.gradients)
-        anchors = [list(map(library.anchor, arrays)) for library, arrays in gradients.items()]
+    def _hold(self, bound: GradientTable, epoch: object, *, is_steady: bool) -> None:
+        """`is_steady` says that the gradients are the ones that were bound before."""
+        self.bound, values, gradients = bound, self.values, by_library(bound.gradients)
+        self._gradient_writes = _writes(gradients)
+        anchors = [library.anchors(own) for library, own in gradients.items()]
         self.memory[:] = self.layouts, anchors, [converted.copy for converted in bound.converted]
-        self.libraries = list(dict.fromkeys([*by_library(self._values), *bound.libraries]))
-        self.watches = [*self._value_watches, *_watches_of(gradients)]
-        if followed := list(compress(self._values, map(_follows_grad, self._parameters))):
-            self.watches.append(_watch_grads(followed))
-        has_autograd = any(library.has_autograd for library in self.libraries)
+        self.libraries = list(dict.fromkeys(values.libraries + bound.libraries))
+        has_autograd = bool(values.writes or self._gradient_writes)
         self.needs_finishing = has_autograd or bool(bound.converted)
+        # Each of these gives False once an array has changed in place, or has another `.grad`.
+        self.watches = self._all_watches() if has_autograd and is_steady else []
+        # New gradients are likely to be replaced again, so they are read anew and not watched.
+        is_unwatched = has_autograd and not is_steady
         may_be_shared = any(library.shares_memory_unseen for library in self.libraries)
-        self.epoch = None if bound.converted or may_be_shared else epoch
+        self.epoch = None if bound.converted or may_be_shared or is_unwatched else epoch
+
+    def _all_watches(self) -> list[Callable[[], bool]]:
+        arrays = self.values.arrays
+        watches = _watches_of(by_library(arrays + self.bound.gradients))
+        if followed := list(compress(arrays, map(_follows_grad, self._parameters))):
+            watches.append(_watch_grads(followed))
+        return watches
 
 
-def step_and_finish(
-    step: Callable[[], None], stats: Any, stepped: list[tuple[Binding, GradientTable | None]]
-) -> None:
-    """Calls `step`, which fills in `stats`, and finishes it in each binding even after Ctrl-C."""
+def step_and_finish(step: Callable[[], None], stats: Any, finish: Callable[[], None]) -> None:
+    """Calls `step`, which fills in `stats`, and then `finish`, even after Ctrl-C."""
     stats.step = -1  # until the step has been taken
-
-    def finish() -> None:
-        if stats.step >= 0:
-            for binding, passed in stepped:
-                binding.finish_step(passed, skipped=stats.skipped != 0)
 
     def step_and_then_finish() -> None:
         step()
         finish()
 
     carry_through(step_and_then_finish, finish)
+
+
+def _writes(arrays: dict[Library, list[Any]]) -> Writes:
+    return [(library.note_write, own) for library, own in arrays.items() if library.has_autograd]
 
 
 def _watches_of(arrays: dict[Library, list[Any]]) -> list[Callable[[], bool]]:
@@ -177,7 +203,3 @@ def _watches_of(arrays: dict[Library, list[Any]]) -> list[Callable[[], bool]]:
 def _watch_grads(tensors: list[Any]) -> Callable[[], bool]:
     seen = list(map(_grad_of, tensors))
     return lambda: all(map(operator.is_, map(_grad_of, tensors), seen))
-
-
-def _table_of(layouts: Layouts) -> Any:
-    return ffi.new("rt_array[]", [view.row for view in layouts.views])

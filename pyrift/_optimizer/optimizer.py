@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import call
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 from pyrift._arrays.library import Library
 from pyrift._arrays.streams import Ordered, handle_of
+from pyrift._arrays.tables import GradientTable
 from pyrift._arrays.views import HOST
 from pyrift._ffi.forks import Abandoned, watch_lock_of
 from pyrift._ffi.interrupts import carry_through
@@ -103,17 +105,19 @@ class Optimizer(Keywords):
         with self._lock:
             binding, stats = self._refreshed(), self._stats
             passed = binding.read_passed(gradients)
-            call: tuple[Any, ...]
-            if passed is None:
-                call = binding, (), lib.rt_adam_step, scale, stats
-            else:
-                arguments = passed.table, len(passed.gradients), scale, stats
-                call = binding, passed.libraries, lib.rt_adam_step_with, *arguments
             if binding.needs_finishing:
-                step_and_finish(partial(self._run, *call), stats, [(binding, passed)])
+                step = partial(self._step, binding, passed, scale)
+                step_and_finish(step, stats, partial(binding.finish_step, passed, stats))
             else:
-                self._run(*call)
+                self._step(binding, passed, scale)
             return stats_of(stats)
+
+    def _step(self, binding: Binding, passed: GradientTable | None, scale: float) -> None:
+        if passed is None:
+            self._run(binding, (), lib.rt_adam_step, scale, self._stats)
+        else:
+            arguments = passed.table, len(passed.gradients), scale, self._stats
+            self._run(binding, passed.libraries, lib.rt_adam_step_with, *arguments)
 
     def zero_gradients(self) -> None:
         """Zeroes the bound gradients."""
@@ -283,7 +287,9 @@ class Optimizer(Keywords):
 
     def _refreshed(self) -> Binding:
         binding = self._open()
-        if binding.epoch is not Parameter._epoch or (binding.watches and not binding.is_current()):
+        if binding.epoch is not Parameter._epoch or (
+            binding.watches and not all(map(call, binding.watches))
+        ):
             binding.refresh(self._handle)
         return binding
 

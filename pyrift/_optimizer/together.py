@@ -64,7 +64,11 @@ def _step(members: list[Optimizer], given: list[Any], scale: float) -> StepStats
                     member._call(lib.rt_adam_set_stream, streams.enter_context(ordered))
             check(lib.rt_adam_step_together(*arguments))
 
-    step_and_finish(step, stats, list(zip(bindings, passed, strict=True)))
+    def finish() -> None:
+        for binding, each in zip(bindings, passed, strict=True):
+            binding.finish_step(each, stats)
+
+    step_and_finish(step, stats, finish)
     return stats_of(stats)
 
 
@@ -106,7 +110,7 @@ def with_locks(members: list[Any], action: Callable[[], T]) -> T:
 
 def _check_apart(bindings: list[Binding], *, with_bound_gradients: bool) -> None:
     """librift checks each optimizer's arrays against its own only."""
-    tables = [binding.value_table for binding in bindings]
+    tables = [binding.values.table for binding in bindings]
     if with_bound_gradients:
         tables += [binding.bound.table for binding in bindings]
     if tables == bindings[0].tables_seen_apart:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from pyrift._arrays.views import NATIVE_TYPES, name_of_type
 from pyrift.errors import InvalidArgumentError
@@ -138,7 +139,8 @@ def _refuse_unreachable(array: Any) -> None:
 
 def _refuse_unreduced(array: Any) -> None:
     """JAX 0.10.0 would pass off one device's part of the sum as the whole."""
-    if (spec := getattr(array.sharding, "spec", None)) is not None and spec.unreduced:
+    sharding = array.sharding
+    if type(sharding) is NamedSharding and sharding.spec.unreduced:
         raise ValueError("it is unreduced; sum it with jax.reshard")
 
 

@@ -124,3 +124,23 @@ def test_ctrl_c_at_every_point_of_a_load(tmp_path, size):
         assert loaded.snapshot() in (old.snapshot(), new.snapshot()), f"at point {point}"
         seen.add(loaded.counts()[0])
     assert seen == {1, 2}
+
+
+def test_ctrl_c_at_every_point_of_a_joint_step():
+    def ready():
+        return [trained(Core, 1), trained(Core, 2)]
+
+    def step(pair):
+        pyrift.step_together([trainer.optimizer for trainer in pair])
+
+    stepped = ready()
+    step(stepped)
+    outcomes = [[trainer.snapshot() for trainer in pair] for pair in (ready(), stepped)]
+    seen = set()
+    for point in itertools.count():
+        pair = ready()
+        if not interrupt(functools.partial(step, pair), point):
+            break
+        assert not any(trainer.optimizer._lock._is_owned() for trainer in pair), f"at point {point}"
+        seen.add(outcomes.index([trainer.snapshot() for trainer in pair]))
+    assert seen == {0, 1}

@@ -183,3 +183,52 @@ def test_tensors_are_noted_among_arrays_of_other_libraries_and_in_inference_mode
     pyrift.SGD([np.ones(1), weight, frozen]).step([np.ones(1)] * 3)
     with pytest.raises(RuntimeError, match=STALE):
         graph.backward()
+
+
+def shrunk():
+    tensor = torch.ones(2, 2)
+    tensor.untyped_storage().resize_(8)
+    return tensor
+
+
+GRID = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+UNLIKE = {
+    "transposed": lambda: GRID.T.contiguous().T,
+    "float64": GRID.double,
+    "offset": lambda: torch.arange(5.0)[1:].view(2, 2),
+    "numpy": GRID.numpy,
+    "list": GRID.tolist,
+}
+UNUSABLE = {
+    "negated": lambda: torch.complex(GRID, -GRID).conj().imag,
+    "flat": GRID.flatten,
+    "sparse": GRID.to_sparse,
+    "meta": lambda: GRID.to("meta"),
+    "shrunk": shrunk,
+}
+
+
+@pytest.mark.parametrize("kind", UNLIKE | UNUSABLE)
+def test_a_gradient_unlike_the_earlier_ones_is_looked_at_afresh(kind):
+    weight = torch.zeros(2, 2)
+    optimizer = descent(weight)
+    for _ in range(2):
+        optimizer.step([torch.zeros(2, 2)])
+    if kind in UNUSABLE:
+        with pytest.raises(pyrift.InvalidArgumentError, match="the gradient of '0'"):
+            optimizer.step([UNUSABLE[kind]()])
+    else:
+        optimizer.step([UNLIKE[kind]()])
+        assert weight.tolist() == (-GRID).tolist()
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_reassigned_gradient_is_watched_too(steps):
+    parameter = pyrift.Parameter(torch.zeros(2, 2))
+    optimizer = descent(parameter)
+    parameter.gradient = torch.zeros(2, 2)
+    for _ in range(steps):
+        optimizer.step()
+    parameter.gradient.t_().copy_(GRID)
+    optimizer.step()
+    assert parameter.value.tolist() == (-GRID).tolist()
