@@ -1,6 +1,7 @@
 """Takes a pytree's leaves to the host, and makes new ones that are like them."""
 
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -9,12 +10,13 @@ from jax.sharding import NamedSharding
 
 from pyrift._arrays.views import NATIVE_TYPES, name_of_type
 from pyrift.errors import InvalidArgumentError
-from pyrift.jax._private import Placement, is_tracer, place
+from pyrift.jax._private import Placement, is_tracer
 from pyrift.jax._snapshots import Snapshots
 
 _NO_HOST_COPY = (TypeError, ValueError, RuntimeError)
 # A smaller array is simply copied: malloc has memory at hand for it, and threads would not help.
 _LENT_BYTES = 1 << 20
+_sharding_of = attrgetter("sharding")
 _plain_classes: set[type] = set()
 
 
@@ -78,19 +80,15 @@ class DeviceLeaf(HostLeaf):
 
     def __init__(self, original: Any) -> None:
         super().__init__(original)
-        shards = original.sharding.addressable_devices_indices_map(original.shape)
-        indices = None if original.is_fully_replicated else list(shards.values())
-        self._placement = Placement(
-            jax.typeof(original), original.sharding, list(shards), indices, original.committed
-        )
+        self._placement = Placement(original)
         # jaxlib 0.10 fails when asked to copy a sharded array that has replicas.
-        is_copied = len(shards) == 1 and self._kept.nbytes < _LENT_BYTES
+        is_copied = len(original.sharding.device_set) == 1 and self._kept.nbytes < _LENT_BYTES
         self._snapshots = None if is_copied else Snapshots(self._kept)
 
     def publish(self) -> Any:
         if self._snapshots is None:
-            return place(self._kept, self._placement, copy=True)
-        return place(self._snapshots.take(), self._placement, copy=False)
+            return self._placement.place(self._kept, True)
+        return self._placement.place(self._snapshots.take(), False)
 
 
 class KeyLeaf(DeviceLeaf):
@@ -152,10 +150,19 @@ def start_fetching(arrays: list[Any]) -> None:
                 array.copy_to_host_async()
 
 
+def fetch_all(gradients: list[Any], names: list[str]) -> list[Any]:
+    """`fetch` for each, with no Python call per gradient if all are JAX arrays on one device."""
+    are_plain = _plain_classes.issuperset(map(type, gradients))
+    if are_plain and NamedSharding not in map(type, map(_sharding_of, gradients)):
+        with suppress(*_NO_HOST_COPY):  # `fetch` then names the one at fault
+            return list(map(np.asarray, gradients))
+    return list(map(fetch, gradients, names))
+
+
 def fetch(gradient: Any, name: str) -> Any:
     """The gradient on the host, or None if there is none. On the CPU platform nothing is copied."""
     try:
-        if type(gradient) in _plain_classes or is_plain(gradient):
+        if is_plain(gradient):
             _refuse_unreduced(gradient)
             return np.asarray(gradient)
         _refuse_unreachable(gradient)

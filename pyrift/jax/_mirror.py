@@ -9,7 +9,7 @@ import numpy as np
 
 from pyrift._ffi.interrupts import carry_through
 from pyrift.errors import InvalidArgumentError, NonFiniteError
-from pyrift.jax._leaves import Leaf, fetch, is_plain, mirror, start_fetching
+from pyrift.jax._leaves import Leaf, fetch_all, is_plain, mirror, start_fetching
 from pyrift.jax._trees import names_of
 
 _STALE = object()
@@ -50,7 +50,7 @@ class Mirror:
         listed = self._flatten(gradients, "gradients")
         if self._transfers:
             start_fetching(listed)
-        fetched = dict(zip(self.names, map(fetch, listed, self.names), strict=True))
+        fetched = dict(zip(self.names, fetch_all(listed, self.names), strict=True))
         for name in self._carried:
             if fetched.pop(name) is not None:
                 raise InvalidArgumentError(

@@ -2,7 +2,7 @@
 
 import pkgutil
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -40,34 +40,40 @@ def is_tracing() -> bool:
     return bool(_trace_state() != _eager_state)
 
 
-class Placement(NamedTuple):
-    """Where an array is, and its type as a jitted function sees it."""
+class Placement:
+    """Makes arrays that are where another is, and that a jitted function takes for its like."""
 
-    type: Any
-    sharding: Any
-    devices: list[Any]
-    indices: list[Any] | None  # each device's part; None if every device has the whole
-    is_committed: bool
+    __slots__ = ("_devices", "_indices", "_is_committed", "_sharding", "_type")
 
+    def __init__(self, like: Any) -> None:
+        parts = like.sharding.addressable_devices_indices_map(like.shape)
+        self._type, self._sharding = jax.typeof(like), like.sharding
+        self._devices, self._is_committed = list(parts), like.committed
+        self._indices = None if like.is_fully_replicated else list(parts.values())
 
-def place(whole: np.ndarray, placement: Placement, *, copy: bool) -> Any:
-    """A JAX array with these elements. Without `copy`, JAX may keep the memory of `whole`."""
-    kind, sharding, devices, indices, is_committed = placement
-    shards = [whole] * len(devices) if indices is None else [whole[index] for index in indices]
-    try:
-        # This is the call that jax.device_put ends in, after taking six times as long.
-        return _batched_device_put(
-            kind, sharding, shards, devices, is_committed, force_copy=copy, enable_x64=True
-        )
-    except TypeError:  # it has gone, or takes other arguments
-        return _place_publicly(whole.copy() if copy else whole, placement)
+    def place(self, whole: np.ndarray, copy: bool) -> Any:
+        """A JAX array with these elements. Without `copy`, JAX may keep the memory of `whole`."""
+        devices, indices = self._devices, self._indices
+        parts = [whole] * len(devices) if indices is None else [whole[part] for part in indices]
+        try:
+            # This is the call that jax.device_put ends in, after taking six times as long.
+            return _batched_device_put(
+                self._type,
+                self._sharding,
+                parts,
+                devices,
+                self._is_committed,
+                force_copy=copy,
+                enable_x64=True,
+            )
+        except TypeError:  # it has gone, or takes other arguments
+            return self._place_publicly(whole.copy() if copy else whole)
 
-
-def _place_publicly(whole: np.ndarray, placement: Placement) -> Any:
-    """Only a Python number gives a weak type, so a weak array of several elements loses it."""
-    source = whole.item() if placement.type.weak_type and not whole.ndim else whole
-    with jax.enable_x64(whole.itemsize > 4):
-        if placement.is_committed:
-            return jax.device_put(source, placement.sharding)
-        with jax.default_device(placement.devices[0]):
-            return jax.device_put(source)
+    def _place_publicly(self, whole: np.ndarray) -> Any:
+        """Only a Python number gives a weak type, so a weak array of several elements loses it."""
+        source = whole.item() if self._type.weak_type and not whole.ndim else whole
+        with jax.enable_x64(whole.itemsize > 4):
+            if self._is_committed:
+                return jax.device_put(source, self._sharding)
+            with jax.default_device(self._devices[0]):
+                return jax.device_put(source)
