@@ -16,7 +16,7 @@ from pyrift._arrays.torch import Torch
 from pyrift._arrays.views import Device, View
 from pyrift.errors import InvalidArgumentError
 
-# By the package that defines an array's class, or a base of it.
+# Keyed by the top-level package that defines an array's class, or one of its bases.
 LIBRARIES: dict[str, Callable[[], Library]] = {
     "numpy": NumPy,
     "torch": Torch,
@@ -45,7 +45,7 @@ def _library_of_class(kind: type) -> Library:
 
 
 def make_safe_to_write(arrays: list[Any]) -> bool:
-    """Sees that writing to these arrays changes no other. True if that has moved any."""
+    """Copies memory that these arrays may share with others. True if any may have moved."""
     libraries = map(_library_of_class, set(map(type, arrays)))
     sharing = {library for library in libraries if library.shares_memory_unseen}
     for library in sharing:
@@ -90,7 +90,7 @@ def is_array(item: object) -> bool:
 def as_array(item: Any, label: str) -> Any:
     """Lets a number or nested lists stand for an array that is only read."""
     if isinstance(item, type) or (is_array(item) and not isinstance(item, np.generic)):
-        return item  # a class is refused, by name, when it is viewed
+        return item  # a class passed by mistake gets a clear error from `view_of`
     try:
         return np.asarray(item)
     except (TypeError, ValueError, RuntimeError) as error:

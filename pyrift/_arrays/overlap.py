@@ -30,7 +30,7 @@ def _reach(view: View) -> tuple[int, int]:
 
 
 def _clusters(views: Sequence[View]) -> Iterator[tuple[int, int, list[int]]]:
-    """The ranges of addresses in which the reaches of several views meet."""
+    """Each range of addresses in which several views' extents meet, with those views."""
     reaches = sorted((*_reach(view), index) for index, view in enumerate(views) if view.size)
     first = last = 0
     indices: list[int] = []
@@ -47,7 +47,7 @@ def _clusters(views: Sequence[View]) -> Iterator[tuple[int, int, list[int]]]:
 
 @functools.lru_cache(maxsize=256)  # every step asks about the same layouts
 def _find_in_cluster(length: int, footprints: tuple[_Footprint, ...]) -> tuple[int, int] | None:
-    """Each view in turn signs its cells in a map of the range."""
+    """Each view marks the cells that it covers in a map of the range, until one is taken."""
     cell = math.gcd(*(math.gcd(at, shape[-1], *strides) for at, shape, strides in footprints))
     owners = np.zeros(length // cell, np.min_scalar_type(len(footprints)))
     for index, (offset, shape, strides) in enumerate(footprints):

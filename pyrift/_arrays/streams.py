@@ -57,6 +57,7 @@ class Ordered:
         try:
             check(lib.rt_stream_wait(self._device, stream, other))
         except DeviceError:
-            if self._optimizer:  # only it knows whether a write went down with the device
+            # The optimizer's own error is the better one: it says if a write was cut short.
+            if self._optimizer:
                 check(lib.rt_adam_synchronize(self._optimizer))
             raise

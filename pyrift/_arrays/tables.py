@@ -30,9 +30,9 @@ class Layouts:
                 )
         self.names, self.views, self.device = names, views, views[0].device
         self.index_of = {name: index for index, name in enumerate(names)}
-        # A C-ordered gradient of this shape needs no closer look.
+        # The shape that a C-ordered gradient must have; None if the value is in another order.
         self.plain_shapes = [view.shape if view.is_c_ordered else None for view in views]
-        # Made from the first full set of plain gradients, as later ones are usually like them.
+        # A quick way to read gradients that are like the first complete set, as most sets are.
         self.reader: tuple[Library, Reader | None] | None = None
 
     def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
@@ -144,7 +144,7 @@ class GradientTable:
         return view.row
 
     def check_converted_apart(self, names: list[str], values: Sequence[View] = ()) -> None:
-        """Refuses overlap with a gradient that is to be written, where librift sees only a copy."""
+        """librift cannot tell what a converted gradient's original overlaps, so this checks."""
         if not self.converted:
             return
         present = [(i, array) for i, array in enumerate(self.gradients) if array is not None]

@@ -22,7 +22,7 @@ NATIVE_TYPES = {
     "float16": lib.RT_FLOAT16,
 }
 ABSENT: Row = (0, 0, 0)
-_NOWHERE = 8  # an empty array may have no address, yet is not absent
+_NOWHERE = 8  # the address given to an empty array, since librift takes 0 to mean absent
 
 
 class Device(NamedTuple):
@@ -121,7 +121,7 @@ def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
 @functools.cache
 def numpy_type(name: str) -> np.dtype:
     if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # which takes longer than all other imports together
+        importlib.import_module("ml_dtypes")  # only on demand, as it is slow to import
     return np.dtype(name)
 
 
@@ -163,7 +163,7 @@ def _register(address: int) -> tuple[object, int]:
 
 
 def view_of_capsule(capsule: object) -> View:
-    """The capsule is never marked as consumed, so it frees the tensor when the view is dropped."""
+    """The view owns the capsule, whose destructor frees the tensor once the view has gone."""
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":

@@ -50,7 +50,7 @@ def _mode_for(target: Path, scratch: Path) -> int:
         return scratch.stat().st_mode & 0o666
     if not stat.S_ISREG(mode):
         raise OSError("it is not a regular file")
-    # A rename asks only for the directory's permission, and root is denied none.
+    # A rename ignores the file's mode, and so does `access` for root.
     if not (mode & 0o222 and os.access(target, os.W_OK, effective_ids=True)):
         raise OSError("it is write-protected")
     return stat.S_IMODE(mode)
@@ -81,7 +81,7 @@ def _scratch_directory(target: Path) -> Iterator[Path]:
     It is all one generator, so that Ctrl-C cannot leave the lock held but the save uncounted.
     """
     depth = _saves_interrupted.get()
-    # Fixed, so that the next save finds what a killed one left, and cut to fit in 255 bytes.
+    # The name is fixed so that the next save finds what a killed one left, and fits in 255 bytes.
     directory = target.parent / f".{target.name[:60]}.partial{depth or ''}"
     try:
         _saves_interrupted.set(depth + 1)

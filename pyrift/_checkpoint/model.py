@@ -15,7 +15,7 @@ from pyrift.errors import CheckpointError, InvalidArgumentError
 
 
 class Value(NamedTuple):
-    """Being dense, a value is one run of bytes, so no library has to help in copying it."""
+    """A value is dense, so librift can copy it as plain bytes without its library's help."""
 
     view: View
     array: Any

@@ -70,7 +70,7 @@ def call_on_gradients(
 
 
 def _call_with_names(function: Any, gradients: Any, names: list[str], arguments: Any) -> None:
-    """Only a message needs the names, and a call that was refused can be made again."""
+    """Encoding names is slow, so only a refused call is made again with them, for its message."""
     status = function(gradients, *arguments)
     if status in _NAMING_ERRORS:
         texts = [encode(str(name), "a name") for name in names]

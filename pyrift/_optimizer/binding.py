@@ -77,7 +77,7 @@ class Binding:
         make_safe_to_write(arrays)
         self.layouts = Layouts(self.names, list(map(view_of_value, arrays, self.names)))
         self.values, self.device = Values(arrays, self.layouts), self.layouts.device
-        self._any_follows_grad = any(map(_follows_grad, self._parameters))  # none can begin to
+        self._any_follows_grad = any(map(_follows_grad, self._parameters))  # fixed at creation
         # Keeps the arrays' memory alive, but no wrapper that may refer back to the optimizer.
         self.memory: list[object] = []
         self.tables_seen_apart: list[Any] = []  # by the latest `step_together` that this one led

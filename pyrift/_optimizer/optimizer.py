@@ -86,7 +86,7 @@ class Optimizer(Keywords):
             address = ffi.cast("void*", self._handle)
             self._release = weakref.finalize(self._handle, _release, address, self._binding.memory)
             self._release.atexit = False  # a daemon thread may still be stepping
-        # Loading a checkpoint compares these with the saved run's. No seed is recorded as None.
+        # Loading a checkpoint compares these with the saved run's. A seed not given is None.
         self._constructed_options = self.options | ({} if "seed" in options else {"seed": None})
         self._constructed_overrides = list(map(dict, native.overrides))
 
@@ -156,7 +156,8 @@ class Optimizer(Keywords):
         """Frees the state and lets go of the parameters. Closing twice is harmless."""
         if isinstance(self._lock, Abandoned):
             return
-        # A signal handler may close in mid-call. The state then goes when that call ends.
+        # A signal handler may call this in the middle of another call, which still needs the
+        # state. The finalizer then frees it once that call has let go of the handle.
         in_mid_call = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:
             self._binding, self._handle = None, ffi.NULL
@@ -323,7 +324,8 @@ class Optimizer(Keywords):
             try:
                 yield state
             except BaseException as error:
-                # A traceback that prints its variables would read the views after close().
+                # The views die with the optimizer. A debugger or test runner that printed them
+                # from the traceback after close() would read freed memory.
                 traceback.clear_frames(error.__traceback__)
                 raise
             finally:

@@ -26,7 +26,8 @@ class Parameter:
 
     __slots__ = ("_follows_grad", "_gradient", "_value")
 
-    # Replaced whenever any parameter is reassigned, so that a step need not look at each one.
+    # A token that is replaced whenever any parameter's array is reassigned. While it is the same
+    # object, an optimizer need not look at each of its parameters.
     _epoch: ClassVar[object] = object()
 
     def __init__(self, value: Any, gradient: Any = _DEFAULT) -> None:
@@ -108,7 +109,7 @@ class Group:
 
 
 def check_count(count: int) -> None:
-    """librift would say so too, but only after minutes had gone into examining the arrays."""
+    """librift refuses this too, but examining so many arrays first would take minutes."""
     if count > _MOST_PARAMETERS:
         raise InvalidArgumentError(f"there can be at most {_MOST_PARAMETERS} parameters or groups")
 

@@ -88,7 +88,10 @@ def _in_c_order(array: np.ndarray, spill: str | None) -> np.ndarray:
 def _decode_unless_in_c_order(
     arrays: dict[str, np.ndarray], layouts: Layouts, spill: str | None
 ) -> None:
-    """Blocks follow memory, and state must not depend on layout; float32 holds them exactly."""
+    """Turns the int8 slots of values that are not in C order into float32, which is exact.
+
+    Their blocks follow the value's memory order, and exchanged state must not depend on that.
+    """
     for key in list(arrays):
         field, _, name = key.partition(".")
         slot = f"{field.removesuffix('_scale')}.{name}"
@@ -99,7 +102,7 @@ def _decode_unless_in_c_order(
 
 
 def _value_shaped(key: str, layouts: Layouts) -> View | None:
-    """The parameter whose shape an entry has. Counts and scales have their own."""
+    """The view of the value whose shape an entry has. None for counts and scales."""
     field, _, name = key.partition(".")
     has_own = field == "step" or field.endswith("_scale")
     return None if has_own else layouts.views[layouts.index_of[name]]

@@ -119,7 +119,7 @@ def _class_for(original: Any) -> type[Leaf]:
         return KeyLeaf
     if isinstance(original, np.ndarray | np.generic | float):
         return HostLeaf
-    if hasattr(original, "shape"):  # or it would silently stay untrained
+    if hasattr(original, "shape"):  # an unknown kind of array, which must not go untrained
         raise TypeError(f"a {type(original).__name__} is not a JAX or NumPy array")
     return Leaf
 

@@ -18,7 +18,7 @@ class Loan(NamedTuple):
 
 
 class Snapshots:
-    """Fresh memory costs more in page faults than the copy does, so memory is used again.
+    """Reuses memory, because the page faults of fresh memory cost more than the copy does.
 
     That happens only where it would otherwise have been freed: when the snapshot in it has gone,
     and so every view of that, every JAX array over it and every transfer from it.
@@ -35,8 +35,8 @@ class Snapshots:
         if memory is None:
             gc.collect(0)  # JAX puts off dropping its references until there is a collection
             memory = self._reclaim() or _allocate(source.nbytes)
-        # NumPy makes a view refer to the array that owns the memory, or to the last one before a
-        # buffer of another type. The memoryview is there to make that `flat`.
+        # The weak reference below needs every view of `flat` to keep `flat` itself alive. NumPy
+        # would point them at the array that owns the memory, but it stops at a memoryview.
         flat = np.frombuffer(memory, source.dtype)
         # A training loop holds one snapshot while it asks for the next, so two are enough.
         self._loans = [*self._loans[-1:], Loan(memory, weakref.ref(flat))]
