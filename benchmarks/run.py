@@ -46,6 +46,8 @@ SUITES = {
         Suite(steps.passed, MODELS, MODELS),
         Suite(steps.sgd, MODELS, MODELS),
         Suite(steps.rmsprop, MODELS, MODELS),
+        Suite(steps.lion, MODELS, MODELS),
+        Suite(steps.adagrad, MODELS, MODELS),
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
         Suite(bindings.bindings, MODELS[:3]),
         Suite(unusual.float64, MODELS[:3], MODELS),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+import lion_pytorch  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
@@ -156,6 +157,22 @@ def rmsprop(bench: Bench, workload: str) -> Iterator[Result]:
     )
     field.add_pyrift("RMSProp", pyrift.RMSProp, learning_rate=1e-3, maximum_gradient_norm=1)
     yield _against_fastest(field, "RMSProp")
+
+
+def lion(bench: Bench, workload: str) -> Iterator[Result]:
+    field = Field(bench, workload)
+    field.add_torch("clip + lion-pytorch + zero", lion_pytorch.Lion)
+    field.add_pyrift("Lion", pyrift.Lion, maximum_gradient_norm=1)
+    yield _against_fastest(field, "Lion")
+
+
+def adagrad(bench: Bench, workload: str) -> Iterator[Result]:
+    field = Field(bench, workload)
+    field.add_torch(
+        "torch clip + fused + zero", lambda each: torch.optim.Adagrad(each, 1e-3, fused=True)
+    )
+    field.add_pyrift("Adagrad", pyrift.Adagrad, learning_rate=1e-3, maximum_gradient_norm=1)
+    yield _against_fastest(field, "Adagrad")
 
 
 def hard_data(bench: Bench, workload: str) -> Iterator[Result]:
