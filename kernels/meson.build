@@ -56,7 +56,9 @@ cpu_backend = declare_dependency(
   dependencies: openmp,
 )
 
-cuda_sources = files('cuda/apply.cu', 'cuda/backend.cu', 'cuda/loss.cu', 'cuda/measure.cu')
+cuda_rule_sources = files('cuda/apply.cu')
+cuda_other_sources = files('cuda/backend.cu', 'cuda/loss.cu', 'cuda/measure.cu')
+cuda_sources = cuda_rule_sources + cuda_other_sources
 no_cuda_backend = declare_dependency(sources: files('cuda/absent.c'))
 cuda_backend = no_cuda_backend
 
@@ -96,17 +98,31 @@ if has_cuda
 endif
 if has_cuda
   known = run_command(nvcc.cmd_array(), '--list-gpu-code', check: true).stdout().split()
+  # The rules are most of the code, and use nothing newer than sm_75. So they go through nvcc's front
+  # end once, and all their machine code is made from that one PTX.
+  rule_targets = []
+  other_targets = []
   foreach architecture : get_option('gpu_architectures')
     if 'sm_' + architecture in known and architecture.to_int() > 75
-      cuda_flags += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
+      rule_targets += '-gencode=arch=compute_75,code=sm_@0@'.format(architecture)
+      other_targets += '-gencode=arch=compute_@0@,code=sm_@0@'.format(architecture)
     endif
   endforeach
-  cuda_kernels = static_library(
-    'cuda_kernels',
-    cuda_sources,
-    cuda_args: cuda_flags + '--threads=0',
-    include_directories: root,
-  )
+  cuda_flags += ['--threads=0', '-Xfatbin=-compress-all']
+  cuda_kernels = [
+    static_library(
+      'cuda_rules',
+      cuda_rule_sources,
+      cuda_args: cuda_flags + rule_targets,
+      include_directories: root,
+    ),
+    static_library(
+      'cuda_kernels',
+      cuda_other_sources,
+      cuda_args: cuda_flags + other_targets,
+      include_directories: root,
+    ),
+  ]
   cuda_backend = declare_dependency(link_whole: cuda_kernels, dependencies: [cuda_runtime, dependency('dl')])
 endif
 
