@@ -1,5 +1,6 @@
 """The matrix products of a fused head, for torch's tensors. Importing this module imports torch."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _QUICK_ON_CPU = {"bfloat16"} if _HAS_BFLOAT16 else set()
 # Only those have SSE4a.
 _PREFERS_ONEDNN = bool(_CPU.get("sse4a")) and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 # A product with a shorter side, or with fewer terms in all, does not repay oneDNN's copies.
-_LEAST_SIDE, _LEAST_TERMS = 64, 1 << 26
+_LEAST_SIDE, _LEAST_TERMS = 16, 1 << 24
 
 
 class TorchProducts(Products):
@@ -46,6 +47,7 @@ class TorchProducts(Products):
 
     def multiply(self, a: Any, b: Any, out: Any, *, adds: bool) -> None:
         if self._convolves and _suits_convolution(a, b):
+            _keep_freed_memory()
             product = _convolve(a, b)
         elif out.dtype is a.dtype:
             out.addmm_(a, b, beta=int(adds))
@@ -55,6 +57,15 @@ class TorchProducts(Products):
         else:
             product = torch.mm(a, b, out_dtype=torch.float32)
         (out.add_ if adds else out.copy_)(product)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Stops glibc from returning each convolution's buffers, to be faulted in again by the next.
+
+    It keeps free memory of up to twice the largest block of under 32 MiB that it has unmapped.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _suits_convolution(a: Tensor, b: Tensor) -> bool:
@@ -72,9 +83,12 @@ def _convolve(a: Tensor, b: Tensor) -> Tensor:
     One factor becomes an image of one column, and the other the filter. Each case takes its factors
     as they lie in memory, since torch is slow to transpose.
     """
+    # On one thread torch passes oneDNN over, unless the filter is dilated, which changes nothing.
+    dilation = 1 if torch.get_num_threads() > 1 else 2
     if a.stride(1) != 1:  # the rows of `b` are the image's channels
-        return functional.conv_transpose2d(b[None, :, :, None], a.T[:, :, None, None])[0, :, :, 0]
+        image, weights = b[None, :, :, None], a.T[:, :, None, None]
+        return functional.conv_transpose2d(image, weights, dilation=dilation)[0, :, :, 0]
     image = a[None, :, None].permute(0, 3, 1, 2)  # the rows of `a` are its pixels
     if b.stride(1) != 1:
-        return functional.conv2d(image, b.T[:, :, None, None])[0, :, :, 0].T
-    return functional.conv_transpose2d(image, b[:, :, None, None])[0, :, :, 0].T
+        return functional.conv2d(image, b.T[:, :, None, None], dilation=dilation)[0, :, :, 0].T
+    return functional.conv_transpose2d(image, b[:, :, None, None], dilation=dilation)[0, :, :, 0].T

@@ -193,7 +193,9 @@ def test_sixteen_bits(place, monkeypatch, dtype, autocast, rows, multiplies_narr
     assert_same_gradients(value, again, trained, 0)
 
 
-def test_products_taken_as_convolutions(place, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_products_taken_as_convolutions(place, monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for name, value in {"_PREFERS_ONEDNN": True, "_LEAST_SIDE": 1, "_LEAST_TERMS": 1}.items():
         monkeypatch.setattr(torch_products, name, value)
     trained, target = sample(place, width=40)
