@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
     tile: int  # the elements of a tile of the logits or of the weight
 
 
-CPU_SIZES = Sizes(18 << 20, 128, 2048, 1 << 21)
+CPU_SIZES = Sizes(18 << 20, 128, 2048, 1 << 20)
 GPU_SIZES = Sizes(64 << 20, 1024, 1 << 16, 32 << 20)
 # What a float16 gradient of the logits is scaled to, so that small probabilities do not underflow.
 _FLOAT16_SCALE = 64.0
@@ -121,7 +121,7 @@ def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:
     if kept is not None:
         chunks = [head.products.index_of(kept[chunk]) for chunk in chunks]
     # A 16-bit gradient's float32 sum takes memory of its own, which leaves less for the tiles.
-    tile = sizes.tile // 4 if head.types[1].endswith("16") else sizes.tile
+    tile = sizes.tile // 2 if head.types[1].endswith("16") else sizes.tile
     width = _even_step(classes, max(tile // max(step, head.width, 1), 1), 64)
     return chunks, step, [slice(at, min(at + width, classes)) for at in range(0, classes, width)]
 
