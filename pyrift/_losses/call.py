@@ -31,7 +31,6 @@ _TAKEN = {"float32": NATIVE_TYPES.keys() - {"float64"}, "float64": {"float64"}}
 _LOSS, _DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
 _LOSS_SIZE = ffi.sizeof("rt_loss")
 _ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
-_NO_GRADIENTS = (ABSENT, ABSENT)
 
 
 class Total(NamedTuple):
@@ -156,14 +155,17 @@ class Call:
         upstream: Any,
     ) -> tuple[Any, Any]:
         """Calls a loss, and gives its value and gradient. The trained arguments come first."""
-        name, total = reduction if isinstance(reduction, Total) else (reduction, None)
-        code = choose("reduction", name, REDUCTIONS)
-        result, gradients = None, _NO_GRADIENTS
+        total = None
+        if type(reduction) is Total:
+            reduction, total = reduction
+        code = choose("reduction", reduction, REDUCTIONS)
+        result = None
+        gradients: tuple[Row, ...] = ()
         if not gradient:
             check_no_gradient(out)
         elif gradient_count == 1:
             result, row = self.output(out, self.first)
-            gradients = (row, ABSENT)
+            gradients = (row,)
         else:
             result, gradients = self.outputs(out, arguments)
         if code != lib.RT_REDUCTION_NONE:
@@ -186,16 +188,17 @@ class Call:
         self,
         function: Any,
         arguments: tuple[Any, ...],
-        gradients: tuple[Row, Row] = _NO_GRADIENTS,
+        gradients: tuple[Row, ...] = (),
         reduction: int = lib.RT_REDUCTION_SUM,
         upstream: float = 1.0,
-        values: Row = ABSENT,
-        upstreams: Row = ABSENT,
-        total: Row = ABSENT,
+        values: Row | tuple[()] = (),
+        upstreams: Row | tuple[()] = (),
+        total: Row | tuple[()] = (),
     ) -> None:
+        """An empty tuple is an absent array, which cffi then has no need to convert."""
         device = self._device
-        place = (_LOSS_SIZE, device, ffi.NULL, self.rows, self.columns)
-        loss = ffi.new(_LOSS, (*place, reduction, upstream, gradients, values, upstreams, total))
+        fields = _LOSS_SIZE, device, ffi.NULL, self.rows, self.columns, reduction, upstream
+        loss = ffi.new(_LOSS, (*fields, gradients, values, upstreams, total))
         if device == HOST:
             check(function(loss, *arguments))
         else:
