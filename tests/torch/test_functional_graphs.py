@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import pyrift
 from pyrift.torch import functional
-from pyrift.torch._losses import autograd
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*deprecated", "ignore:.*performance drop"
@@ -198,7 +197,7 @@ def test_the_gradient_is_saved_as_torch_saves_tensors():
         value = functional.cross_entropy(x, classes)
     assert all(tensor() is None for _, tensor in saved)  # so hooks can offload all of it
     (value / 3).backward()
-    assert x.grad.data_ptr() == saved[0][0] or autograd.keeps_graph()  # and it is never copied
+    assert x.grad.data_ptr() == saved[0][0]  # and it is never copied
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -221,3 +220,11 @@ def test_other_losses_refuse_complex_input(loss):
         return
     with pytest.raises((pyrift.InvalidArgumentError, RuntimeError)):
         loss(x * 1j, y, classes)
+
+
+@each_loss
+def test_the_stand_ins_for_private_interfaces_give_the_same(loss, monkeypatch):
+    expected = outcome(loss, *sample(1))
+    for name in ("autograd.keeps_graph", "operations.is_dispatch_intercepted"):
+        monkeypatch.setattr(f"pyrift.torch._losses.{name}", lambda: True)
+        assert_close(outcome(loss, *sample(1)), expected)
