@@ -231,7 +231,7 @@ def _checked(optimizers: Any) -> tuple[torch.optim.Optimizer, ...]:
         if isinstance(each, Guarded):
             raise InvalidArgumentError("give Guarded the `optimizers` of another, not that itself")
         try:
-            inspect.signature(each.step).bind()
+            inspect.signature(type(each).step).bind(each)  # a scheduler replaces `each.step`
         except TypeError:
             raise InvalidArgumentError(
                 f"{kind} needs a closure, and the gradients that it computes cannot be checked"
