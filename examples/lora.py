@@ -1,20 +1,17 @@
 """Fine-tunes a language model on Python's reference manual, with LoRA under Hugging Face Trainer.
 
-With --optimizer torch, the same run uses torch's AdamW and Trainer's clipping: the losses match.
+With --optimizer torch, the same run leaves Trainer as it is: the losses match.
 """
 
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
-import pyrift.torch
-
-LEARNING_RATE, MAX_GRAD_NORM = 1e-3, 1.0
+import pyrift.transformers
 
 
 def passages(model_name: str, length: int) -> list[dict[str, list[int]]]:
@@ -45,19 +42,11 @@ def main() -> None:
         LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=128, target_modules="all-linear"),
     )
 
-    # Trainer passes these keywords as they are, so the rate is given here.
-    optimizer: tuple[Any, dict[str, Any]]
-    if arguments.optimizer == "pyrift":
-        optimizer = pyrift.torch.AdamW, {"lr": LEARNING_RATE, "max_grad_norm": MAX_GRAD_NORM}
-        trainers_limit = 0.0  # the step clips
-    else:
-        optimizer, trainers_limit = (torch.optim.AdamW, {"lr": LEARNING_RATE}), MAX_GRAD_NORM
-
     trainer = Trainer(
         model,
         TrainingArguments(
             str(arguments.output),
-            max_grad_norm=trainers_limit,
+            learning_rate=1e-3,
             weight_decay=0.01,
             max_steps=arguments.steps,
             per_device_train_batch_size=4,
@@ -65,8 +54,9 @@ def main() -> None:
             logging_steps=1,
         ),
         train_dataset=passages(arguments.model, arguments.length),
-        optimizer_cls_and_kwargs=optimizer,
     )
+    if arguments.optimizer == "pyrift":
+        pyrift.transformers.prepare(trainer)
     trainer.train(resume_from_checkpoint=arguments.resume)
 
 
