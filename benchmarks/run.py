@@ -15,6 +15,7 @@ import bindings
 import chart
 import checkpoints
 import dropin
+import finetuning
 import head
 import helpers
 import lifecycle
@@ -74,6 +75,7 @@ SUITES = {
         Suite(losses.other_losses, list(losses.SIZES), list(losses.SIZES)),
         Suite(head.fused_head, list(head.HEADS), list(head.HEADS)),
         Suite(head.fused_head_memory, list(head.HEADS)[:3], list(head.HEADS)[:3]),
+        Suite(finetuning.finetune, list(finetuning.JOBS), list(finetuning.JOBS)),
         Suite(training.numpy_training, list(training.WIDTHS)),
         Suite(checkpoints.checkpoints, ["gpt2"]),
         Suite(memory.memory, ["lora", "gpt2"]),
