@@ -521,7 +521,9 @@ rt_status rt_spill_release(rt_device device, void *memory, uint64_t bytes);
  *
  * The arrays are checked as by rt_adam_load_state, and for overlap. Bind one again after writing to
  * it. So that such an optimizer can be made in mid-run, rt_adam_create leaves it to the step to
- * find values and gradients that are not finite, and options may come to need any slot. */
+ * find values and gradients that are not finite, and options may come to need any slot. As in a
+ * framework's own optimizer, its learning_rate_scale may be negative, and on the CPU its values
+ * need not be aligned. */
 rt_status rt_adam_bind_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
                              uint64_t count);
 

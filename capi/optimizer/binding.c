@@ -17,7 +17,12 @@ static rt_status check_moved(rt_adam *optimizer, const char *role, const rt_arra
         if (rt_same_array(&arrays[i], &checked[i]))
             continue;
         *any_moved = true;
-        RT_TRY(rt_check_array(&optimizer->queue, &arrays[i],
+        rt_array array = arrays[i];
+        /* The CPU's loops take a value at any address, so that is left out of the check. */
+        if (checked == optimizer->values && array.data && rt_has_bound_state(optimizer) &&
+            optimizer->queue.device.backend == RT_BACKEND_CPU)
+            array.data = (char *)array.data - (uintptr_t)array.data % rt_dtype_size(array.dtype);
+        RT_TRY(rt_check_array(&optimizer->queue, &array,
                               optimizer->tensors[i].shared->parameter.value.size,
                               rt_label_of(optimizer, role, i)));
     }

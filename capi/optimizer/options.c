@@ -102,7 +102,10 @@ static rt_status find_option(const rt_settings *settings, int64_t group, const c
 static rt_status check_range(const rt_settings *settings, int option, double value) {
     const rt_option_definition *definition = &settings->rule->options[option];
     const rt_range *range = &definition->range;
-    if (!(value >= range->least && value <= range->most) ||
+    /* torch's schedulers can take a rate below 0, and its optimizers then step by that. */
+    const bool is_signed =
+        option == RT_LEARNING_RATE_SCALE && settings->state_storage == RT_STATE_BOUND;
+    if (!(value >= (is_signed ? -range->most : range->least) && value <= range->most) ||
         (range->is_flag && value != 0 && value != 1))
         return RT_REFUSE("%s is %.15g; it must be %s", definition->name, value, range->text);
     if (option == RT_MAXIMUM_GRADIENT_NORM && isfinite(value) &&

@@ -29,8 +29,8 @@ RT_INLINE bool suits_float(const rt_constants &k) {
         magnification = at_least(magnification, constant);
     }
     const double least_epsilon = least_epsilon_without_headroom / most_root_headroom;
-    // Decay of more than the whole value could overflow it.
-    return all_moderate && k.decoupled_decay <= 1 &&
+    // Decay of more than the whole value could overflow it, and so could that of a negative rate.
+    return all_moderate && k.decoupled_decay >= 0 && k.decoupled_decay <= 1 &&
            k.epsilon >= least_epsilon * k.root_correction * magnification;
 }
 

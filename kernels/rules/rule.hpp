@@ -59,7 +59,7 @@ RT_INLINE T effective_gradient(const RT_THREAD Constants<T> &k, T gradient, T va
 // value, such as a masked bias, is not decayed: subtracting a share of it would give NaN.
 template <class T> RT_INLINE T descend(const RT_THREAD Constants<T> &k, T value, T direction) {
     // Infinity, or without decay NaN, which nothing is below. gcc makes slow code of a second test.
-    const T decays_below = k.decoupled_decay * T(INFINITY);
+    const T decays_below = absolute(k.decoupled_decay) * T(INFINITY);
     const T decay = absolute(value) < decays_below ? k.decoupled_decay * value : T(0);
     return value - multiply_add(k.learning_rate, direction, decay);
 }

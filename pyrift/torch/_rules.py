@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 import pyrift
+from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.optimizer import Optimizer
 from pyrift.torch._settings import Extras, Rule
 
@@ -261,5 +262,7 @@ class Lion(Optimizer):
         maximize: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
+        if lr < 0:  # which only a scheduler may bring about
+            raise InvalidArgumentError(f"lr is {lr}; it must be at least 0")
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, extras, defaults)

@@ -81,9 +81,10 @@ def footprint(tensor: Tensor) -> View:
     return View(None, tensor.data_ptr(), tuple(tensor.shape), strides, "", size, HOST, False)
 
 
-def is_laid_out(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+def is_laid_out(tensor: Tensor, strides: tuple[int, ...], *, at_any_address: bool = False) -> bool:
     """Whether librift can take the tensor as it is, where it expects these dense strides."""
-    if tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % tensor.dtype.to_real().itemsize:
+    is_aligned = at_any_address or not tensor.data_ptr() % tensor.dtype.to_real().itemsize
+    if tensor.is_neg() or tensor.is_conj() or not is_aligned:
         return False
     own = tensor.stride()
     return own == strides or all(

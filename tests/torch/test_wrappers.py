@@ -24,6 +24,7 @@ SCHEDULES = {
     "cosine": lambda each: schedulers.CosineAnnealingLR(each, 7),
     "restarts": lambda each: schedulers.CosineAnnealingWarmRestarts(each, 5, 2),
     "underflow": lambda each: schedulers.ExponentialLR(each, 1e-12),
+    "past zero": lambda each: schedulers.LambdaLR(each, lambda step: 1 - step / 30),
     "momentum to zero": lambda each: schedulers.CyclicLR(each, 0, 0.01, 3, base_momentum=0),
     "one cycle": lambda each: schedulers.OneCycleLR(each, 0.01, 35, anneal_strategy="linear"),
     "averaging": lambda each: SWALR(each, 0.0, 9, "linear"),
@@ -54,6 +55,15 @@ def test_a_rate_rounded_to_just_below_zero_changes_nothing():
     pickle.loads(pickle.dumps(optimizer)).step()
     optimizer.step()
     assert (weight.item(), optimizer.last_step.skipped) == (1, False)
+
+
+def test_a_negative_rate_cannot_overflow_a_value_unnoticed():
+    weight = torch.tensor([3.4e38])
+    weight.grad, optimizer = torch.zeros(1), pyrift.torch.AdamW([weight], weight_decay=0.5)
+    optimizer.param_groups[0]["lr"] = -0.1
+    with pytest.warns(RuntimeWarning, match="would overflow"):
+        optimizer.step()
+    assert weight.isfinite()
 
 
 def two_groups(**extras):

@@ -44,7 +44,8 @@ class Member:
         # A value that librift cannot write in place is stepped in a copy, which has memory only
         # during a step.
         self.stand_in: Tensor | None = None
-        if not self.is_empty and (is_wrapped or not is_laid_out(value, self.strides)):
+        is_direct = not is_wrapped and is_laid_out(value, self.strides, at_any_address=value.is_cpu)
+        if not (self.is_empty or is_direct):
             if any(n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)):
                 raise InvalidArgumentError(f"{label} is broadcast, but has to be written")
             with torch.inference_mode(False):
