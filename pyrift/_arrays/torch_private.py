@@ -6,7 +6,7 @@ Importing this module imports torch.
 import itertools
 import pkgutil
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
@@ -69,6 +69,23 @@ def remember_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         forms = list(map(_form_of, tensors))
         return lambda *others: list(map(_form_of, others)) == forms
     return check
+
+
+def remember_members(model: torch.nn.Module) -> Callable[[], bool]:
+    """A test of whether the model still has the same modules and buffers. The stand-in says no.
+
+    Going through them in the public way takes many times as long.
+    """
+    try:
+        readers = [r.values for each in model.modules() for r in (each._modules, each._buffers)]
+    except AttributeError:
+        return lambda: False
+
+    def read() -> list[object]:
+        return list(itertools.chain.from_iterable(map(call, readers)))
+
+    known = read()
+    return lambda: len(found := read()) == len(known) and all(map(is_, found, known))
 
 
 def local_part(distributed: Any) -> Tensor:

@@ -92,6 +92,10 @@ def is_laid_out(tensor: Tensor, strides: tuple[int, ...], *, at_any_address: boo
     )
 
 
+def is_broadcast(tensor: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     """The strides of `torch.empty_like(tensor)`."""
     return (tensor if tensor.is_contiguous() else _dense_twin(tensor)).stride()

@@ -261,3 +261,108 @@ def test_the_model_does_not_hold_on_to_pyrift():
     finally:
         gc.enable()
     assert b"pyrift" not in pickle.dumps(run.model)
+
+
+def plain_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+
+def train(model, optimizer, *factors, scaler=None):
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for seed, factor in enumerate(factors):
+        model.zero_grad()
+        inputs = randn((8, 3), seed).to(next(model.parameters()).dtype) * factor
+        scaler.scale(model(inputs).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["table", "running_mean"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(1).expand(4, 8),
+        lambda: torch.ones(20_000).to(torch.float8_e4m3fn),
+        lambda: torch.ones(20_000, dtype=torch.uint16),
+        lambda: torch.ones(20_000, dtype=torch.complex128),
+        lambda: torch.ones(20_000, requires_grad=True),
+        lambda: torch.quantize_per_tensor(torch.ones(20_000), 1.0, 0, torch.qint8),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    ],
+)
+def test_odd_constant_buffers_are_not_written(name, make):
+    model, buffer = plain_model(), make()
+    model.register_buffer(name, buffer)
+    version = buffer._version
+    train(model, pyrift.torch.SGD(model.parameters(), model=model), 1, math.nan, 1)
+    assert getattr(model, name) is buffer and buffer._version == version
+    assert model[1].running_var.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_models_loaded_buffers_are_the_ones_put_back():
+    model, other = torch.jit.script(plain_model()), plain_model()
+    optimizer = pyrift.torch.SGD(model.parameters(), model=model)
+    other[1].running_mean += 5
+    model.load_state_dict(other.state_dict())
+    train(model, optimizer, math.nan)
+    assert_same(dict(model.state_dict()), dict(other.state_dict()))
+
+
+@pytest.mark.parametrize("earlier", [[], [1]])
+def test_buffers_that_come_later_are_put_back(earlier):
+    model = plain_model()
+    optimizer = pyrift.torch.SGD(model.parameters(), model=model)
+    model[1] = nn.BatchNorm1d(4, affine=False)
+    train(model, optimizer, *earlier)
+    before = copy.deepcopy(model.state_dict())
+    train(model, optimizer, math.nan)
+    assert_same(model.state_dict(), before)
+
+
+def test_converted_buffers_are_put_back_in_inference_mode():
+    model = plain_model()
+    optimizer = pyrift.torch.SGD(model.parameters(), model=model)
+    model.double()(torch.full((8, 3), math.nan).double()).sum().backward()
+    with torch.inference_mode():
+        optimizer.step()
+    assert_same(model.state_dict(), plain_model().double().state_dict())
+    train(model, optimizer, 1)
+
+
+@pytest.mark.parametrize("size", [2, 20_000])
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_skip_spares_the_callers_new_mask(size, has_scaler):
+    model = plain_model()
+    model.register_buffer("mask", torch.ones(size))
+    optimizer = pyrift.torch.SGD(model.parameters(), model=model)
+    scaler = torch.amp.GradScaler("cpu", enabled=has_scaler)
+    if not has_scaler:
+        train(model, optimizer, 1)
+    model.mask.zero_()
+    train(model, optimizer, math.nan, math.nan, scaler=scaler)
+    assert not model.mask.any()
+    model.mask.fill_(math.nan)
+    train(model, optimizer, math.nan, scaler=scaler)
+    assert not model.mask.any()
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_dead_run_ends_under_a_scaler(has_model):
+    model, scaler = plain_model(), torch.amp.GradScaler("cpu")
+    optimizer = pyrift.torch.SGD(model.parameters(), model=model if has_model else None)
+    train(model, optimizer, *[math.nan] * 10, 1, *[math.nan] * 50, scaler=scaler)
+    with pytest.raises(pyrift.NonFiniteError, match=r"max_consecutive_skips is 50.*not finite"):
+        train(model, optimizer, math.nan, scaler=scaler)
+    optimizer.max_consecutive_skips, scaler = None, torch.amp.GradScaler("cpu", 1e-44)
+    train(model, optimizer, *[math.nan] * 9, scaler=scaler)
+    assert (scaler.get_scale(), optimizer.last_step.step) == (0, 1)
+
+
+def test_a_scaler_may_come_down_from_any_scale():
+    model, scaler = plain_model(), torch.amp.GradScaler("cpu", 2.0**100)
+    optimizer = pyrift.torch.SGD(model.parameters(), max_consecutive_skips=2)
+    train(model, optimizer, *[math.nan] * 5, 1, scaler=scaler)
+    assert (scaler.get_scale(), optimizer.last_step.step) == (2.0**95, 1)

@@ -223,3 +223,27 @@ def test_what_cannot_work_is_refused():
     run.inner[1].spike_factor = 5
     with pytest.raises(pyrift.InvalidArgumentError, match="pass it to Guarded"):
         run.train([1])
+
+
+def test_a_subclass_of_ours_need_not_take_a_closure():
+    class Doubling(pyrift.torch.SGD):
+        def step(self):
+            weight.grad *= 2
+            super().step()
+
+    weight = torch.zeros(1)
+    weight.grad = torch.ones(1)
+    Guarded([Doubling([weight], lr=1)]).step()
+    assert weight.item() == -2
+
+
+def test_an_optimizer_may_have_no_parameters_yet():
+    weight, late = torch.zeros(1), torch.zeros(1)
+    weight.grad, late.grad = torch.ones(1), torch.ones(1)
+    empty = torch.optim.SGD([{"params": []}], lr=1)
+    optimizer = Guarded([empty, pyrift.torch.SGD([weight], lr=1, momentum=0.5)])
+    optimizer.step()
+    assert list(optimizer.state.copy()) == [weight]
+    empty.add_param_group({"params": [late]})
+    optimizer.step()
+    assert (weight.item(), late.item()) == (-2.5, -1)

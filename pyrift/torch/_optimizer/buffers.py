@@ -4,9 +4,7 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import is_
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,59 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from pyrift._arrays.torch_private import copy_each, version_of
+from pyrift._arrays.torch import has_memory
+from pyrift._arrays.torch_private import copy_each, remember_members
 from pyrift._gradients.clipping import global_gradient_norm
-from pyrift.torch._tensors import local
-
-# A buffer up to this size is copied after every step, since BatchNorm writes to its statistics
-# without torch's version counter noticing. A larger one is only copied once it is seen to change.
-_SMALL = 1 << 14
-_SAMPLE_SIZE = 1 << 8
-
-
-@dataclass
-class _Kept:
-    module: Module
-    name: str
-    buffer: Tensor | None  # None while the module has no memory for it
-    copy: Tensor = torch.empty(0, device="cpu")  # noqa: RUF009
-    is_changing: bool = True
-    version: int = 0
-
-    def __post_init__(self) -> None:
-        if self.buffer is not None:
-            with torch.inference_mode(False):
-                self.copy = local(self.buffer).detach().clone()
-            self.is_changing = self.copy.numel() <= _SMALL
-            self.version = _version(self.buffer)
-
-    def fits(self, buffer: Tensor) -> bool:
-        own, copy = local(buffer), self.copy
-        return (own.shape, own.dtype, own.device) == (copy.shape, copy.dtype, copy.device)
-
-    def seems_unchanged(self, buffer: Tensor) -> bool:
-        """A sample shows the writes through `.data`, which leave the version as it was."""
-        return _version(buffer) == self.version and _sample(local(buffer)).equal(_sample(self.copy))
-
-
-def _version(buffer: Tensor) -> int:
-    return 0 if buffer.is_inference() else version_of(buffer)
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    return tensor.take(_sample_places(tensor.numel(), tensor.device))
-
-
-@functools.lru_cache(maxsize=64)
-def _sample_places(size: int, device: torch.device) -> Tensor:
-    """Scattered by the golden ratio, so that they follow no row or column."""
-    steps = torch.arange(_SAMPLE_SIZE, dtype=torch.float64, device="cpu") * (5**0.5 - 1) / 2
-    return (steps.frac() * size).long().to(device)
-
-
-def _usable(buffer: Any) -> Tensor | None:
-    is_dense = isinstance(buffer, Tensor) and not is_lazy(buffer) and buffer.layout == torch.strided
-    return buffer if is_dense and not buffer.is_meta else None
+from pyrift.torch._optimizer.buffer_copy import BufferCopy
+from pyrift.torch._tensors import REAL_TYPES, local
 
 
 class Buffers:
@@ -74,67 +24,66 @@ class Buffers:
 
     def __init__(self, model: Module) -> None:
         self.model = model
-        self._hooks: list[Any] = []
+        self.jump_count = self._jumps_in_a_row = 0
+        self._by_module: dict[Module, dict[str, BufferCopy]] = {}
+        self._hooks: dict[int, Any] = {}  # by id, or the finalizer would keep the model alive
         weakref.finalize(self, _remove, self._hooks)
-        self._jumps_in_a_row = 0
-        self._keep_afresh()
+        self.retake(model.modules())
+        self._list()
 
-    def _keep_afresh(self) -> None:
-        self._kept = [
-            _Kept(module, name, _usable(buffer))
-            for module in self.model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        ]
-        _remove(self._hooks)
-        by_module: dict[Any, list[_Kept]] = {}
-        for kept in self._kept:
-            by_module.setdefault(kept.module, []).append(kept)
-        for module, own in by_module.items():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                self._hooks.append(module.register_load_state_dict_post_hook(_AfterLoad(self, own)))
-        self._modules, self._names = [k.module for k in self._kept], [k.name for k in self._kept]
-        self._sort()
-
-    def _sort(self) -> None:
-        """Lists what `keep` needs, so that it has no Python to run per small buffer."""
-        self._buffers = [kept.buffer for kept in self._kept]
-        present = [(kept, kept.buffer) for kept in self._kept if kept.buffer is not None]
-        self._constant = [(kept, buffer) for kept, buffer in present if not kept.is_changing]
-        self._sources = [local(buffer) for kept, buffer in present if kept.is_changing]
-        self._copies = [kept.copy for kept, _ in present if kept.is_changing]
-        self._addresses = list(map(Tensor.data_ptr, self._sources))
-        statistics = [
-            (local(buffer), kept.copy)
-            for kept, buffer in present
-            if kept.name in ("running_mean", "running_var")
-        ]
-        self._statistics = [buffer for buffer, _ in statistics]
-        self._kept_norm = _norm([copy for _, copy in statistics])
+    def _list_own(self, module: Module) -> list[Tensor]:
+        """Returns the module's buffers that cannot be copied, or not yet."""
+        known, own, unusable = self._by_module.get(module, {}), {}, []
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if _is_usable(buffer):
+                own[name] = known.get(name) or BufferCopy(module, name, buffer)
+                own[name].follow(buffer)
+            else:
+                unusable.append(buffer)
+        self._by_module[module] = own
+        if (own or unusable) and id(module) not in self._hooks:
+            # A scripted module refuses this method, but its load_state_dict runs the hooks.
+            register: Callable[..., Any] = Module.register_load_state_dict_post_hook
+            self._hooks[id(module)] = register(module, _AfterLoad(self))
+        return unusable
 
     def _follow(self) -> None:
-        """Takes in the buffers that were replaced or moved, without copying them if they fit."""
-        found = list(map(getattr, self._modules, self._names, [None] * len(self._names)))
-        addresses = list(map(Tensor.data_ptr, self._sources))
-        if all(map(is_, found, self._buffers)) and addresses == self._addresses:
-            return
-        for kept, buffer in zip(self._kept, map(_usable, found), strict=True):
-            was_replaced = buffer is not kept.buffer
-            if buffer is None or kept.buffer is None or not kept.fits(buffer):
-                kept.buffer = buffer
-                kept.__post_init__()
-            elif was_replaced:
-                kept.buffer, kept.is_changing = buffer, True
-        self._sort()
+        """Takes in the modules and buffers that were added, removed, replaced or moved."""
+        if not (
+            self._is_listed
+            and self._has_same_members()
+            and self._addresses == list(map(Tensor.data_ptr, self._tensors))
+            and not any(map(_is_usable, self._unusable))
+        ):
+            self._list()
 
-    def retake(self, own: list[_Kept] | None = None) -> None:
-        """What these buffers, or all, hold now is good, whatever they held before."""
-        if own is None:
-            self._keep_afresh()
-            return
-        for kept in own:
-            kept.buffer = _usable(getattr(kept.module, kept.name, None))
-            kept.__post_init__()
-        self._addresses = [-1]  # so that the lists are made again at the next step
+    def _list(self) -> None:
+        """Also sorts the buffers, so that `keep` has no Python to run for each statistic."""
+        modules = dict.fromkeys(self.model.modules())
+        for gone in self._by_module.keys() - modules.keys():
+            del self._by_module[gone]
+            if hook := self._hooks.pop(id(gone), None):
+                hook.remove()
+        self._unusable = [buffer for module in modules for buffer in self._list_own(module)]
+        self._all = [each for own in self._by_module.values() for each in own.values()]
+        self._has_same_members = remember_members(self.model)
+        self._tensors = [local(each.buffer) for each in self._all]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._misfits = [each for each in self._all if not each.fits()]
+        self._others = [each for each in self._all if not each.is_statistic]
+        statistics = [each for each in self._all if each.is_statistic]
+        self._statistics, self._their_copies = _tensors_of(statistics)
+        self._measured = [each.detach() for each in self._statistics if each.dtype in REAL_TYPES]
+        self._kept_norm = _norm([each for each in self._their_copies if each.dtype in REAL_TYPES])
+        self._is_listed = True
+
+    def retake(self, modules: Iterable[Module]) -> None:
+        """What these modules' own buffers hold now is good, whatever they held before."""
+        self._is_listed = False
+        for module in modules:
+            self._list_own(module)
+            for each in self._by_module[module].values():
+                each.retake()
 
     def keep(self, most_growth: float) -> bool:
         """After a good step. False if the buffers had to be put back all the same.
@@ -144,38 +93,40 @@ class Buffers:
         doubles while it is exceeded, so a lasting change of scale gets through.
         """
         self._follow()
-        norm = _norm(self._statistics)
+        norm = _norm(self._measured)
         limit = most_growth * 2.0 ** min(self._jumps_in_a_row, 1000) * self._kept_norm
         if math.isfinite(self._kept_norm) and (norm > limit > 0 or not math.isfinite(norm)):
             self._jumps_in_a_row += 1
+            self.jump_count += 1
             self.put_back()
             return False
-        changed = [kept for kept, buffer in self._constant if not kept.seems_unchanged(buffer)]
-        for kept in changed:
-            kept.is_changing = True
-        if changed:
-            self._sort()
+        if self._misfits:
+            for each in self._misfits:
+                each.copy_anew()
+            self._list()
+        sources, copies = _tensors_of(filter(BufferCopy.note_good_step, self._others))
         with torch.no_grad():
-            copy_each(self._copies, self._sources)
+            copy_each(self._their_copies + copies, self._statistics + sources)
         self._kept_norm, self._jumps_in_a_row = norm, 0
         return True
 
-    @torch.no_grad()
-    def put_back(self) -> None:
-        for kept in self._kept:
-            buffer = _usable(getattr(kept.module, kept.name, None))
-            if buffer is None:
-                continue
-            if kept.buffer is None:  # a lazy module made it in this very batch
-                getattr(kept.module, "reset_running_stats", lambda: None)()
-            elif local(buffer).shape == kept.copy.shape:
-                if (
-                    buffer is not kept.buffer
-                ):  # the forward pass may have put a caller's tensor here
-                    setattr(kept.module, kept.name, buffer := buffer.detach().clone())
-                if not buffer.is_inference():
-                    local(buffer).copy_(kept.copy)
-                    kept.version = _version(buffer)
+    def put_back(self, *, is_routine: bool = False) -> None:
+        """`is_routine` is for GradScaler's skips, most of which follow a good batch."""
+        self._follow()
+        self._is_listed = False
+        for each in self._all:
+            each.put_back(is_routine)
+
+
+def _is_usable(buffer: Tensor) -> bool:
+    is_dense = not (is_lazy(buffer) or buffer.is_nested) and buffer.layout == torch.strided
+    return is_dense and not buffer.is_quantized and has_memory(local(buffer))
+
+
+def _tensors_of(copies: Iterable[BufferCopy]) -> tuple[list[Tensor], list[Tensor]]:
+    """The buffers that have a copy, and those copies."""
+    pairs = [(local(each.buffer), each.copy) for each in copies if each.copy is not None]
+    return [buffer for buffer, _ in pairs], [copy for _, copy in pairs]
 
 
 def _norm(tensors: list[Tensor]) -> float:
@@ -185,20 +136,20 @@ def _norm(tensors: list[Tensor]) -> float:
     return math.hypot(*(_norm([t for t in tensors if t.get_device() == one]) for one in devices))
 
 
-def _remove(hooks: list[Any]) -> None:
-    while hooks:
-        hooks.pop().remove()
+def _remove(hooks: dict[int, Any]) -> None:
+    for hook in hooks.values():
+        hook.remove()
 
 
 class _AfterLoad:
     """A module's hook. It keeps no optimizer alive, and stays out of copies of the model."""
 
-    def __init__(self, buffers: Buffers, own: list[_Kept]) -> None:
-        self._buffers, self._own = weakref.ref(buffers), list(map(weakref.ref, own))
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = weakref.ref(buffers)
 
-    def __call__(self, *_: object) -> None:
+    def __call__(self, module: Module, _: object) -> None:
         if buffers := self._buffers():
-            buffers.retake([kept for reference in self._own if (kept := reference())])
+            buffers.retake([module])
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, ...]]:
         # sys.audit takes any arguments and does nothing, and a pickle of it does not need pyrift.

@@ -18,6 +18,8 @@ from pyrift.torch._optimizer.member import Member
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._tensors import REAL_TYPES, local
 
+_NO_PARAMETER = torch.empty(0, device="cpu")  # for empty groups, since a handle needs a member
+
 
 class _HandleOfNorms(Handle):
     def reword(self, message: str) -> str:
@@ -47,8 +49,9 @@ class Foreign:
         self._norms = np.zeros(len(parameters))
         with torch.inference_mode(False):
             dummies = torch.from_numpy(np.zeros((len(parameters), 1)))
-        self._members = [Member(dummies[n], names[id(p)], n, 0) for n, p in enumerate(parameters)]
-        replicas = [ranks.is_replica(parameter, names[id(parameter)]) for parameter in parameters]
+        labels = [names.get(id(parameter), "-") for parameter in parameters]
+        self._members = [Member(dummies[n], label, n, 0) for n, label in enumerate(labels)]
+        replicas = list(map(ranks.is_replica, parameters, labels))
         plain = keywords | {"state_precision": "float32", "state_spill": None}
         handle = _HandleOfNorms(self._members, {0: IDLE}, plain, replicas)
         handle.parameters, handle.gradients = parameters, ffi.new("rt_array[]", len(parameters))
@@ -56,7 +59,8 @@ class Foreign:
         self.handles: list[Handle] = [handle]
 
     def _listed(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        listed = [each for group in self.optimizer.param_groups for each in group["params"]]
+        return listed or [_NO_PARAMETER]
 
     def follow(self, placed: Placed) -> bool:
         self._placed, listed = placed, self._listed()

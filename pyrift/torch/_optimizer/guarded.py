@@ -1,9 +1,8 @@
 """Several optimizers, pyrift's or not, under one norm and one verdict."""
 
-import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, Unpack
 
@@ -123,15 +122,14 @@ class Guarded(Guarding):
 
     @outside_graphs
     def _step(self) -> None:
-        """Runs inside the `step` of each of our optimizers, for their hooks and schedulers."""
-        step = super()._step
+        """Runs inside each of our optimizers' `step`, for hooks, schedulers and subclasses."""
+        step: Callable[[], object] = super()._step
         with ExitStack() as stack:
             stack.enter_context(self._lock)
             for each in self._own:
                 stack.enter_context(each._lock)
-                stack.callback(setattr, each, "_is_led", False)
-                each._is_led, each._plan = True, None
-                step = functools.partial(each.step, step)
+                stack.callback(setattr, each, "_joint_step", None)
+                each._joint_step, each._plan, step = step, None, each.step
             step()
 
     def _after_step(self, plan: Plan, unscaling: float) -> None:
@@ -214,6 +212,11 @@ class _JointState(ChainMap[Any, Any]):
 
     def pop(self, key: Any, *default: Any) -> Any:
         return self._home_of(key).pop(key, *default)
+
+    def copy(self) -> dict[Any, Any]:  # type: ignore[override]
+        return dict(self)
+
+    __copy__ = copy  # type: ignore[assignment]
 
     def clear(self) -> None:
         for state in self.maps:

@@ -18,7 +18,7 @@ from pyrift._arrays.torch_private import may_be_observed, scale_each
 from pyrift._ffi.forks import watch_lock_of
 from pyrift._ffi.native import lib
 from pyrift._optimizer.options import OnNonfinite, Precision, Validation
-from pyrift._optimizer.stats import StepStats
+from pyrift._optimizer.stats import StepStats, stats_of
 from pyrift.errors import InvalidArgumentError, NonFiniteError
 from pyrift.torch import _callers
 from pyrift.torch._compiling import outside_graphs
@@ -29,6 +29,7 @@ from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, has_no_keyword, publish
 from pyrift.torch._optimizer.names import names_in_model_order
 from pyrift.torch._optimizer.plan import Part, Plan
+from pyrift.torch._optimizer.scaler import has_fused_float16
 from pyrift.torch._ranks.phases import abstain
 from pyrift.torch._ranks.ranks import Placed, Ranks, place_gradients
 from pyrift.torch._settings import DEFAULT_EXTRAS, Extras
@@ -68,7 +69,8 @@ class Guarding(torch.optim.Optimizer):
         watch_lock_of(self)
         self._history = History()
         self.last_step = self._plan = self._buffers = None
-        self._is_led = False  # True while a `Guarded` takes this optimizer's step for it
+        # Set while a `Guarded` takes this optimizer's step for it.
+        self._joint_step: Callable[[], object] | None = None
         self._deepspeed: Any = None
 
     def _make_parts(
@@ -109,15 +111,20 @@ class Guarding(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Whether GradScaler should leave the unscaling and the skipping to the step.
 
-        It cannot unscale float16 gradients itself. And when it skips, it does not call the step,
-        which has buffers to put back and other ranks to tell. Lightning asks too, and refuses to
-        clip for an optimizer that says yes, so only the scaler hears of those two reasons.
+        When it skips, it does not call the step, which may have buffers to put back, other ranks to
+        tell or a dead run to end. Lightning asks too, and refuses to clip for an optimizer that
+        says yes, so only the scaler hears of those reasons.
         """
-        groups = (group for group in self.param_groups if group.get("fused"))
-        if any(each.dtype is torch.float16 for group in groups for each in group["params"]):
-            return True
-        is_needed = self.model is not None or self.shard_group is not None
-        return is_needed and _callers.is_asked_by_grad_scaler()
+        if not _callers.is_asked_by_grad_scaler():
+            return has_fused_float16(self.param_groups)
+        history = self._history
+        history.scaler_attempts.note_question(history.step_count + history.skipped_step_count)
+        return (
+            self.model is not None
+            or self.shard_group is not None
+            or history.scaler_attempts.are_used_up(self.max_consecutive_skips)
+            or has_fused_float16(self.param_groups)
+        )
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, _: bool) -> None:
@@ -140,8 +147,7 @@ class Guarding(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if not self._is_led:
-            self._step()
+        (self._joint_step or self._step)()
         return loss
 
     @outside_graphs
@@ -170,26 +176,30 @@ class Guarding(torch.optim.Optimizer):
     def _step_for_grad_scaler(self) -> str | None:
         """The scaler has left its scale and its flag here. Its skips are routine, and silent."""
         plan, (scale, flag) = self._ready_plan(), map(vars(self).get, ("grad_scale", "found_inf"))
-        unscaling = 1.0 if scale is None else 1 / float(scale)
-        if plan.is_flagged_anywhere(bool(flag)):
-            self._put_buffers_back()
-            return None
-        return self._take_step(plan, unscaling)
+        scale = 1.0 if scale is None else float(scale)
+        if not plan.ranks.add_up([bool(flag)])[0]:
+            return self._take_step(plan, 1 / scale if scale else 1.0)
+        history, limit = self._history, self.max_consecutive_skips
+        if scale <= 1 and history.scaler_attempts.are_used_up(limit):  # no lower scale will help
+            history.guard.consecutive_skips = limit  # so that librift raises, and names the cause
+            plan.resume(history.step_count, history.guard)
+            return self._take_step(plan, 1.0, is_vetoed=True)
+        plan.release()
+        self._put_buffers_back(is_routine=True)
+        return None
 
-    def _take_step(self, plan: Plan, unscaling: float) -> str | None:
+    def _take_step(self, plan: Plan, unscaling: float, is_vetoed: bool = False) -> str | None:
         """Returns what there is to warn of."""
         history, stats = self._history, plan.stats
         skipped_before = history.skipped_step_count
 
         def report() -> None:
-            is_skipped = stats.skipped != 0
-            self.last_step = StepStats(
-                stats.step, stats.gradient_norm, stats.clip_scale, is_skipped
-            )
-            history.step_count, history.skipped_step_count = stats.step, skipped_before + is_skipped
+            self.last_step = step_count, _, _, is_skipped = stats_of(stats)
+            history.step_count, history.skipped_step_count = step_count, skipped_before + is_skipped
             lib.rt_adam_get_guard(plan.handles[0].pointer, history.guard)
 
-        is_vetoed = self._deepspeed is not None and deepspeed.has_bad_norm(self._deepspeed())
+        if self._deepspeed is not None:
+            is_vetoed |= deepspeed.has_bad_norm(self._deepspeed())
         try:
             plan.step(report, unscaling, is_vetoed)
         except NonFiniteError:
@@ -222,15 +232,19 @@ class Guarding(torch.optim.Optimizer):
             "If such gradients are the signal, as rare rewards are, set spike_factor=None"
         )
 
-    def _put_buffers_back(self) -> None:
+    def _put_buffers_back(self, *, is_routine: bool = False) -> None:
         if self._buffers:
-            self._buffers.put_back()
+            self._buffers.put_back(is_routine=is_routine)
 
     def _keep_buffers(self, buffers: Buffers) -> str | None:
         step, factor = self._history.step_count, self.spike_factor
-        if buffers.keep(math.inf if factor is None or step <= _SETTLED_STEPS else factor):
+        is_kept = buffers.keep(math.inf if factor is None or step <= _SETTLED_STEPS else factor)
+        if is_kept or buffers.jump_count.bit_count() > 1:
             return None
-        return f"put the model's buffers back at step {step}: its running statistics had jumped"
+        return (
+            f"put the model's buffers back ({buffers.jump_count} so far) at step {step}: its "
+            "running statistics had jumped"
+        )
 
     def _ready_plan(self) -> Plan:
         """If this raises, the other ranks have been told."""
@@ -300,10 +314,11 @@ class Guarding(torch.optim.Optimizer):
             vars(self._history).update(vars(history))  # a wrapper may hold the same object
             self._plan = None
             if self._buffers:  # the model's state may have been loaded in place
-                self._buffers.retake()
+                self._buffers.retake(self._buffers.model.modules())
 
     def __repr__(self) -> str:
-        shown = self._keywords | {"model": self.model and type(self.model).__name__}
+        model = None if self.model is None else type(self.model).__name__
+        shown = self._keywords | {"model": model}
         lines = "".join(f"    {name}: {value}\n" for name, value in shown.items())
         return f"{super().__repr__().removesuffix(')')}Every Group\n{lines})"
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from pyrift._ffi.native import check, integer, lib, new_struct, number
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.scaler import Attempts
 
 _GUARD_COUNTS = "measured_steps", "spike_count", "consecutive_skips"
 
@@ -19,6 +20,7 @@ class History:
         # The guard starts afresh at a parameter's first step. Where the state keeps no count, as
         # under plain SGD, only these ids tell which parameters have had one.
         self.stepped: set[int] = set()
+        self.scaler_attempts = Attempts()
 
     def saved(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
         """Plain numbers, or nothing while there is nothing to remember.

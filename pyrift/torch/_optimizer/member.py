@@ -14,6 +14,7 @@ from pyrift.torch._tensors import (
     check_memory,
     dense_strides,
     footprint,
+    is_broadcast,
     is_laid_out,
     is_wrapper,
     local,
@@ -46,7 +47,7 @@ class Member:
         self.stand_in: Tensor | None = None
         is_direct = not is_wrapped and is_laid_out(value, self.strides, at_any_address=value.is_cpu)
         if not (self.is_empty or is_direct):
-            if any(n > 1 and not step for n, step in zip(value.shape, value.stride(), strict=True)):
+            if is_broadcast(value):
                 raise InvalidArgumentError(f"{label} is broadcast, but has to be written")
             with torch.inference_mode(False):
                 self.stand_in = self._empty(value.dtype)

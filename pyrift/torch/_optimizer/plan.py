@@ -81,16 +81,13 @@ class Plan:
         except NonFiniteError as error:
             raise NonFiniteError(self._about_whole_model(str(error))) from None
         finally:
-            phases.forget()
-            for part in self.parts:
-                part.release()
+            if not is_one_call:
+                phases.forget()
+            self.release()
 
-    def is_flagged_anywhere(self, flag: bool) -> bool:
-        """Whether GradScaler skips this step on any rank. If so, the step is over."""
-        (flags,) = self.ranks.add_up([flag])
-        for part in self.parts if flags else ():
+    def release(self) -> None:
+        for part in self.parts:
             part.release()
-        return flags > 0
 
     def gradient_norms(self) -> dict[str, float]:
         norms = dict(self._norms_by_id())
