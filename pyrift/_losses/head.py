@@ -113,6 +113,8 @@ def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:
     There is always a chunk, even if it is empty, so that librift always checks the options.
     """
     sizes = CPU_SIZES if head.products.device == HOST else GPU_SIZES
+    if head.types[1].endswith("16"):  # the float32 sum of its gradient leaves less memory for these
+        sizes = sizes._replace(logits=sizes.logits * 7 // 8, tile=sizes.tile // 2)
     kept, classes = head.kept_rows, head.class_count
     count = head.row_count if kept is None else len(kept)
     most = min(max(sizes.logits // classes, sizes.least_rows), sizes.most_rows)
@@ -120,9 +122,7 @@ def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:
     chunks: list[Any] = [slice(at, at + step) for at in range(0, count or 1, step or 1)]
     if kept is not None:
         chunks = [head.products.index_of(kept[chunk]) for chunk in chunks]
-    # A 16-bit gradient's float32 sum takes memory of its own, which leaves less for the tiles.
-    tile = sizes.tile // 2 if head.types[1].endswith("16") else sizes.tile
-    width = _even_step(classes, max(tile // max(step, head.width, 1), 1), 64)
+    width = _even_step(classes, max(sizes.tile // max(step, head.width, 1), 1), 64)
     return chunks, step, [slice(at, min(at + width, classes)) for at in range(0, classes, width)]
 
 
