@@ -208,8 +208,17 @@ def test_construction_refuses_bad_lists(device):
             ADAM(parameters)
 
 
-@pytest.mark.parametrize("validation", ["full", "gradients", "none"])
-@pytest.mark.parametrize("role", ["value", "gradient"])
+@pytest.mark.parametrize("validation", ["gradients", "none"])
+def test_only_full_validation_refuses_an_infinite_value(device, validation):
+    value = device.put(np.array([1, np.inf]))
+    SGD([value], learning_rate=1, validation=validation).step([device.put(np.ones(2))])
+    assert device.get(value).tolist() == [0, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("role", "validation"),
+    [("value", "full"), ("gradient", "full"), ("gradient", "gradients"), ("gradient", "none")],
+)
 def test_construction_refuses_nonfinite_arrays(device, role, validation):
     arrays = {"value": np.ones(2), "gradient": np.ones(2)} | {role: np.array([1, np.inf])}
     with pytest.raises(NonFiniteError, match=f"element 1 of the {role} of 'w' is inf"):
