@@ -32,7 +32,7 @@ void vector_loop(const Constants<T> &constants, T *const *arrays, uint64_t size)
 #pragma GCC unroll 8
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
             if (is_read(Uses, operand))
-                prefetch_after(operands[operand] + begin);
+                prefetch_far_after(operands[operand] + begin);
 #pragma omp simd
         for (uint64_t i = 0; i < line; i++)
             apply_element<Formula, Uses>(k, operands, begin + i);
@@ -74,10 +74,10 @@ void bfloat16_slots_loop(const rt_constants &constants, const Tile &tile) {
             float *const operands[] = {value + at, gradient + at, numbers[0], numbers[1],
                                        numbers[2]};
             if (half == 0 || register_bytes == 64)
-                prefetch_after(value + at), prefetch_after(gradient + at);
+                prefetch_far_after(value + at), prefetch_far_after(gradient + at);
             for_each_slot<Uses>([&](int slot) {
                 if (half == 0)
-                    prefetch_after(slots[slot] + at);
+                    prefetch_far_after(slots[slot] + at);
                 const Words decoded = Format::decode(load_words(slots[slot] + at), Words{});
                 memcpy(numbers[slot], &decoded, sizeof decoded);
             });
