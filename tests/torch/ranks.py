@@ -6,6 +6,7 @@ import math
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pyrift
 import pyrift.torch
+from pyrift.torch._state.bound import BoundState
 from tests.torch.twins import assert_near, assert_same, randn
 
 LIMIT = 0.05
@@ -344,6 +346,8 @@ def zero_resumes(_):
     optimizer.load_state_dict(saved[0])
     train(model, optimizer, range(2, 4))
     assert optimizer.optim.last_step.step == 4
+    with mock.patch.object(BoundState, "_check_again", side_effect=AssertionError("read twice")):
+        optimizer.step()
 
 
 def load_checkpoint(model, optimizer, folder):

@@ -1,6 +1,7 @@
 """State that the caller made, shares with other processes, or writes to behind torch's back."""
 
 import copy
+import io
 import math
 import multiprocessing
 import pickle
@@ -303,3 +304,33 @@ def test_the_callers_own_state_is_left_alone(name, options):
     for optimizer in (twins.ours, loaded, pickled):
         assert {key: optimizer.state[key] for key in own} == own
     assert loaded.state[twins.own[4]]["note"] == "never stepped"
+
+
+def loaded_whole(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def seen_through_numpy(optimizer):
+    next(iter(optimizer.state.values()))["exp_avg"].numpy()
+    optimizer.validation = "full"  # binds anew
+    return optimizer
+
+
+@pytest.mark.parametrize("again", [loaded_whole, seen_through_numpy])
+def test_memory_that_cannot_be_resized_is_not_read_twice_for_ever(monkeypatch, again):
+    _, optimizer = adam()
+    take_steps(optimizer, 2)
+    optimizer = again(optimizer)
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.grad = torch.ones_like(weight)
+    take_steps(optimizer, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(BoundState, "_check_again", lambda _: pytest.fail("it was read again"))
+        take_steps(optimizer, 2)
+    array = optimizer.state[weight]["exp_avg_sq"].numpy()
+    take_steps(optimizer, 3)
+    array[0] = -1
+    with pytest.raises(pyrift.RiftError, match="exp_avg_sq"):
+        optimizer.step()

@@ -4,6 +4,7 @@ Anything may change between two steps. Addresses, gradients and numbers are foll
 every other change the binding is made anew, which costs one read of the state.
 """
 
+import functools
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -70,6 +71,7 @@ class Binding:
         self._parameters = [parameter for group in self._groups for parameter in group.parameters]
         settings = [group.setting for group in self._groups]
 
+        @functools.cache
         def handle_key(member: Member) -> tuple[bool, str, str, str]:
             native, precision = settings[member.group].native, maker.precision_of(member.parameter)
             return member.is_empty, str(member.device), native.__name__, precision
@@ -94,6 +96,7 @@ class Binding:
             begin += len(own)
         if not self.handles:
             self.handles.append(Handle([placeholder()], {0: settings[0]}, extras, [False]))
+        self._on_gpus = [handle for handle in self.handles if handle.gpu is not None]
 
         self._watched = [member.parameter for member in members]
         self._is_sharded = any(local(each) is not each for each in self._watched)
@@ -147,7 +150,7 @@ class Binding:
                 member.fill_stand_in()
             if not self._rebind_values():
                 raise InvalidArgumentError("the parameters' memory changed during the step")
-        for handle in self.handles:
+        for handle in self._on_gpus:
             handle.follow_stream()
         self._state.begin_step()
 
@@ -164,7 +167,7 @@ class Binding:
         if written is not self._noted:
             self._stepped.update(map(id, written))
             self._noted = written
-        for handle in self.handles:
+        for handle in self._on_gpus:
             handle.finish()
 
     def release(self) -> None:

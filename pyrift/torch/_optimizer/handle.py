@@ -44,9 +44,9 @@ class Handle:
         self.gradients = _NO_GRADIENTS
         self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
         device = members[0].device
-        self._gpu = native_device(device) if device.type == "cuda" else None
+        self.gpu = native_device(device) if device.type == "cuda" else None
         spill = None if members[0].is_empty else extras["state_spill"]
-        self._has_state_on_host = self._gpu is not None and spill is not None
+        self._has_state_on_host = self.gpu is not None and spill is not None
         parameters = (
             (each.name or "-", row_of(each.value), ABSENT, self._slot_of_group[each.group], replica)
             for each, replica in zip(members, replicas, strict=True)
@@ -103,15 +103,15 @@ class Handle:
         return slot is None or not lib.rt_adam_set_option(self.pointer, slot, name.encode(), value)
 
     def follow_stream(self) -> None:
-        if self._gpu is not None:
+        if self.gpu is not None:
             check(lib.rt_adam_set_stream(self.pointer, self._current_stream()))
 
     def _current_stream(self) -> Any:
-        if self._gpu is None:
+        if self.gpu is None:
             return ffi.NULL
         if torch.cuda.is_current_stream_capturing():
             raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
-        return ffi.cast("void*", TORCH.current_stream(self._gpu))
+        return ffi.cast("void*", TORCH.current_stream(self.gpu))
 
 
 def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:

@@ -17,7 +17,7 @@ from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import DEFAULT_EXTRAS, STORAGE_KEYWORDS, Extras, Rule
 from pyrift.torch._state.saving import load_state, most_steps, save_state
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import StateAttribute, state_for_step
+from pyrift.torch._state.watch import StateAttribute, note_unpickled, state_for_step
 
 
 class Optimizer(Guarding):
@@ -44,7 +44,7 @@ class Optimizer(Guarding):
         check_options([*settings, self._rule.read(self.defaults)], self._keywords)
         self._follow_model()
         self._maker = SlotMaker(self._rule, self.state_precision, self.state_spill)
-        listed = named_parameters(self.param_groups)
+        listed = list(named_parameters(self.param_groups))  # which refuses repeats
         self._maker.reserve((p, settings[group]) for p, _, group in listed if not is_lazy(p))
 
     def _start(self, extras: Extras) -> None:
@@ -60,6 +60,7 @@ class Optimizer(Guarding):
         for group in (zero.defaults, *zero.param_groups, *self.param_groups):
             for name in DEFAULT_EXTRAS:
                 group.pop(name, None)
+        zero.register_load_state_dict_post_hook(_take_loaded_state, prepend=True)
 
     def _slot_maker(self) -> SlotMaker:
         options = self.state_precision, self.state_spill
@@ -90,9 +91,8 @@ class Optimizer(Guarding):
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
     ) -> list[Binding]:
         binding = self._bind(keywords, ranks, names, placed, self._history)
-        if not self._history.step_count:  # ZeroRedundancyOptimizer loads without load_state_dict
-            entries = map(state_for_step(self).get, self._parameters())
-            self._history.step_count = most_steps(entries)
+        if not self._history.step_count and (state := state_for_step(self)):  # the caller's own
+            self._history.step_count = most_steps(map(state.get, self._parameters()))
         return [binding]
 
     def _bind(
@@ -128,7 +128,18 @@ class Optimizer(Guarding):
         if "last_step" in state:  # not when load_state_dict calls
             self.param_groups = state["param_groups"]
             self._unpickle(state)
+            note_unpickled(state["state"])
             with suppress(AttributeError):  # a model that holds its optimizer is not whole yet
                 self._follow_model()
         super().__setstate__(state)
         self._plan = None
+
+
+def _take_loaded_state(zero: Any) -> None:
+    """ZeroRedundancyOptimizer loads by putting a file's tensors in our state, and in its own.
+
+    It never uses its own, but while it holds them every step would have to check them.
+    """
+    zero.state.clear()
+    if isinstance(zero.optim, Optimizer):
+        zero.optim.load_state_dict(zero.optim.state_dict())

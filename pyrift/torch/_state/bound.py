@@ -184,6 +184,10 @@ class BoundState:
             entry = state.setdefault(member.parameter, {})
             if counters:
                 entry["step"] = counters[index]
+            if maker.keys.isdisjoint(entry):
+                entry.update(fields)
+                slots.update(zip(map(id, fields.values()), fields.values(), strict=True))
+                continue
             for key in entry.keys() & maker.keys - fields.keys():  # of an earlier format
                 del entry[key]
             for key, new in fields.items():
@@ -199,5 +203,13 @@ class BoundState:
                 slots[id(entry[key])] = entry[key]
         has_float16 = any(member.parameter.dtype == torch.float16 for member in self._members)
         keys = {"step", *maker.keys}
-        self._watch = Watch(state, keys, [*slots.values()], counters, maker.witness, has_float16)
+        self._watch = Watch(
+            state,
+            keys,
+            [*slots.values()],
+            counters,
+            maker.witness,
+            has_float16=has_float16,
+            has_shared_counter=bool(self._counters and self._counters.has_shared),
+        )
         self._unpublished = None

@@ -1,5 +1,6 @@
 """The "step" tensors of the state, which are advanced in place as torch's are."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from pyrift._ffi.native import ffi
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._state.watch import Entry
+from pyrift.torch._state.watch import Entry, is_in_shared_memory
 
 _FLOAT32_LIMIT = 2**24
 
@@ -31,6 +32,7 @@ def new_counter(count: int) -> Tensor:
     return torch.tensor(count, dtype=dtype, device="cpu")
 
 
+@functools.cache
 def _limit_of(dtype: torch.dtype) -> int:
     """The type holds every count up to this one."""
     return int(2 / torch.finfo(dtype).eps) if dtype.is_floating_point else torch.iinfo(dtype).max
@@ -58,12 +60,15 @@ class Counters:
         self._own_cells = counts.astype(np.float32)
         addresses = self._own_cells.ctypes.data + 4 * np.arange(len(counts))
         self.tensors: list[Tensor] = []
+        self.has_shared = False
         self._others: dict[int, Tensor] = {}  # by member; their own cells count for nothing
         for index, (step, count) in enumerate(zip(steps, counts.tolist(), strict=True)):
             if _can_go_on(step, count):
                 assert isinstance(step, Tensor)
+                self.has_shared |= is_in_shared_memory(step)
             elif count < _FLOAT32_LIMIT:
-                step = torch.from_numpy(self._own_cells[index, ...])
+                self.tensors.append(torch.from_numpy(self._own_cells[index, ...]))
+                continue
             else:
                 step = new_counter(count)
             self.tensors.append(step)

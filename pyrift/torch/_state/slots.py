@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +82,7 @@ class SlotMaker:
         self._rule, self._precision, self.place = rule, precision, spill_place(spill)
         self._spill = None if self.place is None else Spill(self.place)
         self.keys = keys_of(rule)
+        self._known_forms: dict[tuple[torch.dtype, tuple[str, ...]], Mapping[str, _Form]] = {}
         # Random rounding draws on the count, so then even SGD has to keep one.
         self.keeps_count = rule.keeps_count or precision != "float32"
         with torch.inference_mode(False):
@@ -90,7 +91,9 @@ class SlotMaker:
     def precision_of(self, parameter: Tensor) -> Precision:
         return "float32" if parameter.is_complex() else self._precision
 
-    def _forms(self, parameter: Tensor, slots: Collection[str]) -> dict[str, _Form]:
+    def _forms(self, parameter: Tensor, slots: tuple[str, ...]) -> Mapping[str, _Form]:
+        if known := self._known_forms.get((parameter.dtype, slots)):
+            return known
         precision = self.precision_of(parameter)
         forms = {
             key: _form_of(field, parameter)
@@ -105,10 +108,14 @@ class SlotMaker:
                 )
             if slots:
                 forms[ORDER] = _Form(torch.int64, parameter.dim())
+        else:  # only int8's depend on the shape
+            self._known_forms[parameter.dtype, slots] = forms
         return forms
 
     def reserve(self, parameters: Iterable[tuple[Tensor, Setting]]) -> None:
         """Sets aside room for spilled state, and refuses a format or a place that cannot work."""
+        if not self._spill and self._precision != "int8":
+            return
         sizes: dict[torch.device, list[int]] = defaultdict(list)
         for parameter, setting in parameters:
             value = local(parameter)
@@ -138,20 +145,22 @@ class SlotMaker:
         value = local(parameter)
         sources = self._sources(parameter, name, entry, is_saved) if entry else {}
         needed = () if is_saved else setting.slots
-        forms = self._forms(
-            parameter, [s for s in self._rule.slots if s in needed or has_slot(sources, s)]
-        )
+        if sources:
+            needed = tuple(s for s in self._rule.slots if s in needed or has_slot(sources, s))
+        forms = self._forms(parameter, needed)
         order = memory_order(value) if ORDER in forms else None
         if ORDER in sources and (ORDER not in forms or tuple(sources[ORDER].tolist()) != order):
             self._decode(sources)
 
         fields, to_convert = {}, []
-        if forms.pop(ORDER, None):  # only Python reads it, so it is never on a GPU or spilled
+        if ORDER in forms:  # only Python reads it, so it is never on a GPU or spilled
             kept = None if is_saved else sources.get(ORDER)
             fields[ORDER] = (
                 torch.tensor(order, dtype=torch.int64, device="cpu") if kept is None else kept
             )
         for key, form in forms.items():
+            if key == ORDER:
+                continue
             source = sources.get(key)
             if source is not None and not is_saved and self._fits(source, value, form):
                 fields[key] = source
@@ -242,7 +251,7 @@ class SlotMaker:
         shape, strides = (
             (value.shape, dense_strides(value)) if length is None else ((length,), (1,))
         )
-        count = math.prod(shape)
+        count = value.numel() if length is None else length
         if self._spill and count and not value.is_meta:
             made = self._spill.zeros(value.device, count, dtype).as_strided(shape, strides)
         else:

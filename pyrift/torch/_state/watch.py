@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrift._arrays.torch import has_memory
 from pyrift._arrays.torch_private import remember_forms, shares_storage, version_of
 from pyrift.torch._state.spill import is_spilled
 from pyrift.torch._tensors import local
@@ -24,7 +25,7 @@ Entry = dict[str, Any]  # the state of one parameter
 State = dict[Tensor, Entry]  # the caller may add any other keys and values
 
 _watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()  # by id(state)
-_HAS_SAVED = "_has_saved_state"
+_HAS_SAVED, _IS_TORCHS = "_has_saved_state", "_pyrift_knows_it_is_torchs"
 
 
 class StateAttribute:
@@ -79,9 +80,26 @@ def _any_is_held(items: Iterable[object]) -> bool:
     return _most_references(items) > _ONE_HOLDER
 
 
-def _is_borrowed(tensor: Tensor) -> bool:
-    """Whether another library, such as NumPy, may own the tensor's memory."""
-    return bool(tensor.numel()) and not (tensor.untyped_storage().resizable() or is_spilled(tensor))
+def _is_public(tensor: Tensor) -> bool:
+    """Whether another process, or another library such as NumPy, may own the tensor's memory.
+
+    Only torch's own can be resized. But `torch.load` and `.numpy()` take that away, so a storage
+    that is known to be torch's is marked.
+    """
+    storage = tensor.untyped_storage()
+    if tensor.is_cpu and storage.is_shared():
+        return True
+    if storage.resizable():
+        setattr(storage, _IS_TORCHS, True)
+        return False
+    return bool(tensor.numel()) and not (hasattr(storage, _IS_TORCHS) or is_spilled(tensor))
+
+
+def note_unpickled(state: State) -> None:
+    """The tensors of a pickle are in memory that torch has allocated."""
+    for item in chain.from_iterable(map(dict.values, _entries_of(state))):
+        if isinstance(item, Tensor) and has_memory(own := local(item)):
+            setattr(own.untyped_storage(), _IS_TORCHS, True)
 
 
 def _entries_of(state: State) -> Iterable[Entry]:
@@ -121,7 +139,9 @@ class Watch:
         slots: Sequence[Tensor],
         counters: Sequence[Tensor],
         witness: Tensor,
+        *,
         has_float16: bool,
+        has_shared_counter: bool,
     ) -> None:
         """`keys` are those of an entry that a step may read."""
         self._state_id, self._has_float16 = id(state), has_float16
@@ -130,9 +150,7 @@ class Watch:
         parts = list(map(local, slots))
         self._is_sharded = any(part is not slot for part, slot in zip(parts, slots, strict=True))
         self._have_same_forms = remember_forms(parts)
-        self._is_public = any(map(is_in_shared_memory, chain(parts, counters))) or any(
-            map(_is_borrowed, parts)
-        )
+        self._is_public = has_shared_counter or any(map(_is_public, parts))
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
         self._slots = [weakref.ref(each, self._dead.append) for each in slots]
