@@ -1,74 +1,38 @@
 """The guarded step as a torch.optim.Optimizer, under both the rules and `Guarded`."""
 
-import copy
 import functools
 import math
-import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.nn import Module
 
 from pyrift._arrays.torch_private import may_be_observed, scale_each
-from pyrift._ffi.forks import watch_lock_of
 from pyrift._ffi.native import lib
-from pyrift._optimizer.options import OnNonfinite, Precision, Validation
-from pyrift._optimizer.stats import StepStats, stats_of
-from pyrift.errors import InvalidArgumentError, NonFiniteError
+from pyrift._optimizer.stats import stats_of
+from pyrift.errors import NonFiniteError
 from pyrift.torch import _callers
 from pyrift.torch._compiling import outside_graphs
-from pyrift.torch._optimizer import _Shared, deepspeed
+from pyrift.torch._optimizer import deepspeed
+from pyrift.torch._optimizer.base import Base
 from pyrift.torch._optimizer.buffers import Buffers
-from pyrift.torch._optimizer.handle import check_keywords
-from pyrift.torch._optimizer.history import History
-from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, has_no_keyword, publish
+from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
 from pyrift.torch._optimizer.plan import Part, Plan
 from pyrift.torch._optimizer.scaler import has_fused_float16
 from pyrift.torch._ranks.phases import abstain
 from pyrift.torch._ranks.ranks import Placed, Ranks, place_gradients
-from pyrift.torch._settings import DEFAULT_EXTRAS, Extras
+from pyrift.torch._settings import Extras
 from pyrift.torch._tensors import is_distributed
 
-GUARD_KEY = "guard"  # at the top of a state_dict, where torch's tools pass it over
 _ALONE = Ranks([], None)
 _SETTLED_STEPS = 20  # running statistics start far from the data's, and may grow fast until then
 
 
-class Guarding(torch.optim.Optimizer):
-    max_grad_norm = Keyword[float | None]()
-    spike_factor = Keyword[float | None]()
-    on_nonfinite = Keyword[OnNonfinite]()
-    max_consecutive_skips = Keyword[int | None]()
-    model = Keyword[Module | None]()
-    validation = Keyword[Validation]()
-    shard_group = Keyword[ProcessGroup | None]()
-    state_precision = Keyword[Precision]()
-    state_spill = Keyword[str | os.PathLike[str] | None]()
-
-    # No defaults here: a wrapper that is a subclass would show those, and not the optimizer's.
-    last_step: StepStats | None
-    _plan: Plan | None
-    _buffers: Buffers | None
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        publish(cls)
-
+class Guarding(Base):
     def _start(self, extras: Extras) -> None:
-        """Comes before torch's constructor, and after unpickling."""
-        for name in extras.keys() - DEFAULT_EXTRAS.keys():
-            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
-        self._keywords: Keywords = DEFAULT_EXTRAS | extras
-        self._lock = threading.RLock()
-        watch_lock_of(self)
-        self._history = History()
-        self.last_step = self._plan = self._buffers = None
+        super()._start(extras)
         # Set while a `Guarded` takes this optimizer's step for it.
         self._joint_step: Callable[[], object] | None = None
         self._deepspeed: Any = None
@@ -77,25 +41,6 @@ class Guarding(torch.optim.Optimizer):
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
     ) -> Sequence[Part]:
         raise NotImplementedError
-
-    def _groups_with_keywords(self) -> Sequence[dict[str, Any]]:
-        return self.param_groups
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    @property
-    def skipped_step_count(self) -> int:
-        return self._history.skipped_step_count
-
-    @skipped_step_count.setter
-    def skipped_step_count(self, count: int) -> None:
-        self._history.skipped_step_count = count
-
-    @property
-    def spike_count(self) -> int:
-        """The steps that were scaled down because of `spike_factor`."""
-        return int(self._history.guard.spike_count)
 
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each gradient in the last step, before clipping; 0 where there was none.
@@ -280,10 +225,6 @@ class Guarding(torch.optim.Optimizer):
                 return False
         return True
 
-    def _adopt_keywords(self) -> None:
-        """Wrappers forward `param_groups` if nothing else, so a keyword may be set there."""
-        self._keywords.update(agreed_in(self._groups_with_keywords(), self._keywords))
-
     def _new_plan(self, ranks: Ranks, placed: Placed) -> Plan:
         self._follow_model()
         keywords, self._deepspeed = deepspeed.adapt(self._keywords)
@@ -292,56 +233,3 @@ class Guarding(torch.optim.Optimizer):
         plan = Plan(parts, ranks, self._keywords, names)
         plan.resume(self._history.step_count, self._history.guard)
         return plan
-
-    def _follow_model(self) -> None:
-        model = self.model
-        if model is not None and not isinstance(model, Module):
-            raise InvalidArgumentError(f"model is a {type(model).__name__}, not a torch.nn.Module")
-        if model is not (self._buffers and self._buffers.model):
-            self._buffers = None if model is None else Buffers(model)
-
-    def _with_history(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        saved = self._history.saved(self._parameters())
-        return state_dict | {GUARD_KEY: saved} if saved else state_dict
-
-    def _load_with_history(self, state_dict: dict[str, Any], load: Callable[[], int]) -> None:
-        """`load` takes the rest of the `state_dict`, and returns the number of steps."""
-        with self._lock:  # or a step in another thread would write to state that has been freed
-            self._adopt_keywords()  # the groups are about to be replaced
-            checker = check_keywords(self._keywords)
-            history = History.loaded(state_dict.get(GUARD_KEY), self._parameters(), checker)
-            history.step_count = load()
-            vars(self._history).update(vars(history))  # a wrapper may hold the same object
-            self._plan = None
-            if self._buffers:  # the model's state may have been loaded in place
-                self._buffers.retake(self._buffers.model.modules())
-
-    def __repr__(self) -> str:
-        model = None if self.model is None else type(self.model).__name__
-        shown = self._keywords | {"model": model}
-        lines = "".join(f"    {name}: {value}\n" for name, value in shown.items())
-        return f"{super().__repr__().removesuffix(')')}Every Group\n{lines})"
-
-    def _pickled(self) -> dict[str, Any]:
-        """The keywords and the history, as plain things."""
-        given = {k: v for k, v in self._keywords.items() if v is not DEFAULT_EXTRAS[k]}
-        history = {"last_step": self.last_step, "_successful_step_count": self._history.step_count}
-        return self._with_history(given | history)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self.shard_group)] = self.shard_group  # the copy talks to the same ranks
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
-
-    def _unpickle(self, state: dict[str, Any]) -> None:
-        """Takes the keys of `_pickled` out of `state`, once the groups are in place."""
-        given: Any = {name: state.pop(name) for name in DEFAULT_EXTRAS if name in state}
-        if isinstance(given.get("shard_group"), _Shared):
-            del given["shard_group"]
-        self._start(given)
-        checker = check_keywords(DEFAULT_EXTRAS)
-        self._history = History.loaded(state.pop(GUARD_KEY, None), self._parameters(), checker)
-        self._history.step_count = state.pop("_successful_step_count")
-        self.skipped_step_count += state.pop("skipped_step_count", 0)  # where version 0.1 put it
-        self.last_step = state.pop("last_step")

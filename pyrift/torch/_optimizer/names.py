@@ -1,7 +1,6 @@
 """What parameters are called in messages."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -13,16 +12,13 @@ from pyrift.torch._settings import ParamGroup
 _MOST_NAME_LENGTH = lib.RT_MOST_NAME_BYTES // 4  # a character takes up to 4 bytes
 
 
-class Named(NamedTuple):
-    parameter: Tensor
-    name: str
-    group: int
-
-
 def named_parameters(
     groups: Sequence[ParamGroup], known: Mapping[int, str] | None = None
-) -> Iterator[Named]:
-    """Refuses a parameter that is listed twice. `known` has names by id, for unnamed groups."""
+) -> Iterator[tuple[Tensor, str, int]]:
+    """Each with its name and its group's index. Refuses one that is listed twice.
+
+    `known` has names by id, for unnamed groups.
+    """
     names: dict[int, str] = {}
     taken: set[str] = set()
     for index, group in enumerate(groups):
@@ -38,7 +34,7 @@ def named_parameters(
                 )
             names[id(parameter)] = name
             taken.add(name)
-            yield Named(parameter, name, index)
+            yield parameter, name, index
 
 
 def names_in_model_order(groups: Sequence[ParamGroup], model: Module | None) -> dict[int, str]:

@@ -258,13 +258,14 @@ class SlotMaker:
             made = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
             if count >= WORTH_HUGE_PAGES and made.is_cpu:
                 advise_huge_pages(made, made.data_ptr())
-        if is_distributed(parameter):
+        if value is not parameter:
             tensor = torch.empty_like(parameter, dtype=dtype, device=made.device)
+            local(tensor).data = made
         elif made.is_meta:
-            return made
+            tensor = made
         else:
             tensor = self.witness.detach()
-        local(tensor).data = made
+            tensor.data = made
         return tensor
 
 

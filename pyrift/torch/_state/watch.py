@@ -8,7 +8,7 @@ that it was asked for, and the state is checked at each step until nobody else r
 import sys
 import weakref
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from operator import call
 from struct import Struct
 from typing import Any
@@ -153,8 +153,9 @@ class Watch:
         self._is_public = has_shared_counter or any(map(_is_public, parts))
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
-        self._slots = [weakref.ref(each, self._dead.append) for each in slots]
-        self._tensors = self._slots + [weakref.ref(each, self._dead.append) for each in counters]
+        on_death = repeat(self._dead.append)
+        self._slots = list(map(weakref.ref, slots, on_death))
+        self._tensors = self._slots + list(map(weakref.ref, counters, on_death))
         self._pack = Struct(f"{len(self._tensors)}P").pack
         self._addresses = self._read_addresses()
 
