@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 
 def _find(name: str) -> Any:
@@ -142,3 +143,30 @@ def scale_each(tensors: list[Tensor], factor: float) -> None:
         return
     for tensor in tensors:
         tensor.mul_(factor)
+
+
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+# The attribute through which a call of a module runs its hooks and its `forward`.
+MODULE_CALL = "_call_impl"
+# If not, none of the three functions below may be called.
+CAN_INTERCEPT_MODULES = _find("torch.nn:Module._call_impl") is not None and all(
+    hasattr(Module(), name) for name in _HOOK_TABLES
+)
+
+
+def call_module(module: Module, *arguments: Any, **keywords: Any) -> Any:
+    """Runs a module with its hooks, even while the module has its own MODULE_CALL."""
+    return getattr(type(module), MODULE_CALL)(module, *arguments, **keywords)
+
+
+def hooks_of(module: Module) -> list[object]:
+    return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
+
+
+def has_forward_pre_hooks(module: Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def is_compiled_in_place(module: Module) -> bool:
+    """Whether its `compile` method was called."""
+    return getattr(module, "_compiled_call_impl", None) is not None

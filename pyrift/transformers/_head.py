@@ -11,7 +11,9 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn import DataParallel, Module
 from transformers import Trainer
 
-from pyrift.transformers._head_call import Findings, HeadCall, call_module, obstacle_in
+from pyrift._arrays import torch_private
+from pyrift._arrays.torch_private import MODULE_CALL, call_module
+from pyrift.transformers._head_call import Findings, HeadCall, obstacle_in
 from pyrift.transformers._logits import DeferredLogits
 from pyrift.transformers._patching import base_of, is_compiled, is_trainers_own, replaced, tell
 from pyrift.transformers._smoothing import FusedSmoother
@@ -61,6 +63,8 @@ class HeadFusion:
 
     def _obstacle_around(self, model: Module, inner: Module) -> str | None:
         trainer, modules = self._trainer, model.modules()
+        if not torch_private.CAN_INTERCEPT_MODULES:
+            return "this version of torch calls its modules in a way that pyrift does not know"
         if trainer.compute_loss_func is not None:
             return "compute_loss_func needs the logits"
         if isinstance(model, DataParallel):
@@ -123,7 +127,7 @@ class _Forward:
         self._calls, self._withheld = [], {}
         if not keywords.get("fused_lm_head"):  # TRL's switch for its own
             # Replacing `forward` would be too late: hooks gather a sharded weight before it.
-            self.patches.enter_context(replaced(self._head, "_call_impl", self._call_head))
+            self.patches.enter_context(replaced(self._head, MODULE_CALL, self._call_head))
 
     def _call_head(self, *arguments: Any, **keywords: Any) -> Any:
         match arguments:

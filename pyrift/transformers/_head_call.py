@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter, functional
 
+from pyrift._arrays.torch_private import call_module, has_forward_pre_hooks, hooks_of
 from pyrift.torch.functional import linear_cross_entropy
 from pyrift.transformers._logits import DeferredLogits, Recipe
 from pyrift.transformers._patching import replaced
@@ -31,12 +32,6 @@ class Findings:
     obstacle: str | None = None  # why its head is left alone from now on
 
 
-def call_module(module: Module, *arguments: Any, **keywords: Any) -> Any:
-    """Runs a module with its hooks, even while the module has a stand-in for `_call_impl`."""
-    kind: Any = type(module)
-    return kind._call_impl(module, *arguments, **keywords)
-
-
 def linear_layers(head: Module) -> list[Any]:
     """The layers of which a call of `head` runs one. PEFT's `modules_to_save` keeps several."""
     if type(head).__name__.endswith("ModulesToSaveWrapper"):
@@ -51,11 +46,7 @@ def obstacle_in(head: Module) -> str | None:
         kind = type(head)
         return f"it is a {kind.__module__}.{kind.__name__}, and not a plain linear layer"
     for module in (head, *layers):
-        hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-        hooks_in_all = (
-            hook for each in (*hooks, module._backward_pre_hooks) for hook in each.values()
-        )
-        if "forward" in vars(module) or not all(map(_is_for_sharding, hooks_in_all)):
+        if "forward" in vars(module) or not all(map(_is_for_sharding, hooks_of(module))):
             return "it has hooks, which may need the logits"
     return None
 
@@ -81,7 +72,7 @@ class HeadCall:
 
     def parameters(self) -> list[Tensor]:
         """Those that are trained, or none if hooks gather them only for the length of a call."""
-        if any(each._forward_pre_hooks for each in self._head.modules()):
+        if any(map(has_forward_pre_hooks, self._head.modules())):
             return []
         return [each for each in self._head.parameters() if each.requires_grad]
 

@@ -13,7 +13,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 Step = Callable[[Tensor], Tensor]
 
@@ -82,7 +81,7 @@ class DeferredLogits(Tensor):
         if name in _QUERIES or (name == "__get__" and func.__self__.__name__ in _ATTRIBUTES):
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         first, *rest = args or [None]
-        is_alone = not any(isinstance(each, cls) for each in tree_leaves((rest, kwargs)))
+        is_alone = not _holds_deferred((rest, kwargs))
         if isinstance(first, cls) and is_alone and first._can_wait():
             if func is functional.cross_entropy and _is_fusable(first, *rest, **kwargs):
                 names = "weight", "ignore_index", "reduction", "label_smoothing"
@@ -93,8 +92,7 @@ class DeferredLogits(Tensor):
 
             if recipe := first._recipe_after(name, step, [*rest, *kwargs.values()]):
                 return cls.of(first._head, recipe, lambda: step(first.computed()))
-        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
-        return func(*args, **kwargs)
+        return func(*_with_real_logits(args), **_with_real_logits(kwargs))
 
     def _can_wait(self) -> bool:
         """Real logits may have been written to, which the recipe would not know."""
@@ -123,6 +121,22 @@ class DeferredLogits(Tensor):
                 if name in _QUOTIENTS:
                     return replace(recipe, scale=recipe.scale / number)
         return None
+
+
+def _holds_deferred(item: Any) -> bool:
+    if isinstance(item, dict | list | tuple):
+        return any(map(_holds_deferred, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, DeferredLogits)
+
+
+def _with_real_logits(item: Any) -> Any:
+    if not _holds_deferred(item):
+        return item
+    if isinstance(item, dict):
+        return {key: _with_real_logits(each) for key, each in item.items()}
+    if isinstance(item, DeferredLogits):
+        return item.computed()
+    return (list if isinstance(item, list) else tuple)(map(_with_real_logits, item))
 
 
 def _is_fusable(logits: Tensor, target: Tensor, **options: Any) -> bool:

@@ -9,6 +9,8 @@ from accelerate.utils import is_compiled_module
 from torch.nn import Module
 from transformers import Trainer
 
+from pyrift._arrays.torch_private import is_compiled_in_place
+
 T = TypeVar("T")
 
 
@@ -45,7 +47,7 @@ def base_of(model: Module) -> Module:
 
 def is_compiled(model: Module) -> bool:
     """Whether any part is. A change to such a part would have it compiled again."""
-    return any(is_compiled_module(each) or each._compiled_call_impl for each in model.modules())
+    return any(is_compiled_module(each) or is_compiled_in_place(each) for each in model.modules())
 
 
 def tell(trainer: Trainer, what: str) -> None:

@@ -5,8 +5,9 @@ import re
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.builds import ROOT
+from tests.support.builds import ROOT, attempt
 
 # A fatal message must get out before the process ends, so file descriptors are not captured.
 PYTEST = sys.executable, "-m", "pytest", "-q", "--capture=sys", "-p", "no:cacheprovider"
@@ -51,6 +52,16 @@ def python(*arguments, under=(), **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def on_two_ranks(module, folder):
+    """The outputs of two processes that run a module, each given its rank and a shared folder."""
+
+    def play(rank):
+        return attempt(sys.executable, "-m", module, rank, folder, **LOOPBACK).stdout
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(play, range(2)))
 
 
 def snippets(page, language):

@@ -49,7 +49,8 @@ def test_training_goes_on_without_any():
 
 def test_no_other_module_names_a_private_part_of_torch():
     def is_private(name):
-        return re.match(r"torch\b.*\._[a-zA-Z]|.*\.(_version|_local_tensor|_base)$", name)
+        members = r"_version|_local_tensor|_base|_call_impl|_\w+_hooks"
+        return re.match(rf"torch\b.*\._[a-zA-Z]|.*\.({members})$", name)
 
     for path in set((ROOT / "pyrift").rglob("*.py")) - {SOURCE}:
         for node in ast.walk(ast.parse(path.read_text())):

@@ -1,26 +1,13 @@
 """Two real processes, on gloo over loopback."""
 
 import importlib.util
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import pyrift.torch
-from tests.support import builds
-from tests.support.programs import LOOPBACK
+from tests.support.programs import on_two_ranks
 from tests.torch import ranks
-
-
-def on_two_ranks(module, folder):
-    """Their outputs."""
-
-    def play(rank):
-        return builds.attempt(sys.executable, "-m", module, rank, folder, **LOOPBACK).stdout
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(play, range(2)))
 
 
 @pytest.fixture(scope="module")

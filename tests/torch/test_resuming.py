@@ -1,12 +1,8 @@
 """Two real processes, on gloo over loopback, save and resume under every sharding scheme."""
 
-import sys
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tests.support import builds
-from tests.support.programs import LOOPBACK
+from tests.support.programs import on_two_ranks
 from tests.torch import resuming
 
 
@@ -14,13 +10,7 @@ from tests.torch import resuming
 def outputs(tmp_path_factory):
     """Starting the ranks is slow, so they play every scenario."""
     folder = tmp_path_factory.mktemp("resuming")
-
-    def play(rank):
-        command = sys.executable, "-m", resuming.__name__, rank, folder
-        return builds.attempt(*command, **LOOPBACK).stdout
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(play, range(2)))
+    return on_two_ranks(resuming.__name__, folder)
 
 
 @pytest.mark.parametrize("scenario", resuming.SCENARIOS)

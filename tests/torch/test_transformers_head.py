@@ -202,6 +202,11 @@ def test_compute_loss_func():
     compare(lambda: trainer_of(tiny(), given=given), told="compute_loss_func", fused=0)
 
 
+def test_a_torch_whose_modules_cannot_be_intercepted(monkeypatch):
+    monkeypatch.setattr("pyrift._arrays.torch_private.CAN_INTERCEPT_MODULES", False)
+    compare(lambda: trainer_of(tiny()), told="this version of torch", fused=0)
+
+
 def test_a_compiled_model():
     options = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 2}
     compare(lambda: trainer_of(tiny(), **options), told="compiled", fused=0)
