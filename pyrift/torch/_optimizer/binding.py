@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from pyrift._arrays.torch_private import remember_forms
 from pyrift.errors import InvalidArgumentError
@@ -161,9 +162,9 @@ class Binding:
             for member in gradients.stepped_members:
                 member.write_stand_in_back()
         written = gradients.stepped_parameters
-        torch.autograd.graph.increment_version(written)
+        increment_version(written)
         if self._is_sharded:
-            torch.autograd.graph.increment_version(list(map(local, written)))
+            increment_version(list(map(local, written)))
         if written is not self._noted:
             self._stepped.update(map(id, written))
             self._noted = written

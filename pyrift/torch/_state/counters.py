@@ -114,11 +114,12 @@ class Counters:
         if self._next is None:
             others = {i: each.item() for i, each in self._others.items()} if self._others else {}
             self._next = self._cells[self._places] + stepped, others
-        self._cells[self._places], others = self._next
+        cells, others = self._next
+        self._cells[self._places] = cells
         for index, count in others.items():
             with torch.inference_mode():  # which may write to any tensor
                 self._others[index].fill_(count + int(stepped[index]))
-        self._seen = self._contents()
+        self._seen = self._contents() if others else cells.tobytes()
 
 
 def _array_over(addresses: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:

@@ -13,8 +13,8 @@ from operator import call
 from struct import Struct
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from pyrift._arrays.torch import has_memory
 from pyrift._arrays.torch_private import remember_forms, shares_storage, version_of
@@ -162,7 +162,7 @@ class Watch:
         # Slots that the caller made have version counters of their own.
         versioned = [*slots, *parts] if self._is_sharded else parts
         before = list(map(version_of, versioned))
-        torch.autograd.graph.increment_version(witness)
+        increment_version(witness)
         independent = (
             each for each, old in zip(versioned, before, strict=True) if version_of(each) == old
         )
@@ -224,5 +224,5 @@ class Watch:
 
     def announce_write(self) -> None:
         witnesses = list(map(call, self._witnesses))
-        torch.autograd.graph.increment_version(witnesses)
+        increment_version(witnesses)
         self._versions = list(map(version_of, witnesses))
