@@ -15,17 +15,19 @@ def carry_through(change: Callable[[], object], finish: Callable[[], object] | N
 
     `finish` must leave things whole from any point in `change` or in itself, even one at which
     nothing has been written yet. By default it is `change` again. A RiftError is no interrupt:
-    the call that raised it has changed nothing.
+    the call that raised it has changed nothing. A MemoryError says the same to the caller, so it is
+    not raised if `change` succeeds the second time.
     """
     try:
         change()
     except RiftError:
         raise
-    except BaseException:  # a signal handler can raise anything
+    except BaseException as error:  # a signal handler can raise anything
         while True:
             try:
                 (finish or change)()
             except KeyboardInterrupt:  # an impatient second Ctrl-C
                 continue
             break
-        raise
+        if finish or not isinstance(error, MemoryError):
+            raise
