@@ -37,9 +37,10 @@ typedef struct rt_maxima {
     rt_bounds bounds;
 } rt_maxima;
 
-/* A row is the tensors of a step that share their constants: those of one group, at one step count.
- */
+/* A row is tensors of a step that share their constants, as their options and step counts agree. */
 typedef struct rt_row {
+    const double *options;
+    int64_t step_count;
     unsigned uses; /* their RT_USES_SLOT bits */
     bool suits_float;
     rt_maxima wide, float16; /* by the values' type: float16 has far less room than the others */

@@ -21,16 +21,35 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     rt_row *row = &optimizer->rows[index];
     row->suits_float = settings->rule->prepare(&occasion, &optimizer->constants[index]);
     optimizer->constants[index].random_key = random_key(settings->seed, occasion.count);
+    row->options = occasion.options;
+    row->step_count = tensor->step_count;
     row->uses = rt_needed_slots(settings->rule, occasion.options);
     row->wide.count = row->float16.count = 0;
     return index;
+}
+
+/* Some programs make a group of each tensor, with a few sets of options among them all. Looking
+ * back only this far keeps the time linear when all groups differ. */
+enum { ROWS_SEARCHED = 4 };
+
+static uint32_t find_or_add_constants(rt_step *step, const rt_tensor *tensor) {
+    const rt_group *group = &step->optimizer->settings.groups[tensor->group];
+    for (uint64_t back = 1; back <= ROWS_SEARCHED && back <= step->row_count; back++) {
+        const rt_row *row = &step->optimizer->rows[step->row_count - back];
+        bool is_alike = row->step_count == tensor->step_count;
+        for (int i = 0; is_alike && i < RT_OPTION_LIMIT; i++)
+            is_alike = row->options[i] == group->options[i];
+        if (is_alike)
+            return (uint32_t)(step->row_count - back);
+    }
+    return add_constants(step, tensor);
 }
 
 /* A tensor shares the constants of the one before it in its group, if their step counts agree. */
 static void assign_constants(rt_step *step, rt_tensor *tensor) {
     rt_group_plan *plan = &step->optimizer->group_plans[tensor->group];
     if (plan->step_count != tensor->step_count + 1)
-        *plan = (rt_group_plan){tensor->step_count + 1, add_constants(step, tensor)};
+        *plan = (rt_group_plan){tensor->step_count + 1, find_or_add_constants(step, tensor)};
     tensor->row = plan->row;
 }
 

@@ -172,3 +172,21 @@ def test_beta_powers(device):
 
 def test_the_backend_is_available(device):
     assert pyrift.backend_available(device.backend)
+
+
+def test_groups_share_constants_only_if_their_options_and_step_counts_agree(device):
+    """Each tensor has a group, and must move exactly as under an optimizer of its own."""
+    kinds = [{}, {"weight_decay": 0}, {"amsgrad": True}, {"learning_rate_scale": 0.5}, {"beta2": 0}]
+    overrides = [kinds[kind] for kind in (0, 0, 1, 0, 1, 2, 3, 4, 2, 0, 0, 4)]
+
+    def trained(indices):
+        values = {str(i): device.put(np.ones(3, np.float32)) for i in indices}
+        groups = [Group({str(i): values[str(i)]}, **overrides[i]) for i in indices]
+        with pyrift.AdamW(groups, maximum_gradient_norm=None) as optimizer:
+            for step in range(4):
+                gradient = np.float32([1, -2, 3]) / 10**step
+                optimizer.step({str(i): device.put(gradient) for i in indices if i % 3 != step})
+        return [device.get(value).tolist() for value in values.values()]
+
+    everyone = range(len(overrides))
+    assert trained(everyone) == [trained([i])[0] for i in everyone]
