@@ -48,7 +48,7 @@ rt_status rt_check_memory(rt_queue *queue, const rt_array *array, uint64_t size,
 rt_region rt_region_of(const rt_array *array, bool written, rt_label label) {
     const uintptr_t begin = (uintptr_t)array->data;
     const uint64_t bytes = array->data ? array->size * rt_dtype_size(array->dtype) : 0;
-    return (rt_region){begin, begin + bytes, written, label};
+    return (rt_region){begin, begin + bytes, written, 0, label};
 }
 
 static int by_address(const void *left, const void *right) {
@@ -57,6 +57,10 @@ static int by_address(const void *left, const void *right) {
 }
 
 static rt_status refuse_overlap(const rt_region *a, const rt_region *b) {
+    if (a->optimizer != b->optimizer)
+        return RT_REFUSE("%s in optimizer %" PRIu32 " and %s in optimizer %" PRIu32 " share memory",
+                         rt_describe(a->label).text, a->optimizer, rt_describe(b->label).text,
+                         b->optimizer);
     return RT_REFUSE("%s and %s share memory", rt_describe(a->label).text,
                      rt_describe(b->label).text);
 }

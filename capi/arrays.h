@@ -45,6 +45,7 @@ rt_status rt_check_memory(rt_queue *queue, const rt_array *array, uint64_t size,
 typedef struct rt_region {
     uintptr_t begin, end;
     bool written;
+    uint32_t optimizer; /* its owner's place in a joint step, and else 0 */
     rt_label label;
 } rt_region;
 

@@ -107,18 +107,26 @@ rt_status rt_copy(rt_device device, void *stream, void *to, const void *from, ui
     return status;
 }
 
+static bool grow(rt_queue *queue, uint64_t capacity) {
+    rt_span *larger = realloc(queue->spans, capacity * sizeof *larger);
+    if (!larger)
+        return false;
+    queue->spans = larger;
+    queue->span_capacity = capacity;
+    return true;
+}
+
+rt_status rt_queue_reserve(rt_queue *queue, uint64_t span_count) {
+    const bool has_room = span_count <= queue->span_capacity || grow(queue, span_count);
+    return has_room ? RT_OK : RT_OUT_OF_MEMORY();
+}
+
 void rt_queue_push(rt_queue *queue, const rt_span *span) {
     if (span->size == 0)
         return;
-    if (queue->span_count == queue->span_capacity) {
-        const uint64_t capacity = 2 * queue->span_capacity + 32;
-        rt_span *larger = realloc(queue->spans, capacity * sizeof *larger);
-        if (!larger) {
-            queue->out_of_memory = true;
-            return;
-        }
-        queue->spans = larger;
-        queue->span_capacity = capacity;
+    if (queue->span_count == queue->span_capacity && !grow(queue, 2 * queue->span_capacity + 32)) {
+        queue->out_of_memory = true;
+        return;
     }
     queue->spans[queue->span_count++] = *span;
 }

@@ -50,6 +50,9 @@ static inline rt_span rt_span_of_array(const rt_array *array, unsigned uses) {
                      .formats[RT_VALUE] = (rt_format)array->dtype};
 }
 
+/* Makes room for a batch of this many spans, so that pushing them cannot fail. */
+rt_status rt_queue_reserve(rt_queue *queue, uint64_t span_count);
+
 /* Adds a span to the next batch, which any of the three calls below runs and empties. */
 void rt_queue_push(rt_queue *queue, const rt_span *span);
 void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,

@@ -93,14 +93,16 @@ bool rt_phase_is_refused(rt_step *step, const rt_tally *tally) {
     return !take_norm(step, tally) || tally->verdict[RT_TALLY_NONFINITE] != 0 || step->misfit.value;
 }
 
-rt_status rt_phase_write(rt_step *step, const rt_tally *tally) {
-    const bool is_proved = step->all_proved || !rt_is_checked(step->optimizer);
+rt_status rt_phase_get_ready(rt_step *step, const rt_tally *tally) {
+    rt_adam *optimizer = step->optimizer;
+    const bool is_proved = step->all_proved || !rt_is_checked(optimizer);
     if (step->phase == RT_PHASE_MEASURED) {
         if (!is_proved || tally->survey[RT_TALLY_UNPROVED] != 0)
             return RT_REFUSE("this step needs rt_adam_agree before rt_adam_apply");
         RT_TRY(rt_step_clip(step));
     }
-    return rt_step_write(step);
+    const uint64_t piece_count = optimizer->storage.first_piece[optimizer->count];
+    return rt_queue_reserve(&optimizer->queue, piece_count);
 }
 
 static rt_status conclude(rt_step *step, const rt_tally *tally) {
@@ -108,8 +110,10 @@ static rt_status conclude(rt_step *step, const rt_tally *tally) {
     if (tally->survey[RT_TALLY_FAILED] != 0 || tally->verdict[RT_TALLY_FAILED] != 0)
         return RT_FAIL(RT_ERROR_ELSEWHERE, "another participant in the step failed");
     step->has_other_participants = true;
-    return rt_phase_is_refused(step, tally) ? rt_step_refuse(&step->optimizer, 1)
-                                            : rt_phase_write(step, tally);
+    if (rt_phase_is_refused(step, tally))
+        return rt_step_refuse(&step->optimizer, 1);
+    RT_TRY(rt_phase_get_ready(step, tally));
+    return rt_step_write(step);
 }
 
 static rt_status apply(rt_step *step, const rt_tally *tally, rt_step_stats *stats) {

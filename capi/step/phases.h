@@ -12,7 +12,7 @@ rt_status rt_phase_agree(rt_step *step, rt_tally *tally);
 /* Takes the shared norm from the tally, and says whether the step must be skipped or fail. */
 bool rt_phase_is_refused(rt_step *step, const rt_tally *tally);
 
-/* Writes a step that is not refused. */
-rt_status rt_phase_write(rt_step *step, const rt_tally *tally);
+/* Does all that can still fail on the host before a step that is not refused is written. */
+rt_status rt_phase_get_ready(rt_step *step, const rt_tally *tally);
 
 #endif

@@ -62,11 +62,14 @@ static rt_status check_apart(const joint_step *joint) {
     for (uint64_t i = 0; i < joint->count; i++) {
         const rt_adam *optimizer = joint->optimizers[i];
         const rt_step *step = &optimizer->step;
+        const uint64_t first = count;
         memcpy(regions + count, optimizer->held, optimizer->held_count * sizeof *regions);
         count += optimizer->held_count;
         FOR_EACH_STEPPED(tensor, step)
             regions[count++] = rt_region_of(&step->gradients[tensor], step->clears_gradients,
                                             rt_label_of(optimizer, "gradient", tensor));
+        for (uint64_t own = first; own < count; own++)
+            regions[own].optimizer = (uint32_t)i;
     }
     const rt_status status = rt_check_overlap(regions, count);
     free(regions);
@@ -108,7 +111,9 @@ static rt_status take_phases(const joint_step *joint) {
     if (is_refused)
         return rt_step_refuse(joint->optimizers, joint->count);
     for (uint64_t i = 0; i < joint->count; i++)
-        RT_TRY(rt_phase_write(&joint->optimizers[i]->step, &tally));
+        RT_TRY(rt_phase_get_ready(&joint->optimizers[i]->step, &tally));
+    for (uint64_t i = 0; i < joint->count; i++)
+        RT_TRY(rt_step_write(&joint->optimizers[i]->step));
     return RT_OK;
 }
 

@@ -80,7 +80,6 @@ class Binding:
         self._any_follows_grad = any(map(_follows_grad, self._parameters))  # fixed at creation
         # Keeps the arrays' memory alive, but no wrapper that may refer back to the optimizer.
         self.memory: list[object] = []
-        self.tables_seen_apart: list[Any] = []  # by the latest `step_together` that this one led
         self._hold(self._read_gradients(self.layouts), epoch, is_steady=True)
 
     def create_handle(self, options: Any) -> Any:

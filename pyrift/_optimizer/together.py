@@ -6,9 +6,7 @@ from itertools import compress
 from operator import methodcaller
 from typing import Any, TypeVar
 
-import numpy as np
-
-from pyrift._arrays.views import HOST, NATIVE_TYPES
+from pyrift._arrays.views import HOST
 from pyrift._ffi.native import check, ffi, lib, new_struct, number
 from pyrift._optimizer.binding import Binding, step_and_finish
 from pyrift._optimizer.optimizer import Optimizer
@@ -17,7 +15,6 @@ from pyrift.errors import InvalidArgumentError
 
 T = TypeVar("T")
 _take, _release = methodcaller("__enter__"), methodcaller("release")
-_ROW = np.dtype([("data", np.uintp), ("size", np.uint64), ("dtype", np.int32)], align=True)
 
 
 def step_together(
@@ -50,11 +47,10 @@ def _step(members: list[Optimizer], given: list[Any], scale: float) -> StepStats
     bindings = [member._refreshed() for member in members]
     handles = [member._handle for member in members]
     passed = list(map(Binding.read_passed, bindings, given))
-    _check_apart(bindings, with_bound_gradients=passed[0] is None)
     rows = b"".join(ffi.buffer(each.table) for each in passed if each)
     table = ffi.from_buffer("rt_array[]", rows) if rows else ffi.NULL
     stats = new_struct("rt_step_stats")
-    arguments = handles, len(handles), table, len(rows) // _ROW.itemsize, scale, stats
+    arguments = handles, len(handles), table, len(table) if rows else 0, scale, stats
 
     def step() -> None:
         with ExitStack() as streams:
@@ -106,30 +102,3 @@ def with_locks(members: list[Any], action: Callable[[], T]) -> T:
         return action()
     finally:
         list(releases)
-
-
-def _check_apart(bindings: list[Binding], *, with_bound_gradients: bool) -> None:
-    """librift checks each optimizer's arrays against its own only."""
-    tables = [binding.values.table for binding in bindings]
-    if with_bound_gradients:
-        tables += [binding.bound.table for binding in bindings]
-    if tables == bindings[0].tables_seen_apart:
-        return
-    rows = np.frombuffer(b"".join(map(ffi.buffer, tables)), _ROW)
-    item_sizes = np.full(len(rows), 2, np.uint64)
-    item_sizes[rows["dtype"] == NATIVE_TYPES["float32"]] = 4
-    item_sizes[rows["dtype"] == NATIVE_TYPES["float64"]] = 8
-    present = np.flatnonzero(rows["size"])
-    order = present[np.argsort(rows["data"][present], kind="stable")]
-    begins = rows["data"][order]
-    ends = begins + (rows["size"] * item_sizes)[order]
-    if (clashes := np.flatnonzero(begins[1:] < ends[:-1])).size:
-        labels = [
-            f"the {role} of {name!r} in optimizer {index}"
-            for role in ("value", "gradient")
-            for index, binding in enumerate(bindings)
-            for name in binding.names
-        ]
-        first, second = order[clashes[0] : clashes[0] + 2]
-        raise InvalidArgumentError(f"{labels[first]} and {labels[second]} share memory")
-    bindings[0].tables_seen_apart = tables

@@ -132,6 +132,35 @@ TEST(steps_survive_each_failed_allocation) {
     check_each_failure(step_together, 1e-8);
 }
 
+static rt_adam *second_optimizer;
+
+static rt_status step_with_second(model *m) {
+    rt_adam *const both[] = {m->optimizer, second_optimizer};
+    const arrays listed = arrays_of(&m->gradients);
+    const rt_array passed[] = {listed.of[0], listed.of[1], listed.of[0], listed.of[1]};
+    return rt_adam_step_together(both, 2, passed, 4, 1, &m->stats);
+}
+
+/* With no validation and no bound gradients to check, an optimizer's first batch is its write. */
+TEST(a_failed_allocation_steps_no_member_of_a_joint_step) {
+    int64_t allocation = 0;
+    for (bool failed = true; failed; allocation++) {
+        model pair[2];
+        for (int i = 0; i < 2; i++) {
+            model_init(&pair[i], rt_sgd_options_init);
+            pair[i].options.validation = RT_VALIDATION_NONE;
+            pair[i].parameters[0].gradient.data = pair[i].parameters[1].gradient.data = NULL;
+            OK(model_create(&pair[i]));
+        }
+        second_optimizer = pair[1].optimizer;
+        failed = fails_at(allocation, step_with_second, &pair[0]);
+        CHECK(same_models(&pair[0], &pair[1]));
+        model_close(&pair[0]);
+        model_close(&pair[1]);
+    }
+    CHECK(allocation > 3);
+}
+
 TEST(state_calls_survive_each_failed_allocation) {
     model source;
     model_open(&source, rt_adam_options_init);
