@@ -159,9 +159,9 @@ rt_status rt_parameter_list_release(rt_parameter_list *list);
 /* ---- Rules (any thread) ---------------------------------------------------------------------- */
 
 /* A rule is a formula for the step, with its options and its slots: the arrays of state that it
- * keeps for each parameter. Rules are numbered from 0 and named "Adam", "AdamW", "SGD", "RMSProp",
- * "Lion" and "Adagrad". The calls below describe them, so that a binding need restate nothing. All
- * the text that they give is static. */
+ * keeps for each parameter. Rules are numbered from 0, and have names such as "AdamW". The calls
+ * below describe them, so that a binding need restate nothing; docs/python.md has the same as a
+ * table. All the text that they give is static. */
 typedef int32_t rt_rule;
 enum { RT_RULE_ADAM = 0, RT_RULE_ADAMW = 1, RT_RULE_SGD = 2, RT_RULE_RMSPROP = 3 };
 
@@ -285,8 +285,8 @@ typedef struct rt_adam_options {
 
     double learning_rate; /* every rule; at least 0 */
     double weight_decay;  /* every rule; at least 0 */
-    double beta1, beta2;  /* Adam, AdamW, Lion; in [0, 1) */
-    double epsilon;       /* Adam, AdamW, RMSProp, Adagrad; above 0 */
+    double beta1, beta2;  /* rules that have them, such as Adam; in [0, 1) */
+    double epsilon;       /* rules that have one; above 0 */
     double momentum;      /* SGD, RMSProp; at least 0 */
     double dampening;     /* SGD */
     double alpha;         /* RMSProp; in [0, 1) */
@@ -312,9 +312,7 @@ typedef struct rt_adam_options {
  *   AdamW    the same, with a weight_decay of 0.01 that acts on the values, not the gradients
  *   SGD      learning_rate 1e-3, no clipping
  *   RMSProp  learning_rate 1e-2, alpha 0.99, epsilon 1e-8, no clipping
- *   Lion     learning_rate 1e-4, beta1 0.9, beta2 0.99, no clipping; decay acts on the values
- *   Adagrad  learning_rate 1e-2, epsilon 1e-10, no clipping; by name, "learning_rate_decay" 0 and
- *            "initial_accumulator_value" 0 */
+ * The first takes any rule's name, and rt_describe_option gives any rule's defaults. */
 rt_status rt_rule_options_init(rt_adam_options *options, uint64_t struct_size, const char *name);
 rt_status rt_adam_options_init(rt_adam_options *options, uint64_t struct_size);
 rt_status rt_adamw_options_init(rt_adam_options *options, uint64_t struct_size);
@@ -365,8 +363,8 @@ rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint6
                             double gradient_scale, rt_step_stats *stats);
 
 /* One step of several optimizers of this process, with one norm and one verdict: all are stepped,
- * or none is, unless memory or a device fails while they are written. Refuses optimizers that
- * share memory, or differ in maximum_gradient_norm, spike_factor, max_consecutive_skips,
+ * or none is, unless a GPU fails or runs out of memory while they are written. Refuses optimizers
+ * that share memory, or differ in maximum_gradient_norm, spike_factor, max_consecutive_skips,
  * on_nonfinite or validation. Guards that differ start afresh. `gradients` is NULL for the bound
  * ones, or holds those of each optimizer in turn, as for rt_adam_step_with. `stats->step` is the
  * first optimizer's. */
@@ -475,12 +473,11 @@ rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
  *   "remainder.<name>"     for a 16-bit value, what its rounding left out: an RT_INT16 per element,
  *                          or with RT_PRECISION_INT8 an RT_INT8
  * A slot is RT_FLOAT32 (RT_FLOAT64 for such a parameter), RT_BFLOAT16, or RT_INT8 (RT_UINT8 for a
- * second moment), as the precision says. Only the slots that the options need exist, out of
+ * second moment), as the precision says. Only the slots that the options need exist, out of those
+ * that rt_describe_slot lists. For example:
  *   Adam, AdamW      exp_avg, exp_avg_sq, max_exp_avg_sq
  *   SGD              momentum_buffer
- *   RMSProp          square_avg, momentum_buffer, grad_avg
- *   Lion             exp_avg
- *   Adagrad          sum */
+ *   RMSProp          square_avg, momentum_buffer, grad_avg */
 typedef struct rt_state_entry {
     uint64_t struct_size;
     const char *key; /* valid until the next step, load or release */

@@ -33,3 +33,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_worked_example_is_the_rule_as_it_is():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    [example] = re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)
+    assert example in (ROOT / "kernels" / "rules" / "lion.hpp").read_text()
