@@ -152,6 +152,32 @@ def test_second_derivatives(place):
         assert_close(differentiable, plain)
 
 
+@pytest.mark.parametrize("creates", [False, True])
+@pytest.mark.parametrize("index_type", [torch.int64, torch.int32], ids=str)
+def test_a_nan_in_an_ignored_row_reaches_no_gradient(place, creates, index_type):
+    (input, weight, _), target = sample(place)
+    spoiled = input.masked_fill((target == -100)[..., None], torch.nan)
+    for loss in (
+        lambda x, y: functional.linear_cross_entropy(x, weight, y, z_loss=0.1),
+        lambda x, y: sum(functional.linear_log_probs(x, weight, y, entropy=True)).sum(),
+        lambda x, y: functional.cross_entropy(x.mT, y.clamp(max=5)) * weight[0, 0],
+    ):
+        value = loss(spoiled, target.to(index_type))
+        found = torch.autograd.grad(value, (spoiled, weight), create_graph=creates)
+        assert_close(found, torch.autograd.grad(loss(input, target), (input, weight)))
+
+
+def test_terms_may_be_changed_in_place(place):
+    trained, target = sample(place)
+    value = ours(trained, target, reduction="none")
+    value *= 3
+    assert_same_gradients(value.sum(), 3 * theirs(trained, target, reduction="sum"), trained)
+    _, entropy = functional.linear_log_probs(*trained[:2], target, entropy=True)
+    (expected,) = torch.autograd.grad(entropy[:, 4:].sum(), trained[1], retain_graph=True)
+    entropy[:, :4] = 0
+    assert_close(torch.autograd.grad(entropy.sum(), trained[1])[0], expected)
+
+
 def test_only_the_products_that_are_needed(place, monkeypatch):
     (input, weight, _), target = sample(place)
     counts, one = count_products(monkeypatch), int((target != -100).sum()) * weight.numel()

@@ -21,6 +21,9 @@ def cross_entropy(
     temperature: float = 1.0,
     **options: Any,
 ) -> Tensor:
+    if not target.is_floating_point():
+        target = target.long()
+        input = _without_ignored(input, target, options["ignore_index"])
     logits = _adjust(input, softcap, temperature)
     value = functional.cross_entropy(*move_classes(logits, target, -1, 1), weight, **options)
     if not z_loss:
@@ -47,6 +50,8 @@ def linear_cross_entropy(
     **options: Any,
 ) -> Tensor:
     """Multiplies in the tensors' own type, which has been widened, and not in `product_type`."""
+    if not target.is_floating_point():
+        input = _without_ignored(input, target, options["ignore_index"])
     logits = functional.linear(input, linear_weight, linear_bias)
     return cross_entropy(logits, target, weight, **options)
 
@@ -58,10 +63,11 @@ def linear_entropy(
     target: Tensor,
     options: dict[str, Any],
 ) -> Tensor:
+    input = _without_ignored(input, target, options["ignore_index"])
     logits = functional.linear(input, linear_weight, linear_bias)
     logs = _adjust(logits, options["softcap"], options["temperature"]).log_softmax(-1)
     entropy = -(logs.exp() * logs.clamp(min=torch.finfo(logs.dtype).min)).sum(-1)
-    return entropy.where(target != options["ignore_index"], 0)
+    return entropy.where(target.long() != options["ignore_index"], 0)
 
 
 def binary_cross_entropy(
@@ -78,6 +84,11 @@ def move_classes(logits: Tensor, targets: Tensor, axis: int, to: int) -> tuple[T
         return logits, targets
     has_classes = targets.dim() == logits.dim()
     return logits.movedim(axis, to), targets.movedim(axis, to) if has_classes else targets
+
+
+def _without_ignored(rows: Tensor, classes: Tensor, ignore_index: int) -> Tensor:
+    """Zeroes the ignored rows, or a NaN in one would reach the gradients."""
+    return rows.where((classes.long() != ignore_index).unsqueeze(-1), 0)
 
 
 def _adjust(logits: Tensor, softcap: float | None, temperature: float) -> Tensor:

@@ -39,7 +39,8 @@ def _forward(*tensors: Any, entropy: bool, **options: Any) -> tuple[Tensor, Tens
     with outside_autocast(tensors[0]):
         head = head_of(tensors, options)
         terms, entropies, _ = run_head(head, "none", [False] * 3, entropy=entropy)
-    return terms, entropies if entropy else terms.new_empty(0)
+    # Clones, since autograd lets no one change a view that is one of several outputs.
+    return terms.clone(), entropies.clone() if entropy else terms.new_empty(0)
 
 
 def _fake_forward(input: Tensor, *_: Any, entropy: bool, **options: Any) -> tuple[Tensor, Tensor]:
