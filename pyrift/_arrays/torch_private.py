@@ -3,6 +3,7 @@
 Importing this module imports torch.
 """
 
+import functools
 import itertools
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -28,6 +29,8 @@ _storage_use_count = _find("torch._C:_storage_Use_Count")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+_top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
+_function_base = _find("torch._C:_FunctionBase")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
 _copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
@@ -42,6 +45,17 @@ version_of: Callable[[Tensor], int] = (
 keeps_graph: Callable[[], bool] = _keeps_graph or (lambda: True)
 # Whether a dispatch mode, such as make_fx's, is watching torch's operations. The stand-in says so.
 is_dispatch_intercepted: Callable[[], object] = _dispatch_modes or (lambda: True)
+# The hooks that now pack saved tensors, as a checkpoint's do, or None. The stand-in assumes some.
+saved_tensor_hooks: Callable[[], object] = (
+    functools.partial(_top_saved_tensor_hooks, True) if _top_saved_tensor_hooks else lambda: True
+)
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Its `apply`, without the layer in Python that only torch.func needs."""
+    native = _function_base and vars(_function_base).get("apply")
+    apply: Callable[..., Tensor] = native.__get__(None, function) if native else function.apply
+    return apply
 
 
 def current_stream(ordinal: int) -> int:

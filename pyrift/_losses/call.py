@@ -29,7 +29,7 @@ _NAMES = {code: name for name, code in _CODES.items()}
 # For each type that librift computes in, the types that it can then read and write directly.
 _TAKEN = {"float32": NATIVE_TYPES.keys() - {"float64"}, "float64": {"float64"}}
 _LOSS, _DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
-_LOSS_SIZE = ffi.sizeof("rt_loss")
+LOSS_SIZE = ffi.sizeof("rt_loss")
 _ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -197,7 +197,7 @@ class Call:
     ) -> None:
         """An empty tuple is an absent array, which cffi then has no need to convert."""
         device = self._device
-        fields = _LOSS_SIZE, device, ffi.NULL, self.rows, self.columns, reduction, upstream
+        fields = LOSS_SIZE, device, ffi.NULL, self.rows, self.columns, reduction, upstream
         loss = ffi.new(_LOSS, (*fields, gradients, values, upstreams, total))
         if device == HOST:
             check(function(loss, *arguments))

@@ -20,7 +20,7 @@ _QUICK_ON_CPU = {"bfloat16"} if _HAS_BFLOAT16 else set()
 # Only those have SSE4a.
 _PREFERS_ONEDNN = bool(_CPU.get("sse4a")) and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 # A product with a shorter side, or with fewer terms in all, does not repay oneDNN's copies.
-_LEAST_SIDE, _LEAST_TERMS = 16, 1 << 24
+_LEAST_SIDE, LEAST_CONVOLVED_TERMS = 16, 1 << 24
 
 
 class TorchProducts(Products):
@@ -70,7 +70,7 @@ def _keep_freed_memory() -> None:
 
 def _suits_convolution(a: Tensor, b: Tensor) -> bool:
     rows, (inner, columns) = a.shape[0], b.shape
-    if min(rows, inner, columns) < _LEAST_SIDE or rows * inner * columns < _LEAST_TERMS:
+    if min(rows, inner, columns) < _LEAST_SIDE or rows * inner * columns < LEAST_CONVOLVED_TERMS:
         return False
     # torch has one setting for the precision of convolutions, and another for that of products.
     settings: Any = torch.backends.mkldnn

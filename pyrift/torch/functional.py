@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._losses import definitions, formulas
+from pyrift.torch._losses import definitions, formulas, short_cut
 from pyrift.torch._losses.elementwise import elementwise, expand, is_trained, promote, weighted
 from pyrift.torch._losses.head_rows import linear_rows
 from pyrift.torch._losses.operations import evaluate
@@ -57,7 +57,8 @@ def cross_entropy(
         "softcap": None,
         "z_loss": 0.0,
     }
-    return _cross_entropy(input, target, weight, options)
+    value = short_cut.loss(definitions.CROSS_ENTROPY, options, (input, target, weight))
+    return _cross_entropy(input, target, weight, options) if value is None else value
 
 
 def linear_cross_entropy(
@@ -97,10 +98,13 @@ def linear_cross_entropy(
         pair = formulas.move_classes(logits, target, -1, 1) if has_batch else (logits, target)
         return _cross_entropy(*pair, weight, {"reduction": reduction, **settings})
     tensors = promote(input, dtype), linear_weight, linear_bias, target, weight
-    head = {**settings, "temperature": 1.0, "product_type": product_type(input, linear_weight)}
+    head: dict[str, Any] = {**settings, "temperature": 1.0}
+    head["product_type"] = product_type(input, linear_weight)
     if reduction == "none":
         return linear_rows(tensors, head, entropy=False)[0].to(dtype)
-    return evaluate(definitions.HEAD, dtype, {"reduction": reduction, **head}, *tensors)
+    head["reduction"] = reduction
+    value = short_cut.small_head(head, tensors)
+    return evaluate(definitions.HEAD, dtype, head, *tensors) if value is None else value
 
 
 @overload
@@ -181,7 +185,7 @@ def binary_cross_entropy_with_logits(
     if weight is not None:
         weight = expand("weight", weight, input.shape)
         return weighted(loss, options, weight, input, target, pos_weight, divides=False)
-    return elementwise(loss, result_type(input, target), options, input, target, pos_weight)
+    return elementwise(loss, options, input, target, pos_weight)
 
 
 def mse_loss(
@@ -197,7 +201,7 @@ def mse_loss(
     options = {"reduction": reduction}
     if weight is not None:
         return weighted(definitions.MSE, options, weight, input, target, divides=True)
-    return elementwise(definitions.MSE, result_type(input, target), options, input, target)
+    return elementwise(definitions.MSE, options, input, target)
 
 
 def l1_loss(
@@ -213,7 +217,7 @@ def l1_loss(
     options = {"reduction": reduction}
     if weight is not None:
         return weighted(definitions.L1, options, weight, input, target, divides=True)
-    return elementwise(definitions.L1, result_type(input, target), options, input, target)
+    return elementwise(definitions.L1, options, input, target)
 
 
 def huber_loss(
@@ -226,7 +230,7 @@ def huber_loss(
     options = {"reduction": reduction, "delta": delta}
     if weight is not None:  # unlike the other two, torch's mean does not divide by these
         return weighted(definitions.HUBER, options, weight, input, target, divides=False)
-    return elementwise(definitions.HUBER, result_type(input, target), options, input, target)
+    return elementwise(definitions.HUBER, options, input, target)
 
 
 def contrastive(

@@ -222,7 +222,8 @@ def test_sixteen_bits(place, monkeypatch, dtype, autocast, rows, multiplies_narr
 @pytest.mark.parametrize("threads", [1, 2])
 def test_products_taken_as_convolutions(place, monkeypatch, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    for name, value in {"_PREFERS_ONEDNN": True, "_LEAST_SIDE": 1, "_LEAST_TERMS": 1}.items():
+    settings = {"_PREFERS_ONEDNN": True, "_LEAST_SIDE": 1, "LEAST_CONVOLVED_TERMS": 1}
+    for name, value in settings.items():
         monkeypatch.setattr(torch_products, name, value)
     trained, target = sample(place, width=40)
     for weight in (trained[1], trained[1].T.contiguous().T):

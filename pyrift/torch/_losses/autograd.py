@@ -11,6 +11,7 @@ from pyrift._arrays.torch_private import keeps_graph
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._losses.backward import differentiate, formula_with, scale
 from pyrift.torch._losses.definitions import Definition, Options, Tensors
+from pyrift.torch._losses.precision import outside_autocast
 
 # A loss, its options, and whether each trained tensor is to get a gradient.
 Plan = tuple[Definition, Options, Sequence[bool]]
@@ -48,7 +49,7 @@ class Fused(torch.autograd.Function):
         gradients: Sequence[Any] = [None] * len(wanted)
         if upstream is not None:
             saved = ctx.saved_tensors
-            find = _differentiable if torch.is_grad_enabled() else _scaled
+            find = differentiable_gradients if torch.is_grad_enabled() else scaled_gradients
             gradients = find(plan, saved[: len(wanted)], saved[len(wanted) :], upstream)
         for position, through_alias in enumerate(upstreams[1:]):
             if through_alias is not None:
@@ -63,7 +64,7 @@ def _only(items: Tensors, wanted: Sequence[bool]) -> list[Any]:
     return [item if wants else None for item, wants in zip(items, wanted, strict=False)]
 
 
-def _scaled(plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor) -> Tensors:
+def scaled_gradients(plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor) -> Tensors:
     definition, options, _ = plan
     in_place = not keeps_graph()  # a graph that is kept will need the same gradients again
     factor = math.nan
@@ -81,10 +82,12 @@ def _is_worth_waiting(definition: Definition, first: Tensor) -> bool:
     return definition.mask is not None or first.numel() > _QUICKER_THAN_WAITING
 
 
-def _differentiable(plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor) -> Tensors:
+def differentiable_gradients(
+    plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor
+) -> Tensors:
     definition, options, wanted = plan
     result = differentiate(formula_with(definition.formula, options), tensors, wanted, [upstream])
-    with torch.no_grad():
+    with torch.no_grad(), outside_autocast(tensors[0]):
         _, now = definition.compute(tensors, options, wanted)
         for before, after in zip(gradients, now, strict=True):
             if before is not None and not before.allclose(after, 0, 0, equal_nan=True):

@@ -1,17 +1,28 @@
 """What the losses with a term per element share: their shapes, types and weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pyrift._ffi.native import choose
 from pyrift._losses.call import REDUCTIONS
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._losses import short_cut
 from pyrift.torch._losses.definitions import Definition, Options
 from pyrift.torch._losses.operations import evaluate
 from pyrift.torch._losses.precision import result_type, widen
 
 
-def elementwise(
+def elementwise(definition: Definition, options: Options, *tensors: Any) -> Tensor:
+    """The tensors are the input, the target, and binary cross-entropy's `pos_weight`."""
+    value = short_cut.loss(definition, options, tensors)
+    if value is not None:
+        return value
+    return _as_type(definition, result_type(*tensors[:2]), options, *tensors)
+
+
+def _as_type(
     definition: Definition,
     dtype: torch.dtype,
     options: Options,
@@ -19,7 +30,6 @@ def elementwise(
     target: Tensor,
     *pos_weight: Tensor | None,
 ) -> Tensor:
-    """The loss as a `dtype`."""
     if target.shape != input.shape:
         raise _mismatch("target", target, input)
     formula = definition.formula
@@ -50,7 +60,7 @@ def weighted(
     dtype = result_type(input, target, weight)
     wide = torch.promote_types(dtype, torch.float32)  # 16-bit terms or sums could overflow
     unreduced = {**options, "reduction": "none"}
-    terms = elementwise(definition, wide, unreduced, input, target, *pos_weight) * weight
+    terms = _as_type(definition, wide, unreduced, input, target, *pos_weight) * weight
     if dtype.is_complex:
         dtype, wide = terms.dtype, weight.dtype
     if reduction == "none":
