@@ -301,6 +301,7 @@ def test_odd_constant_buffers_are_not_written(name, make):
     assert model[1].running_var.isfinite().all()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="later versions of torch lack it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_models_loaded_buffers_are_the_ones_put_back():
     model, other = torch.jit.script(plain_model()), plain_model()

@@ -74,8 +74,15 @@ TRACERS = {
 @each_loss
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_loss_follows_its_inputs(loss, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("needs torch.jit.trace, which later versions of torch lack")
     traced = TRACERS[tracer](loss, sample(1, trained=tracer != "export"))
-    assert_close(outcome(traced, *sample(2)), outcome(loss, *sample(2)))
+    x, y, classes = sample(2)
+    value = loss(x, y, classes)
+    # A target is passed as a constant, since later versions of make_fx leave out its `detach`.
+    is_target = torch.autograd.grad(value.sum(), y, retain_graph=True, allow_unused=True)[0] is None
+    ours, trained = traced(x, y.detach() if is_target else y, classes), (x, y)
+    assert_close((ours, gradients(ours, trained)), (value, gradients(value, trained)))
 
 
 @each_loss

@@ -21,7 +21,8 @@ from pyrift.torch._losses.backward import differentiate, formula_with, scale
 from pyrift.torch._losses.definitions import Definition, Options, Tensors
 from pyrift.torch._losses.precision import gradient_type, precision_of
 
-is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+# torch is removing its jit, a function at a time.
+is_tracing: Callable[[], bool] = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 _LIBRARY: Any = torch.library.Library("pyrift", "DEF")  # type: ignore[no-untyped-call]
 _ORDINARY = {Tensor, Parameter, type(None)}
 _apply: Callable[..., tuple[Tensor, ...]] = Fused.apply
