@@ -290,6 +290,9 @@ def _of_pair(
     second: Tensor,
     *constants: Tensor | None,
 ) -> Tensor:
+    value = short_cut.pair(definition, options, (first, second, *constants))
+    if value is not None:
+        return value
     dtype = result_type(first, second)
     return evaluate(definition, dtype, options, promote(first, dtype), second, *constants)
 

@@ -201,7 +201,7 @@ def test_the_gradient_is_saved_as_torch_saves_tensors():
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        value = functional.cross_entropy(x, classes)
+        value = functional.cross_entropy(x + 0, classes.clone())
     assert all(tensor() is None for _, tensor in saved)  # so hooks can offload all of it
     (value / 3).backward()
     assert x.grad.data_ptr() == saved[0][0]  # and it is never copied

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import pyrift
 from pyrift._arrays import torch_private
 from pyrift.torch import functional
-from pyrift.torch._losses import short_cut
+from pyrift.torch._losses import autograd, short_cut
 
 
 def head(module, x, weight, bias, target, **options):
@@ -53,8 +53,12 @@ def gradients(value, trained, **options):
     return torch.autograd.grad(value, trained, materialize_grads=True, **options)
 
 
-def took_short_cut(value):
-    return "Attached" in value.grad_fn.name()
+@pytest.fixture
+def short_cuts(monkeypatch):
+    """A list that grows each time that one is taken."""
+    taken, attach = [], short_cut._attach
+    monkeypatch.setattr(short_cut, "_attach", lambda *x: taken.append(1) or attach(*x))
+    return taken
 
 
 @each_loss
@@ -62,12 +66,12 @@ def took_short_cut(value):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("last_factor", [1, -3])
 def test_it_gives_torchs_gradients_whatever_happens_to_the_inputs(
-    loss, reduction, dtype, last_factor
+    loss, reduction, dtype, last_factor, short_cuts
 ):
     trained, wide = sample(dtype), sample(torch.float64)
     value = loss(functional, *trained, CLASSES, reduction=reduction)
     expected = loss(reference, *wide, CLASSES, reduction=reduction)
-    assert took_short_cut(value)
+    assert short_cuts
     assert_close(value, expected.to(dtype))
     for tensor in trained:
         tensor.detach().sigmoid_()
@@ -114,13 +118,13 @@ def test_a_loss_that_is_kept_holds_no_tensor_after_its_backward_pass(loss):
 
 
 @each_loss
-def test_odd_inputs_take_the_general_path(loss):
+def test_odd_inputs_take_the_general_path(loss, short_cuts):
     x, weight, bias = sample()
     expected = loss(functional, x, weight, bias, CLASSES)
     unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view(6, 5)
     for odd in (unaligned, torch.stack([x, x], -1)[..., 0]):
         value = loss(functional, odd, weight, bias, CLASSES)
-        assert not took_short_cut(value)
+        assert len(short_cuts) == 1
         assert_close(
             (value, gradients(value, x)), (expected, gradients(expected, x, retain_graph=True))
         )
@@ -136,10 +140,33 @@ def test_the_stand_ins_for_private_interfaces_give_the_same(loss, monkeypatch):
     trained = sample()
     expected = gradients(loss(functional, *trained, CLASSES), trained)
     monkeypatch.setattr(torch_private, "_function_base", None)
-    for name, stand_in in {
-        "_attach": torch_private.quick_apply(short_cut.Attached),
-        "keeps_graph": lambda: True,
-        "saved_tensor_hooks": lambda: True,
-    }.items():
-        monkeypatch.setattr(short_cut, name, stand_in)
+    monkeypatch.setattr(short_cut, "_attach", torch_private.quick_apply(autograd.Fused))
+    for name in ("keeps_graph", "saved_tensor_hooks"):
+        monkeypatch.setattr(autograd, name, lambda: True)
         assert_close(gradients(loss(functional, *trained, CLASSES), trained), expected)
+
+
+@each_loss
+def test_a_change_to_the_input_under_hooks_leaves_its_gradient_alone(loss):
+    trained = sample()
+    expected = gradients(loss(functional, *trained, CLASSES) / 4, trained)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        value, second = (loss(functional, *trained, CLASSES) / 4 for _ in range(2))
+    assert_close(gradients(second, trained, create_graph=True), expected)
+    trained[0].detach().sigmoid_()
+    assert_close(gradients(value, trained), expected)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_pairs_give_what_the_general_path_does(short_cuts, reduction, dtype):
+    a = sample(dtype)[0]
+    b, similar = ramp(a).requires_grad_(), (CLASSES > 1).to(dtype)
+    for loss in (
+        lambda x: functional.gaussian_kl(a, x, reduction=reduction),
+        lambda x: functional.contrastive(a, x, similar, margin=3, reduction=reduction),
+    ):
+        short_cuts.clear()
+        values = loss(b), loss(b.T.contiguous().T)
+        assert len(short_cuts) == 1
+        assert_close(*((value, gradients(value / 3, (a, b))) for value in values))

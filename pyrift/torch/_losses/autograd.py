@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from pyrift._arrays.torch_private import keeps_graph
+from pyrift._arrays.torch_private import keeps_graph, saved_tensor_hooks
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._losses.backward import differentiate, formula_with, scale
-from pyrift.torch._losses.definitions import Definition, Options, Tensors
+from pyrift.torch._losses.definitions import Computed, Definition, Options, Tensors
 from pyrift.torch._losses.precision import outside_autocast
 
 # A loss, its options, and whether each trained tensor is to get a gradient.
@@ -21,60 +21,58 @@ _QUICKER_THAN_WAITING = 1 << 22
 
 
 class Fused(torch.autograd.Function):
-    """Computes the gradients in the forward pass, and only scales them in the backward pass.
+    """Has the gradients from the forward pass, and only scales them in the backward pass.
 
     So nothing that happens to the inputs in between can change a gradient. Only a second derivative
-    needs the inputs again. They are saved as aliases, which autograd does not check for changes.
-    The aliases of trained inputs are also outputs, through which that derivative reaches them.
+    needs the inputs again. Autograd would refuse any backward pass after a change to a saved input,
+    unless a hook had packed it. So tensors are saved only for such hooks, and otherwise just held.
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, *tensors: Any) -> tuple[Tensor, ...]:
-        definition, options, wanted = plan
-        value, gradients = definition.compute(tensors, options, wanted)
-        if True not in wanted:
-            return (value,)
-        aliases: list[Any] = [None if tensor is None else tensor.data for tensor in tensors]
-        ctx.plan = plan
-        ctx.set_materialize_grads(False)
-        if False not in wanted:
-            ctx.save_for_backward(*gradients, *aliases)
-            return value, *aliases[: len(wanted)]
-        ctx.save_for_backward(*_only(gradients, wanted), *aliases)
-        return value, *(alias for alias in _only(aliases, wanted) if alias is not None)
+    def forward(ctx: Any, job: tuple[Plan, Computed | None], *tensors: Any) -> Tensor:
+        """The job may come with its value and its gradients."""
+        plan, computed = job
+        value, gradients = computed or _compute(plan, tensors)
+        if saved_tensor_hooks():
+            ctx.save_for_backward(*gradients, *tensors)
+            ctx.held = plan, None, None
+        else:
+            ctx.held = plan, gradients, tensors
+        return value
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: Any) -> tuple[Tensor | None, ...]:
-        plan, upstream, wanted = ctx.plan, upstreams[0], ctx.plan[2]
-        gradients: Sequence[Any] = [None] * len(wanted)
-        if upstream is not None:
-            saved = ctx.saved_tensors
-            find = differentiable_gradients if torch.is_grad_enabled() else scaled_gradients
-            gradients = find(plan, saved[: len(wanted)], saved[len(wanted) :], upstream)
-        for position, through_alias in enumerate(upstreams[1:]):
-            if through_alias is not None:
-                index = [index for index, wants in enumerate(wanted) if wants][position]
-                gradients = list(gradients)
-                own = gradients[index]
-                gradients[index] = through_alias if own is None else own + through_alias
-        return (None, *gradients, None, None)[: len(ctx.needs_input_grad)]
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        held, upstream = ctx.held, upstreams[0]
+        if held is None:
+            raise RuntimeError(
+                "cannot go backward through a loss a second time, unless the first pass has "
+                "retain_graph=True"
+            )
+        plan, gradients, tensors = held
+        if gradients is None:
+            saved, count = ctx.saved_tensors, plan[0].trained
+            gradients, tensors = saved[:count], saved[count:]
+        is_last = not keeps_graph()
+        if is_last:
+            ctx.held = None
+        if is_grad_enabled():
+            gradients = _differentiable(plan, gradients, tensors, upstream)
+        else:
+            is_read = upstream.is_cpu or _is_worth_waiting(plan[0], tensors[0])
+            factor = upstream.item() if is_read and not upstream.dim() else math.nan
+            if plan[0].mask and not math.isfinite(factor):
+                upstream = plan[0].mask(upstream, tensors, plan[1])
+            if factor != 1 or not is_last:
+                gradients = scale(gradients, upstream, in_place=is_last)
+        return (None, *gradients, None, None)[: len(tensors) + 1]
 
 
-def _only(items: Tensors, wanted: Sequence[bool]) -> list[Any]:
-    return [item if wants else None for item, wants in zip(items, wanted, strict=False)]
-
-
-def scaled_gradients(plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor) -> Tensors:
-    definition, options, _ = plan
-    in_place = not keeps_graph()  # a graph that is kept will need the same gradients again
-    factor = math.nan
-    if not upstream.dim() and (upstream.is_cpu or _is_worth_waiting(definition, tensors[0])):
-        factor = upstream.item()
-    if factor == 1 and in_place:
-        return gradients
-    if definition.mask and not math.isfinite(factor):
-        upstream = definition.mask(upstream, tensors, options)
-    return scale(gradients, upstream, in_place=in_place)
+def _compute(plan: Plan, tensors: Tensors) -> Computed:
+    definition, options, wanted = plan
+    value, gradients = definition.compute(tensors, options, wanted)
+    if False in wanted:
+        gradients = [x if wants else None for x, wants in zip(gradients, wanted, strict=True)]
+    return value, gradients
 
 
 def _is_worth_waiting(definition: Definition, first: Tensor) -> bool:
@@ -82,9 +80,7 @@ def _is_worth_waiting(definition: Definition, first: Tensor) -> bool:
     return definition.mask is not None or first.numel() > _QUICKER_THAN_WAITING
 
 
-def differentiable_gradients(
-    plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor
-) -> Tensors:
+def _differentiable(plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor) -> Tensors:
     definition, options, wanted = plan
     result = differentiate(formula_with(definition.formula, options), tensors, wanted, [upstream])
     with torch.no_grad(), outside_autocast(tensors[0]):

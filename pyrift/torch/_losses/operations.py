@@ -25,7 +25,7 @@ from pyrift.torch._losses.precision import gradient_type, precision_of
 is_tracing: Callable[[], bool] = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 _LIBRARY: Any = torch.library.Library("pyrift", "DEF")  # type: ignore[no-untyped-call]
 _ORDINARY = {Tensor, Parameter, type(None)}
-_apply: Callable[..., tuple[Tensor, ...]] = Fused.apply
+_apply: Callable[..., Tensor] = Fused.apply
 
 
 def evaluate(
@@ -44,7 +44,7 @@ def evaluate(
             *tensors, **options, wanted=bits
         )[0]
     else:
-        value = _apply((definition, options, wanted), *tensors)[0]
+        value = _apply(((definition, options, wanted), None), *tensors)
     return value if value.dtype is dtype else value.to(dtype)
 
 

@@ -13,30 +13,32 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from pyrift._arrays.libraries import library_of
-from pyrift._arrays.torch_private import keeps_graph, quick_apply, saved_tensor_hooks
-from pyrift._arrays.views import HOST
+from pyrift._arrays.torch_private import quick_apply
+from pyrift._arrays.views import HOST, Row
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._ffi.native import check, ffi, integer, lib, number
 from pyrift._losses.call import LOSS_SIZE
 from pyrift._losses.torch_products import LEAST_CONVOLVED_TERMS
 from pyrift.torch._losses import definitions
-from pyrift.torch._losses.autograd import differentiable_gradients, scaled_gradients
+from pyrift.torch._losses.autograd import Fused
 from pyrift.torch._losses.definitions import Computed, Definition, Options, Tensors
 from pyrift.torch._losses.operations import may_be_traced
-from pyrift.torch._losses.precision import result_type
+from pyrift.torch._losses.precision import gradient_type, result_type
 
-_NULL, _BFLOAT16 = ffi.NULL, torch.bfloat16
+_NULL = ffi.NULL
 _REDUCTIONS = {"mean": lib.RT_REDUCTION_MEAN, "sum": lib.RT_REDUCTION_SUM}
 _SINGLE, _DOUBLE = (torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64))
 _TORCH: Any = library_of(_SINGLE)
-# For each type of input: its code, its value's code, and an example of its value. float16 is left
-# out, since its gradient has another type.
-_TYPES = {
-    torch.float64: (lib.RT_FLOAT64, lib.RT_FLOAT64, _DOUBLE),
-    torch.float32: (lib.RT_FLOAT32, lib.RT_FLOAT32, _SINGLE),
-    torch.bfloat16: (lib.RT_BFLOAT16, lib.RT_FLOAT32, _SINGLE),
+_SINGLE_CODE, _DOUBLE_CODE = lib.RT_FLOAT32, lib.RT_FLOAT64
+_WIDE, _NARROW = {torch.float32, torch.float64}, {torch.bfloat16, torch.float16}
+_CODES = {
+    torch.float64: lib.RT_FLOAT64,
+    torch.float32: lib.RT_FLOAT32,
+    torch.bfloat16: lib.RT_BFLOAT16,
+    torch.float16: lib.RT_FLOAT16,
+    torch.int64: lib.RT_INT64,
 }
-# Each loss's function in librift, and the arguments that come between its targets and its value.
+# Each loss's function in librift, and the arguments that come between its arrays and its value.
 _KERNELS: dict[str, tuple[Any, Callable[[Options], tuple[Any, ...]]]] = {
     definitions.CROSS_ENTROPY.name: (
         lib.rt_loss_cross_entropy,
@@ -53,84 +55,89 @@ _KERNELS: dict[str, tuple[Any, Callable[[Options], tuple[Any, ...]]]] = {
         lib.rt_loss_huber,
         lambda options: (number("delta", options["delta"]),),
     ),
+    definitions.CONTRASTIVE.name: (
+        lib.rt_loss_contrastive,
+        lambda options: (number("margin", options["margin"]),),
+    ),
+    definitions.GAUSSIAN_KL.name: (lib.rt_loss_gaussian_kl, lambda _: ()),
 }
-_FIRST = (True,)  # which tensors want a gradient
 _LEAST_WIDTH = 16  # a narrower head counts as this wide, which keeps a small head to 2^20 logits
-
-
-class Attached(torch.autograd.Function):
-    """`Fused` for a value and gradients that have been computed already.
-
-    It holds its tensors itself, which is quicker than saving them, but hides them from the hooks
-    on saved tensors.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, outcome: tuple[Tensor, Any], *_: Any) -> Tensor:
-        value, ctx.held = outcome
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.held is None:
-            raise RuntimeError(
-                "cannot go backward through a loss a second time, unless the first pass has "
-                "retain_graph=True"
-            )
-        (plan, gradients, tensors), upstream = ctx.held, upstreams[0]
-        is_last = not keeps_graph()
-        if is_last:
-            ctx.held = None
-        if is_grad_enabled():
-            gradients = differentiable_gradients(plan, gradients, tensors, upstream)
-        elif not (is_last and upstream.is_cpu and upstream.item() == 1):
-            gradients = scaled_gradients(plan, gradients, tensors, upstream)
-        return None, *gradients, None
-
-
-_attach = quick_apply(Attached)
+_attach = quick_apply(Fused)
 
 
 def loss(definition: Definition, options: Options, tensors: Tensors) -> Tensor | None:
     """For a loss of one trained input. The tensors are that, its target, and any weights."""
     input, target = tensors[0], tensors[1]
-    if not (_is_usual(options, tensors, target) and input.requires_grad):
+    if not _is_usual(options, tensors) or not input.requires_grad or target.requires_grad:
+        return None
+    if len(tensors) > 2 and tensors[2] is not None:
         return None
     dtype, shape, target_dtype = input.dtype, input.shape, target.dtype
+    is_narrow = dtype in _NARROW
     if definition.by_rows:
         fits = target_dtype is torch.int64 and len(shape) == 2 and target.shape == (shape[0],)
     else:
-        is_mixed = dtype is _BFLOAT16 and target_dtype is torch.float32
+        is_mixed = is_narrow and target_dtype is torch.float32
         fits = (target_dtype is dtype or is_mixed) and target.shape == shape
     is_together = target.is_cpu if input.is_cpu else input.is_cuda and input.device == target.device
-    if not (fits and is_together and dtype in _TYPES):
+    if not (fits and is_together and (is_narrow or dtype in _WIDE)):
         return None
     address, target_address = _address_of(input), _address_of(target)
     if not (address and target_address):
         return None
-    gradient = torch.empty_like(input)
-    value = _run(definition, options, input, address, target, target_address, gradient)
-    value = _attach((value, ((definition, options, _FIRST), (gradient,), tensors)), input, target)
-    if dtype is _BFLOAT16:
+    size, rows = input.numel(), target.numel()
+    arrays = [(address, size, _CODES[dtype])], [(target_address, rows, _CODES[target_dtype])]
+    if is_narrow:
+        dtype = gradient_type(input)
+        gradient = torch.empty_like(input, dtype=dtype)
+    else:
+        gradient = torch.empty_like(input)
+    outputs = ((gradient.data_ptr(), size, _CODES[dtype]),)
+    if size >= WORTH_HUGE_PAGES and input.is_cpu:
+        advise_huge_pages(gradient, outputs[0][0])
+    value = _run(definition, options, input, rows, arrays, outputs)
+    value = _attach(((definition, options, (True,)), (value, (gradient,))), *tensors)
+    if is_narrow:
         return value.to(result_type(input) if definition.by_rows else result_type(input, target))
     return value
 
 
+def pair(definition: Definition, options: Options, tensors: Tensors) -> Tensor | None:
+    """For a loss of two trained matrices, which may have a constant for each row."""
+    first, second = tensors[0], tensors[1]
+    if definition.name not in _KERNELS or not _is_usual(options, tensors):
+        return None
+    dtype, shape = first.dtype, first.shape
+    if not (dtype in _WIDE and len(shape) == 2 and first.requires_grad and second.requires_grad):
+        return None
+    arrays, code, device = [], _CODES[dtype], first.device
+    for tensor, own_shape in zip(tensors, (shape, shape, shape[:1]), strict=False):
+        fits = tensor.dtype is dtype and tensor.shape == own_shape and tensor.device == device
+        address = _address_of(tensor) if fits else 0
+        if not address:
+            return None
+        arrays.append([(address, tensor.numel(), code)])
+    size = first.numel()
+    if size >= WORTH_HUGE_PAGES or not (first.is_cpu or first.is_cuda):
+        return None
+    gradients = torch.empty_like(first), torch.empty_like(second)
+    outputs = (gradients[0].data_ptr(), size, code), (gradients[1].data_ptr(), size, code)
+    value = _run(definition, options, first, shape[0], arrays, outputs)
+    return _attach(((definition, options, (True, True)), (value, gradients)), *tensors)
+
+
 def small_head(options: Options, tensors: Tensors) -> Tensor | None:
     """For a head on the CPU whose logits are too few to be worth chunks, with no row ignored."""
-    input, weight, bias, target, _ = tensors
-    if (
-        not _is_usual(options, tensors, target)
-        or options["z_loss"]
-        or options["softcap"] is not None
-    ):
+    input, weight, bias, target, class_weights = tensors
+    is_plain = class_weights is None and options["softcap"] is None and not options["z_loss"]
+    if not (is_plain and _is_usual(options, tensors)):
         return None
     dtype = options["product_type"]
     for tensor in (input, weight) if bias is None else (input, weight, bias):
         if tensor.dtype is not dtype or not tensor.is_cpu or not _address_of(tensor):
             return None
     wanted = input.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
-    if dtype is _BFLOAT16 or dtype not in _TYPES or weight.dim() != 2 or True not in wanted:
+    if dtype not in _WIDE or weight.dim() != 2 or True not in wanted:
         return None
     classes, width = weight.shape
     if not (
@@ -143,18 +150,17 @@ def small_head(options: Options, tensors: Tensors) -> Tensor | None:
         and not np.count_nonzero(target.numpy() == options["ignore_index"])
     ):
         return None
-    value, gradients = _compute_small_head(tensors, options, wanted)
-    held = (_SMALL_HEAD, options, wanted), gradients, tensors
-    return _attach((value, held), input, weight, bias, target)
+    return _attach(((_SMALL_HEAD, options, wanted), None), *tensors)
 
 
 def _compute_small_head(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> Computed:
     input, weight, bias, target, _ = tensors
     is_flat = input.dim() == 2
-    rows, weight = input.data if is_flat else input.data.reshape(-1, weight.shape[1]), weight.data
-    logits = torch.nn.functional.linear(rows, weight, None if bias is None else bias.data)
-    operands = logits, logits.data_ptr(), target, target.data_ptr()
-    value = _run(definitions.CROSS_ENTROPY, options, *operands, logits)
+    rows, count = input if is_flat else input.reshape(-1, weight.shape[1]), target.numel()
+    logits = torch.nn.functional.linear(rows, weight, bias)
+    in_place = logits.data_ptr(), logits.numel(), _CODES[logits.dtype]
+    arrays = [in_place], [(_address_of(target), count, _CODES[target.dtype])]
+    value = _run(definitions.CROSS_ENTROPY, options, logits, count, arrays, (in_place,))
     for_input = logits.mm(weight) if wanted[0] else None
     if for_input is not None and not is_flat:
         for_input = for_input.view(input.shape)
@@ -165,14 +171,10 @@ def _compute_small_head(tensors: Tensors, options: Options, wanted: Sequence[boo
 _SMALL_HEAD = dataclasses.replace(definitions.HEAD, compute=_compute_small_head)
 
 
-def _is_usual(options: Options, tensors: Tensors, target: Tensor) -> bool:
-    """Whether it is an eager, reduced loss in training, with a constant target and no weights."""
+def _is_usual(options: Options, tensors: Tensors) -> bool:
+    """Whether it is an eager, reduced loss in training."""
     return (
-        not may_be_traced(tensors)
-        and options["reduction"] in ("mean", "sum")
-        and (len(tensors) == 2 or tensors[-1] is None)
-        and is_grad_enabled()
-        and not (target.requires_grad or saved_tensor_hooks())
+        not may_be_traced(tensors) and options["reduction"] in ("mean", "sum") and is_grad_enabled()
     )
 
 
@@ -190,29 +192,23 @@ def _address_of(tensor: Tensor) -> int:
 def _run(
     definition: Definition,
     options: Options,
-    input: Tensor,
-    address: int,
-    target: Tensor,
-    target_address: int,
-    gradient: Tensor,
+    first: Tensor,
+    rows: int,
+    arrays: Sequence[list[Row]],
+    gradients: tuple[Row, ...],
 ) -> Tensor:
-    """Writes the gradient, and gives the value."""
-    code, value_code, example = _TYPES[input.dtype]
-    target_code = lib.RT_INT64 if definition.by_rows else _TYPES[target.dtype][0]
-    size, rows, gradient_address = input.numel(), target.numel(), gradient.data_ptr()
-    if input.is_cpu:
+    """Writes the gradients, and gives the value."""
+    _, size, code = gradients[0]
+    example, code = (_DOUBLE, code) if code == _DOUBLE_CODE else (_SINGLE, _SINGLE_CODE)
+    if first.is_cpu:
         device, stream = HOST, _NULL
         value = torch.empty_like(example)  # the quickest way to a new tensor
-        if size >= WORTH_HUGE_PAGES:
-            advise_huge_pages(gradient, gradient_address)
     else:
-        device = _TORCH.device(input)
+        device = _TORCH.device(first)
         stream = ffi.cast("void*", _TORCH.current_stream(device))
-        value = input.new_empty((), dtype=example.dtype)
-    gradients, total = ((gradient_address, size, code),), (value.data_ptr(), 1, value_code)
-    reduction = _REDUCTIONS[options["reduction"]]
+        value = first.new_empty((), dtype=example.dtype)
+    reduction, total = _REDUCTIONS[options["reduction"]], (value.data_ptr(), 1, code)
     fields = LOSS_SIZE, device, stream, rows, size // rows, reduction, 1.0, gradients, (), (), total
-    inputs, targets = [(address, size, code)], [(target_address, rows, target_code)]
     function, extras_of = _KERNELS[definition.name]
-    check(function([fields], inputs, targets, *extras_of(options), _NULL))
+    check(function([fields], *arrays, *extras_of(options), _NULL))
     return value
