@@ -30,6 +30,8 @@ _is_profiling = _find("torch._C._autograd:_profiler_enabled")
 _keeps_graph = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
 _top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+_device_mode = _find("torch.utils._device:DeviceContext")
 _function_base = _find("torch._C:_FunctionBase")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
@@ -49,6 +51,11 @@ is_dispatch_intercepted: Callable[[], object] = _dispatch_modes or (lambda: True
 saved_tensor_hooks: Callable[[], object] = (
     functools.partial(_top_saved_tensor_hooks, True) if _top_saved_tensor_hooks else lambda: True
 )
+
+
+def modes_only_set_device() -> bool:
+    """Whether `set_default_device` or `with torch.device` made every function mode that is on."""
+    return bool(_function_modes) and all(type(mode) is _device_mode for mode in _function_modes())
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:

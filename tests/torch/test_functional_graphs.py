@@ -165,6 +165,18 @@ def test_a_change_to_the_input_leaves_its_gradient_alone(loss, dtype, alias):
         gradients(value, x)
 
 
+@each_loss
+def test_a_default_device_is_not_taken_for_a_tracer(loss):
+    x, y, classes = sample(1)
+    expected = gradients(loss(x, y, classes), x)
+    with torch.device("cpu"):
+        value = loss(x, y, classes)
+        traced = make_fx(loss, pre_dispatch=True)(x, y, classes)
+    x.detach().sigmoid_()
+    assert_close(gradients(value, x), expected)
+    assert_close(traced(*sample(2)), loss(*sample(2)))
+
+
 def test_a_second_derivative_refuses_an_input_that_has_changed():
     x, _, classes = sample(1)
     value = functional.cross_entropy(x, classes)

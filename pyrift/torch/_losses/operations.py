@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
-from pyrift._arrays.torch_private import is_dispatch_intercepted
+from pyrift._arrays.torch_private import is_dispatch_intercepted, modes_only_set_device
 from pyrift.torch._losses import definitions
 from pyrift.torch._losses.autograd import Fused
 from pyrift.torch._losses.backward import differentiate, formula_with, scale
@@ -53,7 +53,7 @@ def may_be_traced(tensors: Tensors) -> bool:
     return bool(
         is_compiling()
         or not _ORDINARY.issuperset(map(type, tensors))
-        or has_torch_function(tensors)
+        or (has_torch_function(tensors) and not modes_only_set_device())
         or is_dispatch_intercepted()
         or is_tracing()
     )
