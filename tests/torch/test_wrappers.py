@@ -100,6 +100,18 @@ def test_an_added_group_cannot_have_a_keyword_of_its_own():
     assert len(optimizer.param_groups) == 3
 
 
+def test_a_subclass_may_set_a_keyword_before_the_constructor_runs():
+    class Mine(pyrift.torch.SGD):
+        def __init__(self, model):
+            self.model, self.max_grad_norm = model, 0.5
+            super().__init__(model.parameters())
+
+    model = nn.Linear(1, 1, bias=False)
+    model.weight.grad, optimizer = torch.ones(1, 1), Mine(model)
+    optimizer.step()
+    assert (optimizer.model, optimizer.last_step.clip_scale) == (model, 0.5)
+
+
 def test_skorch_sets_a_keyword():
     skorch = pytest.importorskip("skorch")
     net = skorch.NeuralNetRegressor(

@@ -50,7 +50,7 @@ class Base(torch.optim.Optimizer):
         """Comes before torch's constructor, and after unpickling."""
         for name in extras.keys() - DEFAULT_EXTRAS.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
-        self._keywords: Keywords = DEFAULT_EXTRAS | extras
+        self._keywords: Keywords = DEFAULT_EXTRAS | vars(self).get("_keywords", {}) | extras
         self._lock = threading.RLock()
         watch_lock_of(self)
         self._history = History()

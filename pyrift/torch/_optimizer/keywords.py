@@ -45,8 +45,10 @@ class Keyword(Generic[T]):
         return cast("T", self if optimizer is None else optimizer._keywords[self._name])
 
     def __set__(self, optimizer: Any, value: T) -> None:
+        if not hasattr(optimizer, "_keywords"):  # a subclass may set one before our constructor
+            optimizer._keywords = {}
         optimizer._keywords[self._name] = value
-        for group in optimizer._groups_with_keywords():
+        for group in optimizer._groups_with_keywords() if hasattr(optimizer, "defaults") else ():
             if self._name in group:
                 group[self._name] = value
 
