@@ -177,5 +177,5 @@ class Torch(Library):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device(device))
 
     def assign(self, target: Any, source: Any) -> None:
-        with self._torch.no_grad():
-            target[...] = source
+        # Not under no_grad: Ctrl-C can leave that mode on.
+        target.detach()[...] = source.detach() if hasattr(source, "detach") else source

@@ -148,8 +148,14 @@ def may_be_observed(optimizer: Any) -> bool:
         return True
 
 
+def _outside_autograd(tensors: list[Tensor]) -> list[Tensor]:
+    """`torch.no_grad()` would do too, but Ctrl-C can leave that mode on."""
+    return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """On a GPU torch's own does it in one launch. Call it under `torch.no_grad()`."""
+    """On a GPU torch's own does it in one launch."""
+    targets, sources = _outside_autograd(targets), _outside_autograd(sources)
     if _copy_each and targets:
         _copy_each(targets, sources)
         return
@@ -158,7 +164,8 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def scale_each(tensors: list[Tensor], factor: float) -> None:
-    """In place. Call it under `torch.no_grad()`."""
+    """In place."""
+    tensors = _outside_autograd(tensors)
     if _scale_each and tensors:
         _scale_each(tensors, factor)
         return

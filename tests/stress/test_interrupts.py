@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import pyrift
 from tests.stress.trainers import TRAINERS, Core, trained
@@ -36,6 +37,7 @@ def interrupt(function, point, handle=lambda: None):
             sys.setprofile(None)
     except KeyboardInterrupt:
         handle()
+    assert torch.is_grad_enabled(), f"at point {point}"
     return next(points) > point
 
 

@@ -105,8 +105,7 @@ class Buffers:
                 each.copy_anew()
             self._list()
         sources, copies = _tensors_of(filter(BufferCopy.note_good_step, self._others))
-        with torch.no_grad():
-            copy_each(self._their_copies + copies, self._statistics + sources)
+        copy_each(self._their_copies + copies, self._statistics + sources)
         self._kept_norm, self._jumps_in_a_row = norm, 0
         return True
 

@@ -85,8 +85,7 @@ class Foreign:
         """Hands the optimizer its gradients, clipped in place."""
         if clip_scale != 1:
             gradients = {id(p.grad): p.grad for p in self._parameters if p.grad is not None}
-            with torch.no_grad():
-                scale_each(list(gradients.values()), clip_scale)
+            scale_each(list(gradients.values()), clip_scale)
         self.optimizer.step()
 
 

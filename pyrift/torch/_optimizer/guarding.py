@@ -165,8 +165,7 @@ class Guarding(Base):
 
     def _after_step(self, plan: Plan, unscaling: float) -> None:
         if unscaling != 1:  # GradScaler leaves every optimizer's gradients unscaled
-            with torch.no_grad():
-                scale_each([p.grad for p in self._parameters() if p.grad is not None], unscaling)
+            scale_each([p.grad for p in self._parameters() if p.grad is not None], unscaling)
 
     def _notice_of_spike(self, plan: Plan) -> str:
         stats, norms = plan.stats, plan.gradient_norms()

@@ -65,8 +65,7 @@ class Member:
 
     def write_stand_in_back(self) -> None:
         if self.stand_in is not None:
-            with torch.no_grad():
-                local(self.parameter).copy_(self.stand_in)
+            local(self.parameter).detach().copy_(self.stand_in)
 
     def free_stand_in(self) -> None:
         assert self.stand_in is not None

@@ -13,14 +13,13 @@ from pyrift.torch._tensors import is_distributed
 Placed = dict[int, Tensor]  # gradients that stand in for `.grad`, by the id of their parameter
 
 
-@torch.no_grad()
 def place_gradients(parameters: Iterable[Tensor]) -> Placed:
     """Redistributes the gradients that are placed otherwise than their values.
 
     That may be a collective, so every rank calls this once per step, before anything can fail.
     """
     return {
-        id(parameter): gradient.redistribute(placements=parameter.placements)
+        id(parameter): gradient.redistribute(placements=parameter.placements).detach()
         for parameter in parameters
         if is_distributed(parameter)
         and is_distributed(gradient := parameter.grad)
