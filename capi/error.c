@@ -6,6 +6,12 @@
 
 static _Thread_local char message[1024];
 
+/* In a library that is loaded at run time, glibc allocates a thread's variables at their first use,
+ * and ends the process if it cannot. For the loading thread, that use is here and not in a step. */
+__attribute__((constructor)) static void claim_thread_variables(void) {
+    *(volatile char *)message = 0;
+}
+
 void rt_set_error(const char *format, ...) {
     /* printf rounds digits by the x87's mode, which rt_float_mode_enter leaves alone. */
     fenv_t callers;
