@@ -1,6 +1,5 @@
 """Two ranks under DeepSpeed's ZeRO, beside torch's optimizer under the same."""
 
-import datetime
 import math
 import os
 import sys
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 import pyrift
 import pyrift.torch
+from tests.torch.rank_group import joined
 from tests.torch.twins import assert_same, randn
 
 
@@ -67,15 +67,14 @@ def refuses_to_clip(stage):
 
 def main(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for a minute
-    for stage in (1, 2, 3):
-        follows_torch(stage, torch.bfloat16 if stage == 1 else torch.float32)
-        skips_whole(stage)
-        refuses_to_clip(stage)
-        print(f"stage {stage} passed", flush=True)
-    dist.destroy_process_group()
+    with joined(rank, folder):
+        # Otherwise DeepSpeed compiles it, for a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        for stage in (1, 2, 3):
+            follows_torch(stage, torch.bfloat16 if stage == 1 else torch.float32)
+            skips_whole(stage)
+            refuses_to_clip(stage)
+            print(f"stage {stage} passed", flush=True)
 
 
 if __name__ == "__main__":

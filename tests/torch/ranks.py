@@ -1,7 +1,6 @@
 """What each of two ranks does. Every scenario compares itself with a run in a single process."""
 
 import copy
-import datetime
 import math
 import sys
 import warnings
@@ -28,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 import pyrift
 import pyrift.torch
 from pyrift.torch._state.bound import BoundState
+from tests.torch.rank_group import joined
 from tests.torch.twins import assert_near, assert_same, randn
 
 LIMIT = 0.05
@@ -440,12 +440,10 @@ SCENARIOS = {
 
 def main(rank, folder):
     warnings.filterwarnings("error", "skipped a step")
-    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    for name, scenario in SCENARIOS.items():
-        scenario(folder)
-        print(f"{name} passed", flush=True)
-    dist.destroy_process_group()
+    with joined(rank, folder):
+        for name, scenario in SCENARIOS.items():
+            scenario(folder)
+            print(f"{name} passed", flush=True)
 
 
 if __name__ == "__main__":

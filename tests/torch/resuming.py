@@ -4,7 +4,6 @@ A scheme makes a model and its optimizer. A route saves both, and loads them int
 """
 
 import copy
-import datetime
 import itertools
 import sys
 import warnings
@@ -37,6 +36,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import pyrift.torch
+from tests.torch.rank_group import joined
 from tests.torch.twins import assert_same, randn, through_a_file
 
 OPTIONS = {"lr": 0.01, "max_grad_norm": 0.05}
@@ -299,12 +299,10 @@ SCENARIOS = {
 def main(rank, folder):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "skipped a step")
-    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    for number, (name, scenario) in enumerate(SCENARIOS.items()):
-        scenario(folder / str(number))
-        print(f"{name} passed", flush=True)
-    dist.destroy_process_group()
+    with joined(rank, folder):
+        for number, (name, scenario) in enumerate(SCENARIOS.items()):
+            scenario(folder / str(number))
+            print(f"{name} passed", flush=True)
 
 
 if __name__ == "__main__":

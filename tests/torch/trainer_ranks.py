@@ -1,6 +1,5 @@
 """Two ranks under Trainer, with and without `prepare`. Arguments: the rank and a folder."""
 
-import datetime
 import os
 import sys
 from pathlib import Path
@@ -18,6 +17,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import pyrift.torch
 from pyrift.transformers import _head_call, prepare
+from tests.torch.rank_group import joined
 from tests.torch.trainers import compare, doubling, tiny, trainer_of, watching, weights
 from tests.torch.twins import assert_same
 
@@ -138,12 +138,10 @@ SCENARIOS = {
 def main(rank, folder):
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     os.environ.update({name: str(value) for name, value in ranks.items()}, MASTER_ADDR="127.0.0.1")
-    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    for name, scenario in SCENARIOS.items():
-        scenario(folder)
-        print(f"{name} passed", flush=True)
-    dist.destroy_process_group()
+    with joined(rank, folder):
+        for name, scenario in SCENARIOS.items():
+            scenario(folder)
+            print(f"{name} passed", flush=True)
 
 
 if __name__ == "__main__":

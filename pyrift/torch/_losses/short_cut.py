@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 
-from pyrift._arrays.libraries import library_of
 from pyrift._arrays.torch_private import quick_apply
 from pyrift._arrays.views import HOST, Row
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
@@ -24,11 +23,11 @@ from pyrift.torch._losses.autograd import Fused
 from pyrift.torch._losses.definitions import Computed, Definition, Options, Tensors
 from pyrift.torch._losses.operations import may_be_traced
 from pyrift.torch._losses.precision import gradient_type, result_type
+from pyrift.torch._tensors import TORCH
 
 _NULL = ffi.NULL
 _REDUCTIONS = {"mean": lib.RT_REDUCTION_MEAN, "sum": lib.RT_REDUCTION_SUM}
 _SINGLE, _DOUBLE = (torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64))
-_TORCH: Any = library_of(_SINGLE)
 _SINGLE_CODE, _DOUBLE_CODE = lib.RT_FLOAT32, lib.RT_FLOAT64
 _WIDE, _NARROW = {torch.float32, torch.float64}, {torch.bfloat16, torch.float16}
 _CODES = {
@@ -204,8 +203,8 @@ def _run(
         device, stream = HOST, _NULL
         value = torch.empty_like(example)  # the quickest way to a new tensor
     else:
-        device = _TORCH.device(first)
-        stream = ffi.cast("void*", _TORCH.current_stream(device))
+        device = TORCH.device(first)
+        stream = ffi.cast("void*", TORCH.current_stream(device))
         value = first.new_empty((), dtype=example.dtype)
     reduction, total = _REDUCTIONS[options["reduction"]], (value.data_ptr(), 1, code)
     fields = LOSS_SIZE, device, stream, rows, size // rows, reduction, 1.0, gradients, (), (), total

@@ -1,0 +1,14 @@
+"""The process group of a program that `on_two_ranks` runs."""
+
+import contextlib
+import datetime
+
+import torch.distributed as dist
+
+
+@contextlib.contextmanager
+def joined(rank, folder):
+    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
+    yield
+    dist.destroy_process_group()
