@@ -7,14 +7,18 @@ import torch
 
 import pyrift.torch
 from tests.support.programs import on_two_ranks
-from tests.torch import ranks
+from tests.torch.ranks import checkpoints, find_scenarios, runs
+from tests.torch.twins import assert_same
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    """Their folder and their outputs. Starting them is slow, so they play every scenario."""
+def two_ranks(request, tmp_path_factory):
+    """Their folder and their outputs. Starting them is slow, so they play every chosen scenario."""
     folder = tmp_path_factory.mktemp("ranks")
-    return folder, on_two_ranks(ranks.__name__, folder)
+    chosen = (item for item in request.session.items if "two_ranks" in item.fixturenames)
+    names = dict.fromkeys(item.callspec.params["scenario"] for item in chosen)
+    (folder / "scenarios").write_text("\n".join(names))
+    return folder, on_two_ranks("tests.torch.ranks", folder)
 
 
 def test_under_deepspeed(tmp_path):
@@ -25,7 +29,7 @@ def test_under_deepspeed(tmp_path):
         pytest.fail("\n".join(outputs), pytrace=False)
 
 
-@pytest.mark.parametrize("scenario", ranks.SCENARIOS)
+@pytest.mark.parametrize("scenario", find_scenarios())
 def test_on_two_ranks(two_ranks, scenario):
     outputs = two_ranks[1]
     if not all(f"{scenario} passed" in output.splitlines() for output in outputs):
@@ -34,19 +38,21 @@ def test_on_two_ranks(two_ranks, scenario):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("package", [pyrift.torch, torch.optim], ids=["pyrift", "torch"])
-def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, package):
-    model = ranks.network()
+@pytest.mark.parametrize("scenario", ["checkpoint"])
+def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, scenario, package):
+    model = runs.network()
     optimizer = package.AdamW(model.parameters())
-    ranks.load_checkpoint(model, optimizer, two_ranks[0])
+    checkpoints.load_checkpoint(model, optimizer, two_ranks[0])
     for step in range(3, 6):
-        ranks.backward(model, step)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), ranks.LIMIT)
+        runs.backward(model, step)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), runs.LIMIT)
         optimizer.step()
-    ranks.assert_matches_single_process(model, 6)
+    runs.assert_matches_single_process(model, 6)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_bfloat16_shards_resume_on_one_rank_bit_for_bit(two_ranks):
-    resumed, _ = ranks.bfloat16_run(range(5, 12), False, two_ranks[0] / "bfloat16")
-    unbroken, _ = ranks.bfloat16_run(range(12), False)
-    ranks.assert_same(ranks.whole(resumed), ranks.whole(unbroken))
+@pytest.mark.parametrize("scenario", ["bfloat16_shards"])
+def test_bfloat16_shards_resume_on_one_rank_bit_for_bit(two_ranks, scenario):
+    resumed, _ = checkpoints.bfloat16_run(range(5, 12), False, two_ranks[0] / "bfloat16")
+    unbroken, _ = checkpoints.bfloat16_run(range(12), False)
+    assert_same(runs.whole(resumed), runs.whole(unbroken))
