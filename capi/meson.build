@@ -23,6 +23,7 @@ portable_core = declare_dependency(
     'optimizer/options.c',
     'optimizer/parameters.c',
     'optimizer/resume.c',
+    'optimizer/shape.c',
     'optimizer/turn.c',
     'rules/describe.c',
     'rules/rules.c',

@@ -77,6 +77,7 @@ rt_status rt_thread_count(int32_t *count);
 enum {
     RT_MOST_PARAMETERS = 16777216, /* in a list; also groups, and arrays in an rt_gradients */
     RT_MOST_NAME_BYTES = 4096,     /* of a parameter's name, without its NUL */
+    RT_MOST_AXES = 64,             /* in a parameter's shape */
     RT_MOST_THREADS = 1024         /* for rt_set_thread_count; any number may call librift */
 };
 
@@ -95,9 +96,8 @@ enum {
     RT_INT16 = 7
 };
 
-/* `size` consecutive elements at their natural alignment. Shape is the caller's business: a value,
- * its gradient and its state only have to list their elements in the same order. A gradient whose
- * `data` is NULL is absent. */
+/* `size` consecutive elements at their natural alignment. A value, its gradient and its state list
+ * their elements in the same order. A gradient whose `data` is NULL is absent. */
 typedef struct rt_array {
     void *data;
     uint64_t size;
@@ -146,6 +146,11 @@ typedef struct rt_parameter {
     void *owner;
     /* Not 0 if another participant in a phased step has the same gradient, and counts it. */
     int64_t is_replica;
+    /* The value's shape, which only rules that work on rows, columns or matrices look at. With a
+     * rank of 0 it is a vector. `strides` are in elements, and NULL for row-major order; they may
+     * put the axes in any order, but leave no gaps. Both have `rank` entries, and are copied. */
+    uint64_t rank;
+    const uint64_t *shape, *strides;
 } rt_parameter;
 
 /* The parameters for an optimizer, in order. One thread at a time may use a list. It can be

@@ -51,13 +51,18 @@ rt_status rt_parameter_list_add(rt_parameter_list *list, const rt_parameter *par
     if (name_bytes > RT_MOST_NAME_BYTES + 1)
         return RT_REFUSE("the name '%.200s...' is longer than %d bytes", added.name,
                          RT_MOST_NAME_BYTES);
+    rt_axis axes[RT_MOST_AXES];
+    uint64_t rank = 0;
+    RT_TRY(rt_read_shape(&added, axes, &rank));
     RT_TRY(make_room(list));
 
-    rt_shared_parameter *shared = malloc(sizeof *shared + name_bytes);
+    rt_shared_parameter *shared = malloc(sizeof *shared + rank * sizeof *axes + name_bytes);
     if (!shared)
         return RT_OUT_OF_MEMORY();
     atomic_init(&shared->holders, 1);
-    added.name = memcpy(shared->name, added.name, name_bytes);
+    shared->shape = (rt_shape){rank, memcpy(shared->axes, axes, rank * sizeof *axes)};
+    added.name = memcpy(shared->axes + rank, added.name, name_bytes);
+    added.shape = added.strides = NULL;
     shared->parameter = added;
     list->items[list->count++] = shared;
     return RT_OK;

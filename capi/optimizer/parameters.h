@@ -3,13 +3,14 @@
 
 #include <stdatomic.h>
 
-#include "capi/rift.h"
+#include "capi/optimizer/shape.h"
 
 /* A parameter as it was added, shared by its list and the optimizers made from that. */
 typedef struct rt_shared_parameter {
     _Atomic uint64_t holders;
-    rt_parameter parameter;
-    char name[];
+    rt_parameter parameter; /* without its shape and strides, which were the caller's memory */
+    rt_shape shape;
+    rt_axis axes[]; /* the shape's, followed by the name */
 } rt_shared_parameter;
 
 struct rt_parameter_list {

@@ -1,7 +1,7 @@
 """Keeps an optimizer's handle pointed at its parameters' present arrays, and those alive."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, repeat
 from typing import Any
 
@@ -20,19 +20,24 @@ _follows_grad = operator.attrgetter("_follows_grad")
 
 # For each library with an autograd: how to tell it of a write, and the arrays that are written.
 Writes = list[tuple[Callable[[Any], None], list[Any]]]
+# The length of each axis, and its stride in elements. With no axes, a value is a vector.
+Shape = tuple[Sequence[int], Sequence[int]]
 
 
 def create_native(
-    device: Device, parameters: Iterable[tuple[str, Any, Any, int, bool]], options: Any
+    device: Device, parameters: Iterable[tuple[str, Any, Any, int, bool, Shape]], options: Any
 ) -> Any:
-    """An rt_adam, from each parameter's name, value, gradient, group and `is_replica`."""
+    """An rt_adam, from each parameter's name, value, gradient, group, `is_replica` and shape."""
     listed = query("rt_parameter_list*", lib.rt_parameter_list_create)
     try:
         added = new_struct("rt_parameter", device=device)
-        for name, value, gradient, group, is_replica in parameters:
+        for name, value, gradient, group, is_replica, (lengths, strides) in parameters:
             added.name = _text = encode(name, "a parameter's name")
             added.value, added.gradient = value, gradient
             added.group, added.is_replica = group, is_replica
+            added.rank = len(lengths)
+            axes = ffi.new("uint64_t[]", [*lengths, *strides])
+            added.shape, added.strides = axes, axes + len(lengths)
             check(lib.rt_parameter_list_add(listed, added))
         return query("rt_adam*", lib.rt_adam_create, listed, options)
     finally:
@@ -84,7 +89,8 @@ class Binding:
 
     def create_handle(self, options: Any) -> Any:
         arrays = self.values.table, self.bound.table
-        parameters = zip(self.names, *arrays, self.group_indices, repeat(False))
+        shapes = map(_shape_of, self.layouts.views)
+        parameters = zip(self.names, *arrays, self.group_indices, repeat(False), shapes)
         return create_native(self.device, parameters, options)
 
     def read_passed(self, gradients: Any) -> GradientTable | None:
@@ -189,6 +195,10 @@ def step_and_finish(step: Callable[[], None], stats: Any, finish: Callable[[], N
         finish()
 
     carry_through(step_and_then_finish, finish)
+
+
+def _shape_of(view: View) -> Shape:
+    return view.shape, [stride // view.item_size for stride in view.strides]
 
 
 def _writes(arrays: dict[Library, list[Any]]) -> Writes:

@@ -26,6 +26,7 @@ pub const RT_BACKEND_METAL: i32 = 2;
 
 pub const RT_MOST_PARAMETERS: i32 = 16777216;
 pub const RT_MOST_NAME_BYTES: i32 = 4096;
+pub const RT_MOST_AXES: i32 = 64;
 pub const RT_MOST_THREADS: i32 = 1024;
 
 pub type rt_dtype = i32;
@@ -66,6 +67,9 @@ pub struct rt_parameter {
     pub release: Option<unsafe extern "C" fn(owner: *mut c_void)>,
     pub owner: *mut c_void,
     pub is_replica: i64,
+    pub rank: u64,
+    pub shape: *const u64,
+    pub strides: *const u64,
 }
 
 #[repr(C)]

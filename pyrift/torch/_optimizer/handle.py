@@ -8,7 +8,7 @@ import torch
 import pyrift
 from pyrift._arrays.views import ABSENT, Row
 from pyrift._ffi.native import check, encode, ffi, lib
-from pyrift._optimizer.binding import create_native
+from pyrift._optimizer.binding import Shape, create_native
 from pyrift._optimizer.options import NativeOptions
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
@@ -48,7 +48,14 @@ class Handle:
         spill = None if members[0].is_empty else extras["state_spill"]
         self._has_state_on_host = self.gpu is not None and spill is not None
         parameters = (
-            (each.name or "-", row_of(each.value), ABSENT, self._slot_of_group[each.group], replica)
+            (
+                each.name or "-",
+                row_of(each.value),
+                ABSENT,
+                self._slot_of_group[each.group],
+                replica,
+                _shape_of(each),
+            )
             for each, replica in zip(members, replicas, strict=True)
         )
         try:
@@ -112,6 +119,12 @@ class Handle:
         if torch.cuda.is_current_stream_capturing():
             raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
         return ffi.cast("void*", TORCH.current_stream(self.gpu))
+
+
+def _shape_of(member: Member) -> Shape:
+    """librift sees a complex value as a vector of twice as many real numbers."""
+    value = member.value
+    return ((), ()) if value.is_complex() else (value.shape, member.strides)
 
 
 def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> NativeOptions:

@@ -162,6 +162,13 @@ TEST(construction_refuses_bad_parameters_and_options) {
     SPOILED(b->gradient = b->value, "share memory");
     SPOILED(b->value.data = &m.values.b[1], "share memory");
     SPOILED(b->gradient.data = &m.gradients.b[1], "share memory");
+    const uint64_t size = w->value.size, row[] = {1, size}, gaps[] = {0, 2};
+    const uint64_t wrapping[] = {(UINT64_C(1) << 63) + 1, (UINT64_C(1) << 63) + size};
+    SPOILED(w->rank = 2, "shape of 'w' is null");
+    SPOILED((w->rank = RT_MOST_AXES + 1, w->shape = row), "axes");
+    SPOILED((w->rank = 1, w->shape = row), "multiply out");
+    SPOILED((w->rank = 2, w->shape = wrapping), "multiply out");
+    SPOILED((w->rank = 2, w->shape = row, w->strides = gaps), "gaps");
     SPOILED(b->group = 1, "group");
     SPOILED(b->device.backend = RT_BACKEND_CUDA, "different devices");
     SPOILED(w->device.backend = b->device.backend = -1, "not a backend");
