@@ -8,7 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 from pyrift._arrays import libraries, views
 from pyrift._arrays.library import Library
 from pyrift._ffi import native
-from tests.backends.emulation.control import emulator, ffi
+from tests.backends.emulation.control import Current, emulator, enqueue, ffi
 from tests.support.devices import Device
 
 DLPACK_CUDA, DLPACK_MANAGED = 2, 13
@@ -23,6 +23,8 @@ class Buffer:
         if not pointer:
             raise MemoryError
         weakref.finalize(self, emulator.emulator_free, pointer).atexit = False
+        if Current.graph:
+            Current.graph.kept.append(self)
         self.dlpack_device = DLPACK_MANAGED if managed else DLPACK_CUDA, ordinal
         address = int(ffi.cast("uintptr_t", pointer))
         self.__array_interface__ = {
@@ -48,21 +50,25 @@ class DeviceArray:
 
     def __getitem__(self, index):
         if isinstance(index, np.ndarray):
-            return to_device(self.get()[index], self.dlpack_device[1])
+            shape = np.broadcast_to(0, self.shape)[index].shape
+            return self._computed(shape, self.dtype, lambda: self._read()[index])
         return DeviceArray(self._addresses[*np.index_exp[index], ...], self.dlpack_device)
 
     def __setitem__(self, index, source):
-        data = self.get()
-        data[index] = source.get() if isinstance(source, DeviceArray) else source
-        self.set(data)
+        def updated():
+            data = self._read()
+            data[index] = _contents(source)
+            return data
+
+        self._fill(updated)
 
     def __iadd__(self, other):
-        self.set(self.get() + other.get())
+        self._fill(lambda: self._read() + other._read())
         return self
 
     def astype(self, dtype, copy=True):
         is_same = dtype == self.dtype and not copy
-        return self if is_same else to_device(self.get().astype(dtype), self.dlpack_device[1])
+        return self if is_same else self._computed(self.shape, dtype, self._read)
 
     def reshape(self, shape):
         is_dense = self._addresses.flags.c_contiguous
@@ -80,7 +86,10 @@ class DeviceArray:
         return self.transpose()
 
     def __matmul__(self, other):
-        return to_device(self.get() @ other.get(), self.dlpack_device[1])
+        shape = np.broadcast_shapes(self.shape[:-2], other.shape[:-2])
+        shape += (self.shape[-2], other.shape[-1])
+        dtype = (np.ones((1, 1), self.dtype) @ np.ones((1, 1), other.dtype)).dtype
+        return self._computed(shape, dtype, lambda: self._read() @ other._read())
 
     def __dlpack_device__(self):
         return self.dlpack_device
@@ -94,9 +103,25 @@ class DeviceArray:
         return capsule
 
     def get(self):
-        return self._fetch()[0].copy()
+        emulator.emulator_wait()
+        return self._read()
 
     def set(self, data):
+        """During a capture, the graph keeps `data` and writes it at each replay."""
+        self._fill(lambda: _contents(data))
+
+    def _fill(self, compute):
+        enqueue(lambda: self._write(compute()))
+
+    def _computed(self, shape, dtype, compute):
+        result = empty(shape, dtype, self.dlpack_device[1])
+        result._fill(compute)
+        return result
+
+    def _read(self):
+        return self._fetch()[0].copy()
+
+    def _write(self, data):
         mirror, memory, remote = self._fetch()
         with np.errstate(all="ignore"):
             mirror[...] = data
@@ -115,6 +140,10 @@ class DeviceArray:
         return np.ndarray(self.shape, self.dtype, memory, offset, addresses.strides), memory, remote
 
 
+def _contents(source):
+    return source._read() if isinstance(source, DeviceArray) else source
+
+
 def empty(shape, dtype, ordinal=0, managed=False):
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return Buffer(size, ordinal, managed).array(shape, dtype)
@@ -128,16 +157,16 @@ def to_device(data, ordinal=0, managed=False):
 
 
 class EmulatedLibrary(Library):
-    stream = 0  # the current one
+    stream = 0  # the current one, outside a capture
 
     def current_stream(self, device):
-        return self.stream
+        return Current.stream if Current.graph else self.stream
 
     def allocate(self, shape, dtype, device):
         return empty(shape, views.numpy_type(dtype), device.ordinal)
 
     def assign(self, target, source):
-        target.set(source.get() if isinstance(source, DeviceArray) else source)
+        target.set(source)
 
 
 libraries.LIBRARIES[DeviceArray.__module__] = EmulatedLibrary

@@ -44,7 +44,7 @@ struct Warp {
 constexpr unsigned no_lane = ~0U;
 
 Warp warps[most_lanes / warp_size];
-unsigned warp_count, warps_passed;
+unsigned warp_count, warps_passed, votes_cast, votes_counted;
 bool is_backwards;
 
 Warp &own_warp() { return warps[position.lane / warp_size]; }
@@ -67,6 +67,7 @@ bool complete_barrier() {
         warp.at_barrier = 0;
     }
     warps_passed = 0;
+    votes_counted = std::exchange(votes_cast, 0);
     return any_waited;
 }
 
@@ -196,9 +197,11 @@ void run(unsigned blocks, unsigned lanes, bool backwards, const std::function<vo
     std::ranges::copy(hosts_own, shared.begin());
 }
 
-void barrier() {
+unsigned barrier(bool vote) {
     own_warp().at_barrier |= own_bit();
+    votes_cast += vote;
     wait();
+    return votes_counted;
 }
 
 const uint64_t *exchange(uint32_t mask, uint64_t word) {

@@ -25,8 +25,8 @@ extern Position position;
 // order or the other. The order covers blocks, warps and lanes. One thread at a time may call this.
 void run(unsigned blocks, unsigned lanes, bool backwards, const std::function<void()> &kernel);
 
-// Waits for all lanes of the block that have not returned.
-void barrier();
+// Waits for all lanes of the block that have not returned, and counts those that voted.
+unsigned barrier(bool vote = false);
 
 // Waits for the lanes of this warp that `mask` names, and gives the word that each one offered.
 const uint64_t *exchange(uint32_t mask, uint64_t word);

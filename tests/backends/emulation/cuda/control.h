@@ -5,6 +5,9 @@ void *emulator_allocate(uint64_t bytes, int device, int managed);
 void emulator_free(void *memory);
 void emulator_copy(void *to, const void *from, uint64_t bytes);
 
+/* Notes that the caller waits for the device, as it does to read an array. */
+void emulator_wait(void);
+
 /* The device whose context is current in this thread. A thread starts with none, which is -1. */
 int emulator_current_device(void);
 void emulator_set_current_device(int device);
@@ -34,8 +37,24 @@ typedef struct emulator_call {
     int device;
     uintptr_t stream, event;
     uint64_t bytes;
+    int waits; /* whether it blocks the host until the device has caught up */
 } emulator_call;
 
-/* The calls between these two. The list lasts until the next trace starts. */
-void emulator_start_trace(void);
+/* Traces may nest. Starting gives the index at which this one's calls begin, in the list that
+ * stopping gives. The list lasts until the next call. */
+uint64_t emulator_start_trace(void);
 const emulator_call *emulator_stop_trace(uint64_t *count);
+
+typedef struct emulator_graph emulator_graph;
+
+/* Between these two, work on the stream is recorded and not run. If the capture broke one of CUDA's
+ * rules there is no graph, and `refusal` says which until the next capture ends. */
+void emulator_begin_capture(uintptr_t stream);
+emulator_graph *emulator_end_capture(const char **refusal);
+
+/* Records work of the caller's own, such as an array library's kernel. */
+void emulator_capture_work(uintptr_t stream, void (*work)(void));
+
+uint64_t emulator_launch_count(const emulator_graph *graph);
+void emulator_replay(const emulator_graph *graph);
+void emulator_free_graph(emulator_graph *graph);

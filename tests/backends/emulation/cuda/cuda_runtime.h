@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include <tuple>
 #include <utility>
 
 #include "tests/backends/emulation/fibres.hpp"
@@ -41,7 +42,12 @@ struct alignas(16) int4 {
 template <class T> void __stcs(T *to, T x) { *to = x; }
 
 inline void __syncthreads() { fibres::barrier(); }
+inline int __syncthreads_or(int vote) { return fibres::barrier(vote != 0) > 0; }
 inline void __syncwarp(unsigned mask = ~0U) { fibres::exchange(mask, 0); }
+
+// One lane runs at a time, so every store is seen at once.
+inline void __threadfence() {}
+inline void __threadfence_system() {}
 
 template <class T> T __shfl_sync(unsigned mask, T x, unsigned source) {
     static_assert(sizeof x <= sizeof(uint64_t));
@@ -68,12 +74,31 @@ enum cudaError_t {
     cudaErrorInvalidDevice,
     cudaErrorInvalidResourceHandle,
     cudaErrorLaunchFailure,
+    cudaErrorStreamCaptureUnsupported,
+    cudaErrorStreamCaptureInvalidated,
+    cudaErrorStreamCaptureUnjoined,
+    cudaErrorStreamCaptureIsolation,
+    cudaErrorStreamCaptureImplicit,
+    cudaErrorCapturedEvent,
     cudaErrorUnknown
 };
 
 enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapabilityMinor };
 
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDefault };
+enum cudaMemcpyKind {
+    cudaMemcpyHostToDevice,
+    cudaMemcpyDeviceToHost,
+    cudaMemcpyDeviceToDevice,
+    cudaMemcpyDefault
+};
+
+enum cudaStreamCaptureStatus {
+    cudaStreamCaptureStatusNone,
+    cudaStreamCaptureStatusActive,
+    cudaStreamCaptureStatusInvalidated
+};
+
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
 
 enum cudaMemoryType {
     cudaMemoryTypeUnregistered,
@@ -114,6 +139,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaDeviceSynchronize();
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode);
 
 cudaError_t emulated_launch(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
                             const std::function<void()> &lane);
@@ -121,11 +150,12 @@ cudaError_t emulated_launch(dim3 grid, dim3 block, size_t shared_bytes, cudaStre
 template <class... Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-    const auto call = [&]<size_t... i>(std::index_sequence<i...>) {
-        kernel(*static_cast<Parameters *>(arguments[i])...);
-    };
-    return emulated_launch(grid, block, shared_bytes, stream,
-                           [&] { call(std::index_sequence_for<Parameters...>()); });
+    static_assert((sizeof(Parameters) + ... + 0) <= 4096, "too large for a kernel's arguments");
+    // The arguments are copied, since a graph runs the kernel long after this has returned.
+    const auto copied = [&]<size_t... i>(std::index_sequence<i...>) {
+        return std::tuple(*static_cast<Parameters *>(arguments[i])...);
+    }(std::index_sequence_for<Parameters...>());
+    return emulated_launch(grid, block, shared_bytes, stream, [=] { std::apply(kernel, copied); });
 }
 
 // A kernel whose type has been cast away is taken to be an rt_cuda_kernel.

@@ -1,5 +1,8 @@
-// Two emulated CUDA devices. Work is done at once, so a stream is only a number in the trace.
+// Two emulated CUDA devices. Work is done at once unless it is being captured, so a stream is only
+// a number. A capture follows CUDA's strictest rules: the global mode, on a blocking stream.
+#include <algorithm>
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <random>
 #include <set>
@@ -9,6 +12,7 @@
 #include <dlfcn.h>
 
 #include "kernels/cuda/kernels.hpp"
+#include "tests/backends/emulation/cuda/capture.hpp"
 #include "tests/backends/emulation/memory.hpp"
 
 #pragma GCC visibility push(default)
@@ -19,6 +23,13 @@ extern "C" {
 
 struct CUevent_st {
     int device;
+    bool is_recorded = false;
+    uint64_t capture = 0; // the number of the one in which it was last recorded, if any
+    Progress progress = {};
+};
+
+struct emulator_graph {
+    std::vector<Node> nodes;
 };
 
 namespace {
@@ -28,6 +39,8 @@ using Lock = std::lock_guard<std::mutex>;
 
 constexpr int device_count = 2;
 constexpr size_t cuda_alignment = 256, array_alignment = 16;
+// CUDA may wait for the stream before it sends more pageable memory than this.
+constexpr size_t most_bytes_sent_at_once = 64 << 10;
 
 enum class Health { sound, faulted_unseen, lost };
 
@@ -40,8 +53,10 @@ struct Runtime {
     std::minstd_rand orders;
     int64_t calls_to_failure = -1, launches_to_fault = -1;
     Health health = Health::sound;
-    bool is_tracing = false;
+    int open_traces = 0;
     std::vector<emulator_call> trace;
+    std::unique_ptr<Capture> capture;
+    uint64_t capture_count = 0;
 };
 
 // Never destroyed: optimizers may be released while the process exits.
@@ -51,6 +66,7 @@ Runtime &runtime = *new Runtime;
 // gets the device that it last set through this runtime, at the first call that needs a context.
 constexpr int no_context = -1;
 thread_local int current_device = no_context, last_set_device;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 void make_current(int device) {
     current_device = device;
@@ -67,15 +83,55 @@ struct Call {
     cudaStream_t stream = nullptr;
     cudaEvent_t event = nullptr;
     size_t bytes = 0;
+    bool waits = false;
     cudaError_t failure = cudaErrorUnknown; // when one is injected; cudaSuccess for never
 };
+
+void note(const Call &call) {
+    if (runtime.open_traces > 0)
+        runtime.trace.push_back({call.name, current_device, uintptr_t(call.stream),
+                                 uintptr_t(call.event), call.bytes, call.waits});
+}
+
+bool is_capturing(cudaStream_t stream) {
+    return runtime.capture && runtime.capture->includes(stream);
+}
+
+// Makes the capture invalid, as any refusal during one does.
+cudaError_t refuse(const char *name, cudaError_t error) {
+    if (runtime.capture && runtime.capture->refusal.empty())
+        runtime.capture->refusal = std::string(name) + ": " + cudaGetErrorString(error);
+    return error;
+}
+
+// Calls that wait, allocate or free are forbidden on every stream while one is captured.
+cudaError_t check_unsafe_call(const char *name) {
+    const bool is_forbidden = runtime.capture && capture_mode != cudaStreamCaptureModeRelaxed;
+    return is_forbidden ? refuse(name, cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+}
+
+cudaError_t check_stream(const char *name, cudaStream_t stream) {
+    if (runtime.capture && !stream)
+        return refuse(name, cudaErrorStreamCaptureImplicit);
+    const bool is_invalid = is_capturing(stream) && !runtime.capture->refusal.empty();
+    return is_invalid ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+}
+
+cudaError_t enqueue(const char *name, cudaStream_t stream, Node::Kind kind,
+                    std::function<void()> work) {
+    if (const cudaError_t error = check_stream(name, stream))
+        return error;
+    if (is_capturing(stream))
+        runtime.capture->add(stream, {kind, std::move(work)});
+    else
+        work();
+    return cudaSuccess;
+}
 
 template <class Body> cudaError_t make(const Call &call, Body body) {
     const Lock lock(runtime.turn);
     make_current(device_in_effect());
-    if (runtime.is_tracing)
-        runtime.trace.push_back(
-            {call.name, current_device, uintptr_t(call.stream), uintptr_t(call.event), call.bytes});
+    note(call);
     if (call.event && !runtime.events.contains(call.event))
         fibres::fail("%s was given an event that does not exist", call.name);
     if (call.failure != cudaSuccess && runtime.health == Health::lost)
@@ -85,7 +141,9 @@ template <class Body> cudaError_t make(const Call &call, Body body) {
     return body();
 }
 
-cudaError_t wait() {
+cudaError_t wait(const char *name) {
+    if (const cudaError_t error = check_unsafe_call(name))
+        return error;
     if (runtime.health == Health::sound)
         return cudaSuccess;
     runtime.health = Health::lost;
@@ -94,13 +152,17 @@ cudaError_t wait() {
 
 cudaError_t allocate(const char *name, void **memory, size_t bytes, Kind kind) {
     return make({.name = name, .bytes = bytes, .failure = cudaErrorMemoryAllocation}, [&] {
+        if (const cudaError_t error = check_unsafe_call(name))
+            return error;
         *memory = memory::allocate(bytes, cuda_alignment, kind, current_device);
         return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
     });
 }
 
 cudaError_t release(const char *name, void *address, Kind kind) {
-    return make({.name = name, .failure = cudaSuccess}, [&] {
+    return make({.name = name, .waits = true, .failure = cudaSuccess}, [&] {
+        if (const cudaError_t error = check_unsafe_call(name))
+            return error;
         const memory::Allocation *allocation = memory::find(address);
         if (allocation && allocation->data == address && allocation->kind == kind)
             memory::release(*allocation);
@@ -115,6 +177,11 @@ bool is_on_a_device(const void *address) {
     return allocation && allocation->kind != Kind::pinned;
 }
 
+bool is_pageable(const void *address) {
+    const Lock lock(runtime.turn);
+    return !memory::find(address);
+}
+
 void copy(void *to, const void *from, size_t bytes) {
     const memory::Access writing(to, bytes), reading(from, bytes);
     memcpy(to, from, bytes);
@@ -125,7 +192,16 @@ void copy(void *to, const void *from, size_t bytes) {
 // ---- What the backend calls ---------------------------------------------------------------------
 
 const char *cudaGetErrorString(cudaError_t error) {
-    return error == cudaErrorLaunchFailure ? "unspecified launch failure" : "emulated error";
+    switch (error) {
+    case cudaErrorLaunchFailure: return "unspecified launch failure";
+    case cudaErrorStreamCaptureUnsupported: return "not permitted during a capture";
+    case cudaErrorStreamCaptureInvalidated: return "an earlier call made the capture invalid";
+    case cudaErrorStreamCaptureUnjoined: return "the capture has work that was not waited for";
+    case cudaErrorStreamCaptureIsolation: return "the event was recorded outside the capture";
+    case cudaErrorStreamCaptureImplicit: return "the default stream was used during a capture";
+    case cudaErrorCapturedEvent: return "the event was recorded inside a capture";
+    default: return "emulated error";
+    }
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
@@ -183,23 +259,30 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 }
 
 cudaError_t cudaMemsetAsync(void *address, int byte, size_t bytes, cudaStream_t stream) {
-    return make({.name = __func__, .stream = stream, .bytes = bytes}, [&] {
+    const char *name = __func__;
+    return make({.name = name, .stream = stream, .bytes = bytes}, [&] {
         if (!is_on_a_device(address))
             return cudaErrorInvalidValue;
-        const memory::Access writing(address, bytes);
-        memset(address, byte, bytes);
-        return cudaSuccess;
+        return enqueue(name, stream, Node::transfer, [=] {
+            const memory::Access writing(address, bytes);
+            memset(address, byte, bytes);
+        });
     });
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-    return make({.name = __func__, .stream = stream, .bytes = bytes}, [&] {
+    const char *name = __func__;
+    const bool is_staged = is_pageable(to) || is_pageable(from);
+    const bool waits = is_pageable(to) || (is_staged && bytes > most_bytes_sent_at_once);
+    return make({.name = name, .stream = stream, .bytes = bytes, .waits = waits}, [&] {
         if (kind != cudaMemcpyDefault &&
             !is_on_a_device(kind == cudaMemcpyHostToDevice ? to : from))
             return cudaErrorInvalidValue;
-        copy(to, from, bytes);
-        return cudaSuccess;
+        // A graph would keep only the address, and use it at each replay, long after it is gone.
+        if (is_staged && is_capturing(stream))
+            return refuse("a copy with pageable memory", cudaErrorStreamCaptureUnsupported);
+        return enqueue(name, stream, Node::transfer, [=] { copy(to, from, bytes); });
     });
 }
 
@@ -219,38 +302,92 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    return make({.name = __func__, .stream = stream, .event = event}, [&] {
-        return event->device == current_device ? cudaSuccess : cudaErrorInvalidResourceHandle;
+    const char *name = __func__;
+    return make({.name = name, .stream = stream, .event = event}, [&] {
+        if (event->device != current_device)
+            return cudaErrorInvalidResourceHandle;
+        if (const cudaError_t error = check_stream(name, stream))
+            return error;
+        event->is_recorded = true;
+        event->capture = is_capturing(stream) ? runtime.capture_count : 0;
+        if (event->capture)
+            event->progress = runtime.capture->progress_of(stream);
+        return cudaSuccess;
     });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-    return make({.name = __func__, .stream = stream, .event = event}, [] { return cudaSuccess; });
+    const char *name = __func__;
+    return make({.name = name, .stream = stream, .event = event}, [&] {
+        if (const cudaError_t error = check_stream(name, stream))
+            return error;
+        if (!event->capture)
+            return event->is_recorded && is_capturing(stream)
+                       ? refuse(name, cudaErrorStreamCaptureIsolation)
+                       : cudaSuccess;
+        if (!runtime.capture || event->capture != runtime.capture_count)
+            return refuse(name, cudaErrorCapturedEvent);
+        runtime.capture->follow(stream, event->progress);
+        return cudaSuccess;
+    });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    return make({.name = __func__, .event = event}, wait);
+    const char *name = __func__;
+    return make({.name = name, .event = event, .waits = true},
+                [&] { return event->capture ? refuse(name, cudaErrorCapturedEvent) : wait(name); });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-    return make({.name = __func__, .stream = stream}, wait);
+    const char *name = __func__;
+    return make({.name = name, .stream = stream, .waits = true}, [&] {
+        if (is_capturing(stream))
+            return refuse(name, cudaErrorStreamCaptureUnsupported);
+        const cudaError_t error = check_stream(name, stream);
+        return error ? error : wait(name);
+    });
+}
+
+cudaError_t cudaDeviceSynchronize() {
+    const char *name = __func__;
+    return make({.name = name, .waits = true}, [&] {
+        return runtime.capture ? refuse(name, cudaErrorStreamCaptureUnsupported) : wait(name);
+    });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
+    return make({.name = __func__, .stream = stream, .failure = cudaSuccess}, [&] {
+        if (runtime.capture && !stream)
+            return cudaErrorStreamCaptureImplicit; // which leaves the capture valid
+        *status = !is_capturing(stream)              ? cudaStreamCaptureStatusNone
+                  : runtime.capture->refusal.empty() ? cudaStreamCaptureStatusActive
+                                                     : cudaStreamCaptureStatusInvalidated;
+        return cudaSuccess;
+    });
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
+    std::swap(*mode, capture_mode);
+    return cudaSuccess;
 }
 
 cudaError_t emulated_launch(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
                             const std::function<void()> &lane) {
-    return make({.name = "cudaLaunchKernel", .stream = stream}, [&] {
+    const char *name = "cudaLaunchKernel";
+    return make({.name = name, .stream = stream}, [&] {
         if (shared_bytes > 0)
             fibres::fail("dynamic shared memory is not emulated");
         if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > fibres::most_lanes)
             return cudaErrorInvalidConfiguration;
-        if (runtime.health != Health::sound)
-            return cudaSuccess;
-        const bool faults = is_due(runtime.launches_to_fault);
-        const bool backwards = runtime.order ? runtime.order < 0 : runtime.orders() >> 16 & 1;
-        const memory::Access access(current_device);
-        fibres::run(faults ? grid.x / 2 : grid.x, block.x, backwards, lane);
-        runtime.health = faults ? Health::faulted_unseen : Health::sound;
-        return cudaSuccess;
+        return enqueue(name, stream, Node::launch, [=, device = current_device] {
+            if (runtime.health != Health::sound)
+                return;
+            const bool faults = is_due(runtime.launches_to_fault);
+            const bool backwards = runtime.order ? runtime.order < 0 : runtime.orders() >> 16 & 1;
+            const memory::Access access(device);
+            fibres::run(faults ? grid.x / 2 : grid.x, block.x, backwards, lane);
+            runtime.health = faults ? Health::faulted_unseen : Health::sound;
+        });
     });
 }
 
@@ -298,6 +435,12 @@ void emulator_copy(void *to, const void *from, uint64_t bytes) {
     copy(to, from, bytes);
 }
 
+void emulator_wait(void) {
+    const Lock lock(runtime.turn);
+    note({.name = "reading an array", .waits = true});
+    (void)check_unsafe_call("reading an array");
+}
+
 int emulator_current_device() { return current_device; }
 void emulator_set_current_device(int device) { make_current(device); }
 unsigned emulator_take_contexts() { return runtime.contexts.exchange(0); }
@@ -324,13 +467,57 @@ void emulator_fault_after(int64_t launches) {
     runtime.health = Health::sound;
 }
 
-void emulator_start_trace() {
-    runtime.trace.clear();
-    runtime.is_tracing = true;
+uint64_t emulator_start_trace() {
+    const Lock lock(runtime.turn);
+    if (runtime.open_traces++ == 0)
+        runtime.trace.clear();
+    return runtime.trace.size();
 }
 
 const emulator_call *emulator_stop_trace(uint64_t *count) {
-    runtime.is_tracing = false;
+    const Lock lock(runtime.turn);
+    runtime.open_traces--;
     *count = runtime.trace.size();
     return runtime.trace.data();
 }
+
+void emulator_begin_capture(uintptr_t stream) {
+    const Lock lock(runtime.turn);
+    if (runtime.capture || !stream)
+        fibres::fail("one stream at a time can begin a capture, and not the default stream");
+    runtime.capture = std::make_unique<Capture>(cudaStream_t(stream));
+    runtime.capture_count++;
+}
+
+void emulator_capture_work(uintptr_t stream, void (*work)(void)) {
+    const Lock lock(runtime.turn);
+    if (!is_capturing(cudaStream_t(stream)))
+        fibres::fail("work was recorded on a stream that is not being captured");
+    runtime.capture->add(cudaStream_t(stream), {Node::callers_own, work});
+}
+
+emulator_graph *emulator_end_capture(const char **refusal) {
+    const Lock lock(runtime.turn);
+    static std::string reason;
+    if (!runtime.capture->is_joined())
+        refuse("ending the capture", cudaErrorStreamCaptureUnjoined);
+    const std::unique_ptr<Capture> ended = std::move(runtime.capture);
+    reason = ended->refusal;
+    *refusal = reason.c_str();
+    return reason.empty() ? new emulator_graph{std::move(ended->nodes)} : nullptr;
+}
+
+uint64_t emulator_launch_count(const emulator_graph *graph) {
+    return std::ranges::count(graph->nodes, Node::launch, &Node::kind);
+}
+
+void emulator_replay(const emulator_graph *graph) {
+    for (const Node &node : graph->nodes) {
+        std::unique_lock lock(runtime.turn);
+        if (node.kind == Node::callers_own) // which calls the runtime in its turn
+            lock.unlock();
+        node.run();
+    }
+}
+
+void emulator_free_graph(emulator_graph *graph) { delete graph; }
