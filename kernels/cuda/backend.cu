@@ -68,8 +68,16 @@ struct Context {
     uint64_t findings_capacity;
     void *loss_scratch;
 
+    // A graph cannot share events with the work outside it: whoever launches it orders the two.
+    bool is_capturing() const {
+        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+        (void)cudaStreamIsCapturing(stream, &status);
+        return status != cudaStreamCaptureStatusNone;
+    }
+
     cudaError_t follow_latest_work() const {
-        return is_busy ? cudaStreamWaitEvent(stream, latest_work, 0) : cudaSuccess;
+        return is_busy && !is_capturing() ? cudaStreamWaitEvent(stream, latest_work, 0)
+                                          : cudaSuccess;
     }
 
     cudaError_t wait() {
@@ -81,6 +89,8 @@ struct Context {
     // Records that work is still queued. Writing has begun, so an error here must not be reported
     // as a step that changed nothing. If the device is lost, the next call reports it.
     void leave_running() {
+        if (is_capturing())
+            return;
         if (cudaEventRecord(latest_work, stream) == cudaSuccess)
             is_busy = true;
         else

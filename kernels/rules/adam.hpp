@@ -45,18 +45,13 @@ struct Adam {
         {.name = "max_exp_avg_sq", .enabled_by = amsgrad, .is_square = true},
     };
 
-    // 1 - beta^count, without cancellation.
-    static RT_INLINE double bias(double beta, int64_t count) {
-        return -expm1(double(count) * log(beta));
-    }
-
     static RT_INLINE void prepare(const Occasion &step, rt_constants &k) {
         k.own[first_keep] = step.options[beta1];
         k.own[first_gain] = 1 - step.options[beta1];
-        k.own[first_correction] = 1 / bias(step.options[beta1], step.count);
+        k.own[first_correction] = 1 / one_minus_power(step.options[beta1], double(step.count));
         k.second_keep = step.options[beta2];
         k.second_gain = 1 - step.options[beta2];
-        k.root_correction = 1 / sqrt(bias(step.options[beta2], step.count));
+        k.root_correction = 1 / sqrt(one_minus_power(step.options[beta2], double(step.count)));
         k.epsilon = step.options[epsilon];
     }
 

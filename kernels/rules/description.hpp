@@ -9,6 +9,7 @@
 //   tighten        optional: bounds the quotient in divide_by_root better than intervals can
 #pragma once
 
+#include "kernels/rules/powers.hpp"
 #include "kernels/rules/table.h"
 #include "kernels/scalar.hpp"
 
