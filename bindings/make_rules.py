@@ -23,6 +23,7 @@ MEANINGS = {
     "learning_rate_scale": "a group's rate over the optimizer's, a ratio that a schedule keeps",
     "maximize": "steps up the gradient instead of down",
     "maximum_gradient_norm": "the L2 norm to which all gradients together are clipped",
+    "ema_decay": "the decay of a moving average of the values, which 0 turns off",
     "beta1": "the weight of the first moment against the new gradient",
     "beta2": "the decay of the second moment, or of Lion's only one",
     "epsilon": "added to the denominator",
@@ -31,8 +32,12 @@ MEANINGS = {
     "nesterov": "looks ahead, which needs a momentum and no dampening",
     "alpha": "the decay of the mean square",
     "centered": "divides by the gradient's standard deviation",
+    "warmup_steps": "the steps over which the rate rises from 0",
+    "r": "the power of the step count in the weights of Schedule-Free's average",
+    "weight_lr_power": "the power of the rate in the weights of Schedule-Free's average",
 }
-GO_SPELLINGS = {"amsgrad": "AMSGrad"}
+GO_SPELLINGS = {"amsgrad": "AMSGrad", "ema_decay": "EMADecay", "weight_lr_power": "WeightLRPower"}
+RUST_SPELLINGS = {"AdamWScheduleFree": "adamw_schedule_free"}
 
 
 @dataclass
@@ -84,9 +89,9 @@ class Rule:
             if info.is_for_optimizer and 0 < abs(info.default_value) < math.inf
         ]
         return (
-            f"{self.name}, whose weight decay acts on the "
-            f"{'values' if self.decouples_decay else 'gradients'}. It starts with "
-            f"{listed(defaults)}, and its other options at 0 or off. "
+            f"{self.name}, whose weight decay "
+            f"{'acts on the values alone' if self.decouples_decay else 'reaches its state'}. "
+            f"It starts with {listed(defaults)}, and its other options at 0 or off. "
             f"Its state is made of {listed(self.slots) or 'nothing'}, as the options need."
         )
 
@@ -143,7 +148,8 @@ def rust_source(rules: list[Rule]) -> Iterator[str]:
     yield "impl Options {"
     for rule in rules:
         yield comment("///", rule.description())
-        yield f'pub fn {rule.name.lower()}() -> Self {{ Self::for_rule("{rule.name}") }}\n'
+        function = RUST_SPELLINGS.get(rule.name, rule.name.lower())
+        yield f'pub fn {function}() -> Self {{ Self::for_rule("{rule.name}") }}\n'
     for option in options:
         if option.is_for_optimizer:
             taken, value = types[option.kind], "value"

@@ -5,6 +5,7 @@
 
 #include "capi/optimizer/binding.h"
 #include "capi/runtime.h"
+#include "capi/state/average.h"
 #include "capi/state/start.h"
 #include "capi/state/storage.h"
 #include "capi/structs.h"
@@ -35,6 +36,7 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
 static void destroy(rt_adam *optimizer) {
     if (optimizer->queue.context)
         (void)optimizer->queue.backend->finish(optimizer->queue.context);
+    rt_release_stash(optimizer);
     rt_storage_release(&optimizer->storage, &optimizer->queue);
     rt_queue_close(&optimizer->queue);
     rt_start_release(optimizer);

@@ -177,13 +177,16 @@ typedef struct rt_rule_info {
     uint64_t struct_size;
     const char *name;
     uint64_t option_count, slot_count;
-    int32_t decouples_decay; /* weight_decay acts on the values, not the gradients */
+    int32_t
+        decouples_decay; /* weight_decay acts on the values alone, and never reaches the state */
+    uint64_t running_count;
+    int32_t has_modes; /* see rt_adam_set_mode */
 } rt_rule_info;
 
 rt_status rt_describe_rule(rt_rule rule, rt_rule_info *info);
 
-/* Every rule's options begin with learning_rate, learning_rate_scale, weight_decay, maximize and
- * maximum_gradient_norm. Its own follow. */
+/* Every rule's options begin with learning_rate, learning_rate_scale, weight_decay, maximize,
+ * maximum_gradient_norm and ema_decay. Its own follow. */
 typedef struct rt_option_info {
     uint64_t struct_size;
     const char *name;
@@ -205,10 +208,16 @@ typedef struct rt_slot_info {
     int32_t is_second_moment; /* never negative */
 } rt_slot_info;
 
+/* Every rule's last slot is "ema", the average of the values: see rt_adam_swap_in_average. */
 rt_status rt_describe_slot(rt_rule rule, uint64_t index, rt_slot_info *info);
 
-/* How the slots are stored. Arithmetic is the same for all. The compact ones round at random, from
- * bits that depend only on the seed, the parameter's name, its step count and the element. */
+/* A running number is state with one float64 per parameter. Every rule's first is "ema_count", the
+ * steps that the average has taken in. */
+rt_status rt_describe_running_number(rt_rule rule, uint64_t index, const char **name);
+
+/* How the slots are stored, all but "ema". Arithmetic is the same for all. The compact ones round
+ * at random, from bits that depend only on the seed, the parameter's name, its step count and the
+ * element. */
 typedef int32_t rt_state_precision;
 enum {
     RT_PRECISION_FLOAT32 = 0, /* float64 for a float64 parameter */
@@ -418,6 +427,33 @@ rt_status rt_adam_slow_step_count(rt_adam *optimizer, int64_t *count);
 /* beta1 and beta2 to the power of the step count, for a rule that has them. */
 rt_status rt_adam_beta_powers(rt_adam *optimizer, double *beta1_power, double *beta2_power);
 
+/* ---- Evaluating at another point than the one that is trained -------------------------------- */
+
+/* With an "ema_decay" above 0, any rule keeps an average of each parameter's values, in float32
+ * (float64 for such a parameter). It starts as the values after the first step, and each later step
+ * makes it ema_decay * average + (1 - ema_decay) * values. A 16-bit value counts with its
+ * remainder. A step with an ema_decay of 0 discards the average, which starts afresh when there is
+ * one again.
+ *
+ * The first call writes the average over the values, having copied them to host memory, or to
+ * state_spill. A parameter that has no average yet is left alone. The second call puts the values
+ * back bit for bit, and does nothing if they are back already. In between, the optimizer refuses to
+ * step, to change its mode, and to read, load or bind its state. Releasing it then leaves the
+ * average in the values. */
+rt_status rt_adam_swap_in_average(rt_adam *optimizer);
+rt_status rt_adam_swap_out_average(rt_adam *optimizer);
+
+typedef int32_t rt_mode;
+enum { RT_MODE_TRAIN = 0, RT_MODE_EVAL = 1 };
+
+/* A rule that `has_modes`, such as AdamWScheduleFree, takes its gradients at one point and gives
+ * its best model at another. Changing the mode moves the values between them, with one rounding
+ * each way. A step in RT_MODE_EVAL is refused. An optimizer starts in RT_MODE_TRAIN, and one whose
+ * rule has no modes stays in it. The mode is a part of the state, so save the values in the same
+ * one. */
+rt_status rt_adam_set_mode(rt_adam *optimizer, rt_mode mode);
+rt_status rt_adam_mode(rt_adam *optimizer, rt_mode *mode);
+
 /* ---- Spikes and skipped steps ---------------------------------------------------------------- */
 
 /* With no maximum_gradient_norm, and unless validation is RT_VALIDATION_NONE, a guard keeps one
@@ -473,6 +509,8 @@ rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes);
 /* State is exchanged as named host arrays, the same for every backend and storage kind:
  *   "step"                 one RT_INT64
  *   "step.<name>"          one RT_INT64, only for a parameter that has missed steps
+ *   "mode"                 one RT_INT64, only for a rule that has modes
+ *   "<running>.<name>"     one RT_FLOAT64 for each running number; "ema_count" only with an "ema"
  *   "<slot>.<name>"        as many elements as the parameter <name>
  *   "<slot>_scale.<name>"  with RT_PRECISION_INT8: one RT_INT16 per block, the last maybe partial
  *   "remainder.<name>"     for a 16-bit value, what its rounding left out: an RT_INT16 per element,
@@ -498,10 +536,15 @@ rt_status rt_adam_state_entry(rt_adam *optimizer, uint64_t index, rt_state_entry
 /* Copies one entry into host memory of its size and type. */
 rt_status rt_adam_read_state(rt_adam *optimizer, const char *key, const rt_array *destination);
 
+/* Copies all the running numbers, one parameter's after another's. `count` is the number of
+ * parameters times the rule's running_count. */
+rt_status rt_adam_running_numbers(rt_adam *optimizer, double *numbers, uint64_t count);
+
 /* Replaces the whole state from host arrays, in any order and of any precision, which is converted.
- * A missing remainder is zeros, and one for a wider parameter is dropped. Refuses other missing,
- * repeated or unknown keys, wrong sizes, numbers that are not finite in the slot's type, and
- * negative counts or second moments. */
+ * A missing remainder is zeros, and one for a wider parameter is dropped. A missing "ema" starts at
+ * the next step; one that is given is not checked, since it follows the values wherever they go.
+ * Refuses other missing, repeated or unknown keys, wrong sizes, numbers that are not finite in the
+ * slot's type, and negative counts or second moments. */
 rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const rt_array *arrays,
                              uint64_t count);
 
@@ -517,9 +560,10 @@ rt_status rt_spill_release(rt_device device, void *memory, uint64_t bytes);
 
 /* Lends arrays on the parameters' device to an optimizer with RT_STATE_BOUND, which has no state of
  * its own. Keys that are not given stay as they were. A slot may be bound late, or taken back with
- * a NULL `data`: only a step that needs it is refused. Step counts are host integers, and copied.
- * Fresh state is all zeros. A slot with a `starts_at` is filled in by this call, if it is all zeros
- * and its parameter has taken no step; and likewise when that option is set.
+ * a NULL `data`: only a step that needs it is refused. Step counts, the mode and running numbers
+ * are on the host, and copied. Fresh state is all zeros. A slot with a `starts_at` is filled in by
+ * this call, if it is all zeros and its parameter has taken no step; and likewise when that option
+ * is set.
  *
  * The arrays are checked as by rt_adam_load_state, and for overlap. Bind one again after writing to
  * it. So that such an optimizer can be made in mid-run, rt_adam_create leaves it to the step to

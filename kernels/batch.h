@@ -22,7 +22,8 @@ enum {
     RT_USES_SLOT_0 = 1 << RT_SLOT,
     RT_USES_SLOT_1 = 2 << RT_SLOT,
     RT_USES_SLOT_2 = 4 << RT_SLOT,
-    RT_CLEARS_GRADIENT = 1 << RT_OPERAND_COUNT
+    RT_CLEARS_GRADIENT = 1 << RT_OPERAND_COUNT,
+    RT_KEEPS_AVERAGE = 2 << RT_OPERAND_COUNT /* the new values advance the span's `average` */
 };
 
 /* What a measurement of the value operand finds besides the largest magnitude. */
@@ -46,6 +47,7 @@ enum {
 typedef struct rt_span {
     void *operands[RT_OPERAND_COUNT]; /* to measure blocks, give their scales here */
     void *extras[RT_OPERAND_COUNT];   /* remainders or scales */
+    void *average;                    /* float64 for float64 values, and else float32 */
     uint64_t size;                    /* never 0 */
     uint64_t tile_size;
     uint64_t first_tile;    /* tiles are numbered through the whole batch */

@@ -8,6 +8,8 @@
     X(gradient_scale)  /* the caller's scale times the clip; negative to maximize */               \
     X(coupled_decay)   /* the share of the value that joins the gradient */                        \
     X(decoupled_decay) /* the share of the value that joins the update */                          \
+    X(average_keep)    /* average = keep * itself + gain * the new value */                        \
+    X(average_gain)                                                                                \
     X(learning_rate)                                                                               \
     X(second_keep) /* second moment = keep * itself + gain * gradient squared */                   \
     X(second_gain)                                                                                 \

@@ -5,17 +5,18 @@
 
 namespace {
 
-enum class Use { rehearsed, applied_on_host, applied_anywhere };
+enum class Use { rehearsed, applied_on_host, applied_anywhere, rehearsed_and_applied };
 
 #define RT_HELPER(Always, Optional, use)                                                           \
     static RT_CONSTANT unsigned always = (Always), optional = (Optional), squares = 0;             \
     static RT_CONSTANT bool may_flush_subnormals = false;                                          \
-    static RT_CONSTANT bool is_rehearsed = Use::use == Use::rehearsed;                             \
-    static RT_CONSTANT bool is_applied_on_devices = Use::use == Use::applied_anywhere
+    static RT_CONSTANT bool is_rehearsed =                                                         \
+        Use::use == Use::rehearsed || Use::use == Use::rehearsed_and_applied;                      \
+    static RT_CONSTANT bool is_applied_on_devices = Use::use >= Use::applied_anywhere
 
 // keep * value + gain * gradient. Leaving terms out zeroes, scales or copies.
 struct Blend {
-    RT_HELPER(0, RT_READS_VALUE | RT_READS_GRADIENT, applied_anywhere);
+    RT_HELPER(0, RT_READS_VALUE | RT_READS_GRADIENT, rehearsed_and_applied);
 
     template <class T>
     static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {

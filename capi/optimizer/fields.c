@@ -31,6 +31,7 @@ rt_span rt_span_of_piece(const rt_adam *optimizer, uint64_t tensor, const rt_pie
     rt_span span = {.operands[RT_VALUE] =
                         rt_slice(&optimizer->values[tensor], piece->begin, 0).data,
                     .extras[RT_VALUE] = piece->fields[RT_REMAINDER_FIELD],
+                    .average = piece->fields[RT_AVERAGE_FIELD],
                     .formats[RT_VALUE] = rt_value_format(layout),
                     .size = piece->size,
                     .random_offset = optimizer->tensors[tensor].name_hash + (uint32_t)piece->begin};

@@ -20,6 +20,7 @@ typedef struct rt_tensor {
     uint64_t group;
     uint32_t name_hash; /* seeds its random rounding, whatever its place in the list */
     int64_t step_count;
+    rt_running running;
     rt_bounds bounds;
     /* The plan for the step in hand. */
     rt_bounds next_bounds;
@@ -45,7 +46,14 @@ typedef struct rt_storage {
     uint64_t allocation_count, page_count;
     uint64_t spilled_bytes; /* the size of the one allocation, if that is spilled */
     pid_t spilling_process; /* 0 unless the state is spilled */
+    char *spill_place;      /* NULL unless the state is spilled */
 } rt_storage;
+
+/* The values, one after another in host memory, while the average is in their place. */
+typedef struct rt_stash {
+    void *memory; /* NULL at other times */
+    uint64_t bytes;
+} rt_stash;
 
 #define RT_FOR_EACH_PIECE(piece, storage, tensor)                                                  \
     for (const rt_piece *(piece) = (storage)->pieces + (storage)->first_piece[tensor];             \
@@ -59,6 +67,8 @@ struct rt_adam {
     rt_storage storage;
     rt_step step;
     int64_t step_count, skipped_step_count, slow_step_count;
+    int64_t is_evaluating; /* the state's "mode" */
+    rt_stash stash;
     rt_guard guard;
     rt_explanation latest_skip;
 
@@ -107,17 +117,42 @@ static inline bool rt_has_bound_state(const rt_adam *optimizer) {
     return optimizer->settings.state_storage == RT_STATE_BOUND;
 }
 
+static inline rt_status rt_check_not_torn(const rt_adam *optimizer) {
+    if (optimizer->queue.write_lost)
+        return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so values and "
+                                        "state may be torn; load a saved state to step again");
+    return RT_OK;
+}
+
+/* For whatever takes the values to be those that go with the state. */
+static inline rt_status rt_check_average_is_out(const rt_adam *optimizer) {
+    if (optimizer->stash.memory)
+        return RT_REFUSE("the average is swapped into the values; put them back first");
+    return RT_OK;
+}
+
 static inline const rt_group *rt_group_of(const rt_adam *optimizer, uint64_t tensor) {
     return &optimizer->settings.groups[optimizer->tensors[tensor].group];
 }
 
-/* The RT_USES_SLOT bits of a tensor in the step that was last planned. */
+/* The RT_USES_SLOT and RT_KEEPS_AVERAGE bits of a tensor in the step that was last planned. */
 static inline unsigned rt_slots_used(const rt_adam *optimizer, uint64_t tensor) {
     return optimizer->rows[optimizer->tensors[tensor].row].uses;
 }
 
 static inline rt_label rt_label_of(const rt_adam *optimizer, const char *role, uint64_t index) {
     return (rt_label){role, optimizer->names[index], index};
+}
+
+/* The tensor whose value holds this address, which one of them must, and the element there. */
+static inline uint64_t rt_find_value(const rt_adam *optimizer, const void *address,
+                                     uint64_t *element) {
+    for (uint64_t i = 0;; i++) {
+        const rt_array *value = &optimizer->values[i];
+        *element = ((uintptr_t)address - (uintptr_t)value->data) / rt_dtype_size(value->dtype);
+        if (*element < value->size)
+            return i;
+    }
 }
 
 static inline int rt_compare_names(const void *left, const void *right) {

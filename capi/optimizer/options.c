@@ -137,6 +137,9 @@ static rt_status check_group(const rt_rule_definition *rule, const rt_group *gro
     if (conflict)
         return RT_REFUSE("%s", conflict);
     const unsigned missing = rt_needed_slots(rule, group->options) & ~group->slots;
+    if (missing & RT_KEEPS_AVERAGE)
+        return RT_REFUSE(
+            "ema_decay needs the state slot ema, which the optimizer was made without");
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
         if (missing & RT_USES_SLOT_0 << slot)
             return RT_REFUSE("%s needs the state slot %s, which the optimizer was made without",

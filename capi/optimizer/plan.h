@@ -23,9 +23,9 @@ typedef struct rt_step {
     rt_misfit misfit;
 } rt_step;
 
-/* The constants that a group's latest tensor took, for the next one with the same step count. */
+/* The constants that a group's latest tensor took, for the next one with the same past. */
 typedef struct rt_group_plan {
-    int64_t step_count;
+    bool has_row;
     uint32_t row;
 } rt_group_plan;
 
@@ -37,11 +37,13 @@ typedef struct rt_maxima {
     rt_bounds bounds;
 } rt_maxima;
 
-/* A row is tensors of a step that share their constants, as their options and step counts agree. */
+/* A row is tensors of a step that share their constants, as their options, step counts and
+ * running numbers agree. */
 typedef struct rt_row {
     const double *options;
     int64_t step_count;
-    unsigned uses; /* their RT_USES_SLOT bits */
+    rt_running running, next_running; /* before the step, and after it */
+    unsigned uses;                    /* their RT_USES_SLOT and RT_KEEPS_AVERAGE bits */
     bool suits_float;
     rt_maxima wide, float16; /* by the values' type: float16 has far less room than the others */
 } rt_row;

@@ -18,11 +18,12 @@ static const char *first_fixed_difference(const rt_settings *old, const rt_setti
 static rt_status keep_slots(const rt_settings *old, rt_settings *next) {
     for (uint64_t i = 0; i < old->group_count; i++) {
         const unsigned missing = next->groups[i].slots & ~old->groups[i].slots;
-        for (int slot = 0; slot < old->rule->slot_count; slot++)
-            if (missing & RT_USES_SLOT_0 << slot)
-                return RT_REFUSE("the options need the state slot %s, which group %" PRIu64
-                                 " was made without",
-                                 old->rule->slots[slot].name, i);
+        if (missing) {
+            const int field = __builtin_ctz(rt_fields_for((rt_layout){.rule = old->rule}, missing));
+            return RT_REFUSE("the options need the state slot %s, which group %" PRIu64
+                             " was made without",
+                             rt_field_name(old->rule, field), i);
+        }
         next->groups[i].slots = old->groups[i].slots;
     }
     return RT_OK;

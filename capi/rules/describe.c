@@ -34,8 +34,11 @@ rt_status rt_describe_rule(rt_rule rule, rt_rule_info *info) {
     RT_TRY(rt_definition_of(rule, &definition));
     const rt_rule_info found = {.name = definition->name,
                                 .option_count = (uint64_t)definition->option_count,
-                                .slot_count = (uint64_t)definition->slot_count,
-                                .decouples_decay = definition->decouples_decay};
+                                .slot_count =
+                                    (uint64_t)definition->slot_count + 1, /* the average */
+                                .decouples_decay = definition->decouples_decay,
+                                .has_modes = rt_has_modes(definition),
+                                .running_count = (uint64_t)definition->running_count};
     rt_write_struct(info, &found, sizeof found);
     return RT_OK;
 }
@@ -67,14 +70,28 @@ rt_status rt_describe_slot(rt_rule rule, uint64_t index, rt_slot_info *info) {
     CHECK_INFO(rt_slot_info, info, is_second_moment);
     const rt_rule_definition *definition = NULL;
     RT_TRY(rt_definition_of(rule, &definition));
-    if (index >= (uint64_t)definition->slot_count)
+    const uint64_t own_count = (uint64_t)definition->slot_count;
+    if (index > own_count)
         return RT_REFUSE("%s has no slot %" PRIu64, definition->name, index);
-    const rt_slot_definition *slot = &definition->slots[index];
+    const rt_slot_definition average = {.name = rt_field_name(definition, RT_AVERAGE_FIELD),
+                                        .enabled_by = RT_EMA_DECAY,
+                                        .starts_at = RT_NO_OPTION};
+    const rt_slot_definition *slot = index < own_count ? &definition->slots[index] : &average;
     const rt_slot_info found = {.name = slot->name,
                                 .enabled_by = option_name(definition, slot->enabled_by),
                                 .starts_at = option_name(definition, slot->starts_at),
                                 .is_second_moment = slot->is_square};
     rt_write_struct(info, &found, sizeof found);
+    return RT_OK;
+}
+
+rt_status rt_describe_running_number(rt_rule rule, uint64_t index, const char **name) {
+    RT_REQUIRE(name);
+    const rt_rule_definition *definition = NULL;
+    RT_TRY(rt_definition_of(rule, &definition));
+    if (index >= (uint64_t)definition->running_count)
+        return RT_REFUSE("%s has no running number %" PRIu64, definition->name, index);
+    *name = definition->running_names[index];
     return RT_OK;
 }
 
@@ -113,12 +130,12 @@ rt_status rt_describe_state_field(rt_rule rule, rt_dtype value_type, rt_state_pr
     for (int field = 0; field < RT_ARRAY_FIELDS; field++)
         if (fields >> field & 1 && passed++ == index) {
             const bool has_slot = field != RT_REMAINDER_FIELD;
-            const rt_field_info found = {
-                .name = rt_field_name(layout.rule, field),
-                .slot = has_slot ? rt_field_name(layout.rule, field % RT_SLOT_LIMIT) : NULL,
-                .size = rt_field_size(field, size),
-                .block_size = rt_is_scale_field(field) ? RT_BLOCK_SIZE : 1,
-                .dtype = rt_field_type(layout, field)};
+            const int slot = rt_is_scale_field(field) ? field - RT_SCALE_FIELD : field;
+            const rt_field_info found = {.name = rt_field_name(layout.rule, field),
+                                         .slot = has_slot ? rt_field_name(layout.rule, slot) : NULL,
+                                         .size = rt_field_size(field, size),
+                                         .block_size = rt_is_scale_field(field) ? RT_BLOCK_SIZE : 1,
+                                         .dtype = rt_field_type(layout, field)};
             rt_write_struct(info, &found, sizeof found);
             return RT_OK;
         }

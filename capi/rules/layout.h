@@ -5,13 +5,16 @@
 
 #include "kernels/rules/table.h"
 
-/* The slots come first. */
+/* The slots come first. The fields after the arrays are single numbers, which are on the host. */
 enum {
     RT_SCALE_FIELD = RT_SLOT_LIMIT, /* one for each slot */
     RT_REMAINDER_FIELD = RT_SCALE_FIELD + RT_SLOT_LIMIT,
+    RT_AVERAGE_FIELD,
     RT_ARRAY_FIELDS,
     RT_STEP_FIELD = RT_ARRAY_FIELDS,
-    RT_FIELD_COUNT
+    RT_MODE_FIELD,    /* only the optimizer itself has this one */
+    RT_RUNNING_FIELD, /* one for each running number */
+    RT_FIELD_COUNT = RT_RUNNING_FIELD + RT_RUNNING_LIMIT
 };
 
 typedef struct rt_layout {
@@ -26,6 +29,8 @@ static inline bool rt_is_scale_field(int field) {
     return field >= RT_SCALE_FIELD && field < RT_REMAINDER_FIELD;
 }
 
+static inline bool rt_is_number_field(int field) { return field >= RT_ARRAY_FIELDS; }
+
 /* The size of a field over so many of a tensor's elements. */
 static inline uint64_t rt_field_size(int field, uint64_t elements) {
     return rt_is_scale_field(field) ? (elements + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE : elements;
@@ -35,31 +40,40 @@ static inline bool rt_is_square(const rt_rule_definition *rule, int field) {
     return field < RT_SLOT_LIMIT && rule->slots[field].is_square;
 }
 
-/* NULL for a slot that the rule does not have, and for its scales. */
+/* NULL for a running number or a slot that the rule does not have, and for that slot's scales. */
 static inline const char *rt_field_name(const rt_rule_definition *rule, int field) {
-    if (field >= RT_REMAINDER_FIELD)
-        return field == RT_REMAINDER_FIELD ? "remainder" : "step";
+    switch (field) {
+    case RT_REMAINDER_FIELD: return "remainder";
+    case RT_AVERAGE_FIELD: return "ema";
+    case RT_STEP_FIELD: return "step";
+    case RT_MODE_FIELD: return "mode";
+    default: break;
+    }
+    if (field >= RT_RUNNING_FIELD)
+        return rule->running_names[field - RT_RUNNING_FIELD];
     const rt_slot_definition *slot = &rule->slots[field % RT_SLOT_LIMIT];
     return slot->name && rt_is_scale_field(field) ? slot->scale_name : slot->name;
 }
 
-/* A bit for each field that a tensor with these RT_USES_SLOT bits has. */
+/* A bit for each array that a tensor with these RT_USES_SLOT and RT_KEEPS_AVERAGE bits has. */
 static inline unsigned rt_fields_for(rt_layout layout, unsigned slots) {
-    const unsigned fields = slots >> RT_SLOT;
+    const unsigned fields = (slots & ~(unsigned)RT_KEEPS_AVERAGE) >> RT_SLOT;
     return fields | (layout.precision == RT_PRECISION_INT8 ? fields << RT_SCALE_FIELD : 0) |
-           (rt_dtype_size(layout.value_type) == 2 ? 1U << RT_REMAINDER_FIELD : 0);
+           (rt_dtype_size(layout.value_type) == 2 ? 1U << RT_REMAINDER_FIELD : 0) |
+           (slots & RT_KEEPS_AVERAGE ? 1U << RT_AVERAGE_FIELD : 0);
 }
 
-/* Of any field but the step count. */
+/* Of a field that is an array. */
 static inline rt_dtype rt_field_type(rt_layout layout, int field) {
     const bool is_int8 = layout.precision == RT_PRECISION_INT8;
+    const rt_dtype wide = layout.value_type == RT_FLOAT64 ? RT_FLOAT64 : RT_FLOAT32;
+    if (field == RT_AVERAGE_FIELD)
+        return wide;
     if (field >= RT_SCALE_FIELD)
         return field == RT_REMAINDER_FIELD && is_int8 ? RT_INT8 : RT_INT16;
     if (is_int8)
         return rt_is_square(layout.rule, field) ? RT_UINT8 : RT_INT8;
-    if (layout.precision == RT_PRECISION_BFLOAT16)
-        return RT_BFLOAT16;
-    return layout.value_type == RT_FLOAT64 ? RT_FLOAT64 : RT_FLOAT32;
+    return layout.precision == RT_PRECISION_BFLOAT16 ? RT_BFLOAT16 : wide;
 }
 
 /* The array to measure for a bound on a slot. For int8 it is the scales, labelled with the slot's

@@ -19,7 +19,7 @@ int rt_option_named(const rt_rule_definition *rule, const char *name) {
 }
 
 unsigned rt_needed_slots(const rt_rule_definition *rule, const double *options) {
-    unsigned uses = 0;
+    unsigned uses = options[RT_EMA_DECAY] != 0 ? RT_KEEPS_AVERAGE : 0;
     for (int slot = 0; slot < rule->slot_count; slot++) {
         const int enabled_by = rule->slots[slot].enabled_by;
         if (enabled_by == RT_NO_OPTION || options[enabled_by] != 0)

@@ -20,11 +20,16 @@ static inline bool rt_is_for_groups(int option) {
     return option != RT_LEARNING_RATE && option != RT_MAXIMUM_GRADIENT_NORM;
 }
 
-/* The RT_USES_SLOT bits that these options need. */
+/* The RT_USES_SLOT and RT_KEEPS_AVERAGE bits that these options need. */
 unsigned rt_needed_slots(const rt_rule_definition *rule, const double *options);
 
 static inline unsigned rt_all_slots(const rt_rule_definition *rule) {
-    return (RT_USES_SLOT_0 << rule->slot_count) - RT_USES_SLOT_0;
+    return ((RT_USES_SLOT_0 << rule->slot_count) - RT_USES_SLOT_0) | RT_KEEPS_AVERAGE;
+}
+
+/* Whether the values differ between train mode and eval mode. */
+static inline bool rt_has_modes(const rt_rule_definition *rule) {
+    return rule->evaluation.slot >= 0;
 }
 
 #endif

@@ -22,8 +22,8 @@ static rt_status take_entry(const candidate *candidate, const char *text, uint64
     const rt_array *array = &candidate->arrays[entry];
     rt_state_key *key = &candidate->keys[entry];
     RT_TRY(rt_parse_state_key(optimizer, text, key));
-    if (key->field == RT_STEP_FIELD)
-        return rt_check_count(text, array);
+    if (rt_is_number_field(key->field))
+        return rt_check_number(text, *key, array);
     if (!(rt_possible_fields(optimizer, key->tensor) >> key->field & 1))
         return rt_refuse_state_key(text);
     const rt_array shape = rt_state_shape(optimizer, *key);
@@ -46,8 +46,8 @@ static void commit(const candidate *candidate) {
     memcpy(optimizer->storage.pieces, candidate->pieces, optimizer->count * sizeof(rt_piece));
     for (uint64_t i = 0; i < candidate->count; i++) {
         const rt_state_key key = candidate->keys[i];
-        if (key.field == RT_STEP_FIELD)
-            *rt_count_of(optimizer, key.tensor) = rt_count_or(&candidate->arrays[i], 0);
+        if (rt_is_number_field(key.field))
+            memcpy(rt_number_of(optimizer, key), candidate->arrays[i].data, RT_NUMBER_BYTES);
         else
             optimizer->tensors[key.tensor].bounds = RT_UNKNOWN_BOUNDS;
     }
@@ -78,6 +78,7 @@ static rt_status bind_state(rt_adam *optimizer, const char *const *keys, const r
     RT_REQUIRE(arrays);
     if (!rt_has_bound_state(optimizer))
         return RT_REFUSE("only an optimizer with RT_STATE_BOUND takes the caller's state");
+    RT_TRY(rt_check_average_is_out(optimizer));
     if (count > 1 + RT_FIELD_COUNT * optimizer->count)
         return RT_REFUSE("%" PRIu64 " entries are more than the state has", count);
     const candidate candidate = {optimizer,

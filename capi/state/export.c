@@ -19,10 +19,15 @@ typedef struct rt_listing {
 static bool is_listed(const rt_adam *optimizer, rt_state_key key) {
     if (key.field == RT_STEP_FIELD)
         return optimizer->tensors[key.tensor].step_count != optimizer->step_count;
+    if (key.field == RT_RUNNING_FIELD + RT_EMA_COUNT)
+        return rt_has_field(optimizer, key.tensor, RT_AVERAGE_FIELD);
+    if (rt_is_number_field(key.field))
+        return key.field != RT_MODE_FIELD && rt_field_name(optimizer->settings.rule, key.field);
     return rt_has_field(optimizer, key.tensor, key.field);
 }
 
 static rt_status make_listing(rt_adam *optimizer) {
+    RT_TRY(rt_check_average_is_out(optimizer));
     if (optimizer->listing)
         return RT_OK;
     const uint64_t most_keys = 1 + RT_FIELD_COUNT * optimizer->count;
@@ -36,6 +41,8 @@ static rt_status make_listing(rt_adam *optimizer) {
     char *text = (char *)(listing->keys + most_keys);
     listing->keys[0] = (listed_key){{optimizer->count, RT_STEP_FIELD}, "step"};
     listing->count = 1;
+    if (rt_has_modes(optimizer->settings.rule))
+        listing->keys[listing->count++] = (listed_key){{optimizer->count, RT_MODE_FIELD}, "mode"};
     for (rt_state_key key = {0}; key.field < RT_FIELD_COUNT; key.field++)
         for (key.tensor = 0; key.tensor < optimizer->count; key.tensor++)
             if (is_listed(optimizer, key)) {
@@ -61,8 +68,8 @@ rt_status rt_adam_state_entry_count(rt_adam *optimizer, uint64_t *count) {
 
 /* The entry's address if it is one array in host memory, or else NULL. */
 static void *host_address(rt_adam *optimizer, rt_state_key key) {
-    if (key.field == RT_STEP_FIELD)
-        return rt_count_of(optimizer, key.tensor);
+    if (rt_is_number_field(key.field))
+        return rt_number_of(optimizer, key);
     const uint64_t *first = &optimizer->storage.first_piece[key.tensor];
     const bool on_host =
         optimizer->queue.device.backend == RT_BACKEND_CPU || optimizer->storage.spilled_bytes > 0;
@@ -95,7 +102,8 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
     RT_REQUIRE(destination->data || destination->size == 0);
     rt_state_key key;
     RT_TRY(rt_parse_state_key(optimizer, text, &key));
-    if (key.field != RT_STEP_FIELD && !rt_has_field(optimizer, key.tensor, key.field))
+    RT_TRY(rt_check_average_is_out(optimizer));
+    if (!rt_is_number_field(key.field) && !rt_has_field(optimizer, key.tensor, key.field))
         return rt_refuse_state_key(text);
     const rt_array shape = rt_state_shape(optimizer, key);
     if (destination->size != shape.size || destination->dtype != shape.dtype)
@@ -103,8 +111,8 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
     if (optimizer->queue.write_lost)
         return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so the state may "
                                         "be torn");
-    if (key.field == RT_STEP_FIELD) {
-        memcpy(destination->data, rt_count_of(optimizer, key.tensor), sizeof(int64_t));
+    if (rt_is_number_field(key.field)) {
+        memcpy(destination->data, rt_number_of(optimizer, key), RT_NUMBER_BYTES);
         return RT_OK;
     }
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, key.tensor) {
@@ -118,4 +126,19 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
 
 rt_status rt_adam_read_state(rt_adam *optimizer, const char *key, const rt_array *destination) {
     RT_RETURN_IN_TURN(optimizer, read_entry(optimizer, key, destination));
+}
+
+static rt_status read_running(const rt_adam *optimizer, double *numbers, uint64_t count) {
+    RT_REQUIRE(numbers);
+    const uint64_t each = (uint64_t)optimizer->settings.rule->running_count;
+    if (count != optimizer->count * each)
+        return RT_REFUSE("there is room for %" PRIu64 " running numbers, but there are %" PRIu64,
+                         count, optimizer->count * each);
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        memcpy(numbers + i * each, optimizer->tensors[i].running.of, each * sizeof *numbers);
+    return RT_OK;
+}
+
+rt_status rt_adam_running_numbers(rt_adam *optimizer, double *numbers, uint64_t count) {
+    RT_RETURN_IN_TURN(optimizer, read_running(optimizer, numbers, count));
 }

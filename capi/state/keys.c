@@ -1,6 +1,9 @@
 #include "capi/state/keys.h"
 
+#include <float.h>
 #include <string.h>
+
+#include "capi/rules/rules.h"
 
 rt_status rt_refuse_state_key(const char *text) {
     return RT_REFUSE("this optimizer has no state '%.200s'", text);
@@ -19,33 +22,50 @@ rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_stat
     *key = (rt_state_key){optimizer->count, RT_STEP_FIELD};
     if (strcmp(text, "step") == 0)
         return RT_OK;
+    if (strcmp(text, "mode") == 0 && rt_has_modes(optimizer->settings.rule)) {
+        key->field = RT_MODE_FIELD;
+        return RT_OK;
+    }
     if (text[length] == '.')
         key->tensor = find_tensor(optimizer, text + length + 1);
     for (key->field = 0; key->tensor < optimizer->count && key->field < RT_FIELD_COUNT;
          key->field++) {
         const char *name = rt_field_name(optimizer->settings.rule, key->field);
-        if (name && strlen(name) == length && memcmp(name, text, length) == 0)
+        if (name && key->field != RT_MODE_FIELD && strlen(name) == length &&
+            memcmp(name, text, length) == 0)
             return RT_OK;
     }
     return rt_refuse_state_key(text);
 }
 
-int64_t rt_count_or(const rt_array *array, int64_t otherwise) {
-    int64_t count = otherwise;
-    if (array->data && array->dtype == RT_INT64 && array->size == 1)
-        memcpy(&count, array->data, sizeof count);
-    return count;
+void *rt_number_of(rt_adam *optimizer, rt_state_key key) {
+    if (key.tensor == optimizer->count)
+        return key.field == RT_MODE_FIELD ? &optimizer->is_evaluating : &optimizer->step_count;
+    rt_tensor *tensor = &optimizer->tensors[key.tensor];
+    if (key.field == RT_STEP_FIELD)
+        return &tensor->step_count;
+    return &tensor->running.of[key.field - RT_RUNNING_FIELD];
 }
 
-rt_status rt_check_count(const char *text, const rt_array *array) {
-    if (rt_count_or(array, -1) < 0)
+rt_status rt_check_number(const char *text, rt_state_key key, const rt_array *array) {
+    int64_t count = -1;
+    double number = -1;
+    if (array->data && array->size == 1 && array->dtype == RT_INT64)
+        memcpy(&count, array->data, sizeof count);
+    if (array->data && array->size == 1 && array->dtype == RT_FLOAT64)
+        memcpy(&number, array->data, sizeof number);
+    if (key.field >= RT_RUNNING_FIELD && !(number >= 0 && number <= DBL_MAX))
+        return RT_REFUSE("the state's '%.200s' must be one finite float64 of at least 0", text);
+    if (key.field == RT_MODE_FIELD && count != RT_MODE_TRAIN && count != RT_MODE_EVAL)
+        return RT_REFUSE("the state's 'mode' must be one int64: 0 to train or 1 to evaluate");
+    if (key.field == RT_STEP_FIELD && count < 0)
         return RT_REFUSE("the state's '%.200s' must be one int64 of at least 0", text);
     return RT_OK;
 }
 
 rt_array rt_state_shape(const rt_adam *optimizer, rt_state_key key) {
-    if (key.field == RT_STEP_FIELD)
-        return (rt_array){NULL, 1, RT_INT64};
+    if (rt_is_number_field(key.field))
+        return (rt_array){NULL, 1, key.field >= RT_RUNNING_FIELD ? RT_FLOAT64 : RT_INT64};
     return (rt_array){NULL, rt_field_size(key.field, optimizer->values[key.tensor].size),
                       rt_field_type(rt_layout_of(optimizer, key.tensor), key.field)};
 }

@@ -14,14 +14,14 @@ typedef struct rt_state_key {
 rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key);
 rt_status rt_refuse_state_key(const char *text);
 
-/* The array's number if it is a single int64, or else `otherwise`. */
-int64_t rt_count_or(const rt_array *array, int64_t otherwise);
-rt_status rt_check_count(const char *text, const rt_array *array);
+/* Counts, the mode and running numbers are one int64 or float64 each. */
+enum { RT_NUMBER_BYTES = 8 };
 
-static inline int64_t *rt_count_of(rt_adam *optimizer, uint64_t tensor) {
-    return tensor == optimizer->count ? &optimizer->step_count
-                                      : &optimizer->tensors[tensor].step_count;
-}
+/* Where the optimizer keeps such a number. */
+void *rt_number_of(rt_adam *optimizer, rt_state_key key);
+
+/* Refuses a host array that is not one number of the field's type and range. */
+rt_status rt_check_number(const char *text, rt_state_key key, const rt_array *array);
 
 static inline rt_label rt_state_label(const rt_adam *optimizer, rt_state_key key) {
     return rt_label_of(optimizer, rt_field_name(optimizer->settings.rule, key.field), key.tensor);

@@ -1,5 +1,6 @@
 /* Loading the state: match every key and check every number, and only then copy. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "capi/state/convert.h"
 #include "capi/state/keys.h"
@@ -26,11 +27,15 @@ static rt_array *source_of(const load *load, uint64_t tensor, int field) {
 }
 
 static rt_stored_slot slot_source(const load *load, uint64_t tensor, int slot) {
-    return (rt_stored_slot){*source_of(load, tensor, slot),
-                            *source_of(load, tensor, RT_SCALE_FIELD + slot)};
+    rt_stored_slot source = {.elements = *source_of(load, tensor, slot)};
+    if (slot < RT_SLOT_LIMIT)
+        source.scales = *source_of(load, tensor, RT_SCALE_FIELD + slot);
+    return source;
 }
 
 static bool can_convert(const rt_adam *optimizer, int field, rt_dtype type) {
+    if (field == RT_AVERAGE_FIELD)
+        return rt_is_float_type(type);
     if (field >= RT_SCALE_FIELD)
         return type == RT_INT16 || (field == RT_REMAINDER_FIELD && type == RT_INT8);
     return rt_is_float_type(type) ||
@@ -42,8 +47,9 @@ static rt_status match_entry(const load *load, const char *text, rt_array array)
     const rt_adam *optimizer = load->optimizer;
     rt_state_key key;
     RT_TRY(rt_parse_state_key(optimizer, text, &key));
-    if (key.field < RT_REMAINDER_FIELD &&
-        !rt_has_field(optimizer, key.tensor, key.field % RT_SLOT_LIMIT))
+    const int slot = rt_is_scale_field(key.field) ? key.field - RT_SCALE_FIELD : key.field;
+    if ((slot < RT_SLOT_LIMIT || slot == RT_AVERAGE_FIELD) &&
+        !rt_has_field(optimizer, key.tensor, slot))
         return rt_refuse_state_key(text);
     rt_array *source = source_of(load, key.tensor, key.field);
     if (source->data)
@@ -51,8 +57,8 @@ static rt_status match_entry(const load *load, const char *text, rt_array array)
     if (!array.data && array.size > 0)
         return RT_REFUSE("the state's '%.200s' is null", text);
     *source = (rt_array){array.data ? array.data : &nowhere, array.size, array.dtype};
-    if (key.field == RT_STEP_FIELD)
-        return rt_check_count(text, source);
+    if (rt_is_number_field(key.field))
+        return rt_check_number(text, key, source);
     if (!can_convert(optimizer, key.field, array.dtype))
         return RT_REFUSE("the state's '%.200s' is not of a type that can be loaded; a slot takes "
                          "float32, the other floats, or its own kind of 8-bit blocks",
@@ -61,10 +67,35 @@ static rt_status match_entry(const load *load, const char *text, rt_array array)
                            rt_state_label(optimizer, key));
 }
 
+static bool is_given(const load *load, uint64_t tensor, int field) {
+    return source_of(load, tensor, field)->data != NULL;
+}
+
+/* A state without an average is complete: the average then starts at the next step. */
+static rt_status check_numbers_complete(const load *load) {
+    const rt_adam *optimizer = load->optimizer;
+    const rt_rule_definition *rule = optimizer->settings.rule;
+    if (!is_given(load, optimizer->count, RT_STEP_FIELD))
+        return RT_REFUSE("the state lacks 'step'");
+    if (rt_has_modes(rule) && !is_given(load, optimizer->count, RT_MODE_FIELD))
+        return RT_REFUSE("the state lacks 'mode'");
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        const char *name = optimizer->names[i];
+        if (is_given(load, i, RT_AVERAGE_FIELD) !=
+            is_given(load, i, RT_RUNNING_FIELD + RT_EMA_COUNT))
+            return RT_REFUSE(
+                "the state must have both 'ema.%.200s' and 'ema_count.%.200s', or neither", name,
+                name);
+        for (int own = RT_FIRST_OWN_RUNNING; own < rule->running_count; own++)
+            if (!is_given(load, i, RT_RUNNING_FIELD + own))
+                return RT_REFUSE("the state lacks '%s.%.200s'", rule->running_names[own], name);
+    }
+    return RT_OK;
+}
+
 static rt_status check_complete(const load *load) {
     const rt_adam *optimizer = load->optimizer;
-    if (!source_of(load, optimizer->count, RT_STEP_FIELD)->data)
-        return RT_REFUSE("the state lacks 'step'");
+    RT_TRY(check_numbers_complete(load));
     FOR_EACH_SLOT(i, slot, optimizer) {
         const rt_stored_slot source = slot_source(load, i, slot);
         const char *name = optimizer->names[i],
@@ -102,6 +133,8 @@ static rt_status copy_batch(const load *load, rt_state_key key, rt_stored_slot t
     if (key.field == RT_REMAINDER_FIELD) {
         rt_convert_remainder(near.elements,
                              rt_slice(source_of(load, key.tensor, key.field), begin, size));
+    } else if (!is_given(load, key.tensor, key.field)) {
+        memset(near.elements.data, 0, size * rt_dtype_size(near.elements.dtype));
     } else {
         const rt_stored_slot from = slot_source(load, key.tensor, key.field);
         RT_TRY(rt_convert_slot(load->host, near, rt_slice_slot(&from, begin, size), begin,
@@ -128,6 +161,12 @@ static rt_status copy_field(const load *load, rt_state_key key) {
     return RT_OK;
 }
 
+static void copy_number(const load *load, rt_state_key key, const void *otherwise) {
+    const void *given = source_of(load, key.tensor, key.field)->data;
+    /* memmove, since the caller may hand back the addresses that rt_adam_state_entry gave. */
+    memmove(rt_number_of(load->optimizer, key), given ? given : otherwise, RT_NUMBER_BYTES);
+}
+
 static rt_status copy_in(const load *load) {
     rt_adam *optimizer = load->optimizer;
     optimizer->queue.write_lost = true; /* until the last copy has arrived */
@@ -137,11 +176,14 @@ static rt_status copy_in(const load *load) {
                 RT_TRY(copy_field(load, (rt_state_key){i, field}));
     optimizer->queue.write_lost = false;
 
-    optimizer->step_count = rt_count_or(source_of(load, optimizer->count, RT_STEP_FIELD), 0);
+    const int64_t zero = 0; /* as a float64 too */
+    copy_number(load, (rt_state_key){optimizer->count, RT_STEP_FIELD}, &zero);
+    copy_number(load, (rt_state_key){optimizer->count, RT_MODE_FIELD}, &zero);
     for (uint64_t i = 0; i < optimizer->count; i++) {
-        rt_tensor *tensor = &optimizer->tensors[i];
-        tensor->step_count = rt_count_or(source_of(load, i, RT_STEP_FIELD), optimizer->step_count);
-        tensor->bounds = RT_UNKNOWN_BOUNDS;
+        copy_number(load, (rt_state_key){i, RT_STEP_FIELD}, &optimizer->step_count);
+        for (int field = RT_RUNNING_FIELD; field < RT_FIELD_COUNT; field++)
+            copy_number(load, (rt_state_key){i, field}, &zero);
+        optimizer->tensors[i].bounds = RT_UNKNOWN_BOUNDS;
     }
     rt_guard_restart(&optimizer->guard);
     rt_forget_listing(optimizer);
@@ -169,6 +211,7 @@ static rt_status load_state(rt_adam *optimizer, const char *const *keys, const r
     RT_REQUIRE(keys);
     RT_REQUIRE(arrays);
     RT_TRY(rt_storage_check_owner(&optimizer->storage));
+    RT_TRY(rt_check_average_is_out(optimizer));
     load load = {.optimizer = optimizer};
     RT_TRY(rt_queue_borrow_host(&load.host));
     const rt_status status = check_and_copy(&load, keys, arrays, count);

@@ -1,6 +1,7 @@
 #include "capi/state/storage.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "capi/state/spill.h"
@@ -129,8 +130,9 @@ static rt_status await_binding(rt_adam *optimizer) {
 rt_status rt_storage_create(rt_adam *optimizer, const char *spill) {
     rt_storage *storage = &optimizer->storage;
     storage->spilling_process = spill ? getpid() : 0;
+    storage->spill_place = spill ? strdup(spill) : NULL;
     storage->first_piece = calloc(optimizer->count + 1, sizeof *storage->first_piece);
-    if (!storage->first_piece)
+    if (!storage->first_piece || (spill && !storage->spill_place))
         return RT_OUT_OF_MEMORY();
     if (rt_has_bound_state(optimizer))
         return await_binding(optimizer);
@@ -174,4 +176,5 @@ void rt_storage_release(rt_storage *storage, rt_queue *queue) {
     free((void *)storage->allocations);
     free(storage->pieces);
     free(storage->first_piece);
+    free(storage->spill_place);
 }

@@ -75,13 +75,8 @@ rt_explanation rt_latest_explanation(void) {
 static rt_status fail_at_misfit(const rt_step *step) {
     const rt_misfit misfit = step->misfit;
     rt_adam *optimizer = step->optimizer;
-    uint64_t i = 0, element = 0;
-    for (;; i++) {
-        const rt_array *value = &optimizer->values[i];
-        element = ((uintptr_t)misfit.value - (uintptr_t)value->data) / rt_dtype_size(value->dtype);
-        if (element < value->size)
-            break;
-    }
+    uint64_t element = 0;
+    const uint64_t i = rt_find_value(optimizer, misfit.value, &element);
     double gradient = 0;
     RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
     const char *role = misfit.operand == RT_VALUE

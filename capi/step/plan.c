@@ -14,15 +14,20 @@ static uint64_t random_key(uint64_t seed, int64_t step_count) {
 static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     rt_adam *optimizer = step->optimizer;
     const rt_settings *settings = &optimizer->settings;
-    const rt_occasion occasion = {settings->groups[tensor->group].options, tensor->step_count + 1,
+    const rt_occasion occasion = {settings->groups[tensor->group].options,
+                                  tensor->step_count + 1,
                                   step->gradient_scale * step->stats.clip_scale,
-                                  settings->state_precision, settings->rule->decouples_decay};
+                                  settings->state_precision,
+                                  settings->rule->decouples_decay,
+                                  tensor->running};
     const uint32_t index = (uint32_t)step->row_count++;
     rt_row *row = &optimizer->rows[index];
-    row->suits_float = settings->rule->prepare(&occasion, &optimizer->constants[index]);
+    row->suits_float =
+        settings->rule->prepare(&occasion, &optimizer->constants[index], &row->next_running);
     optimizer->constants[index].random_key = random_key(settings->seed, occasion.count);
     row->options = occasion.options;
     row->step_count = tensor->step_count;
+    row->running = tensor->running;
     row->uses = rt_needed_slots(settings->rule, occasion.options);
     row->wide.count = row->float16.count = 0;
     return index;
@@ -32,11 +37,18 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
  * back only this far keeps the time linear when all groups differ. */
 enum { ROWS_SEARCHED = 4 };
 
+static bool has_same_past(const rt_row *row, const rt_tensor *tensor) {
+    bool is_same = row->step_count == tensor->step_count;
+    for (int i = 0; i < RT_RUNNING_LIMIT; i++)
+        is_same &= row->running.of[i] == tensor->running.of[i];
+    return is_same;
+}
+
 static uint32_t find_or_add_constants(rt_step *step, const rt_tensor *tensor) {
     const rt_group *group = &step->optimizer->settings.groups[tensor->group];
     for (uint64_t back = 1; back <= ROWS_SEARCHED && back <= step->row_count; back++) {
         const rt_row *row = &step->optimizer->rows[step->row_count - back];
-        bool is_alike = row->step_count == tensor->step_count;
+        bool is_alike = has_same_past(row, tensor);
         for (int i = 0; is_alike && i < RT_OPTION_LIMIT; i++)
             is_alike = row->options[i] == group->options[i];
         if (is_alike)
@@ -45,11 +57,12 @@ static uint32_t find_or_add_constants(rt_step *step, const rt_tensor *tensor) {
     return add_constants(step, tensor);
 }
 
-/* A tensor shares the constants of the one before it in its group, if their step counts agree. */
+/* A tensor shares the constants of the one before it in its group, if their step counts and running
+ * numbers agree. */
 static void assign_constants(rt_step *step, rt_tensor *tensor) {
     rt_group_plan *plan = &step->optimizer->group_plans[tensor->group];
-    if (plan->step_count != tensor->step_count + 1)
-        *plan = (rt_group_plan){tensor->step_count + 1, find_or_add_constants(step, tensor)};
+    if (!plan->has_row || !has_same_past(&step->optimizer->rows[plan->row], tensor))
+        *plan = (rt_group_plan){true, find_or_add_constants(step, tensor)};
     tensor->row = plan->row;
 }
 

@@ -13,10 +13,11 @@
 
 static rt_status check_ready(const rt_step *step) {
     const rt_adam *optimizer = step->optimizer;
-    if (optimizer->queue.write_lost)
-        return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began, so values and "
-                                        "state may be torn; load a saved state to step again");
+    RT_TRY(rt_check_not_torn(optimizer));
     RT_TRY(rt_storage_check_owner(&optimizer->storage));
+    RT_TRY(rt_check_average_is_out(optimizer));
+    if (optimizer->is_evaluating)
+        return RT_REFUSE("the optimizer is in eval mode; put it in train mode to step");
     if (!(step->gradient_scale > 0 && isfinite(step->gradient_scale)))
         return RT_REFUSE("gradient_scale is %.15g; it must be finite and above 0",
                          step->gradient_scale);
@@ -151,6 +152,7 @@ rt_status rt_step_write(rt_step *step) {
     FOR_EACH_STEPPED(i, step) {
         rt_tensor *tensor = &optimizer->tensors[i];
         tensor->step_count++;
+        tensor->running = optimizer->rows[tensor->row].next_running;
         tensor->bounds = tensor->proved ? tensor->next_bounds : RT_UNKNOWN_BOUNDS;
     }
     optimizer->guard = step->guard;

@@ -1,5 +1,6 @@
 // Runs a formula over each tile. One launch covers spans of every type and precision, so that no
 // failure can fall between two parts of a write.
+#include "kernels/average.hpp"
 #include "kernels/cuda/groups.cuh"
 #include "kernels/formulas.hpp"
 #include "kernels/magnitude.hpp"
@@ -13,15 +14,17 @@ template <class Formula> RT_INLINE unsigned uses_of(const rt_span &span) {
 
 template <class Formula> constexpr bool is_rule = Formula::optional & RT_CLEARS_GRADIENT;
 
-// A layout says which formats each operand may be in. This one takes any span. State is converted
-// on the host, so only slots are compact.
+// A layout says which formats each operand may be in. This one takes any span. A helper may be
+// given a value with its remainder, and a slot in the gradient's place.
 template <class Formula> struct AnyLayout {
     using Place = AnyPlace;
 
     static RT_INLINE constexpr unsigned formats(int operand) {
         if (operand == RT_VALUE)
-            return is_rule<Formula> ? wide_formats | remainder_formats : float_formats;
-        return operand == RT_GRADIENT ? float_formats : slot_formats;
+            return (is_rule<Formula> ? wide_formats : float_formats) | remainder_formats;
+        if (operand == RT_GRADIENT)
+            return is_rule<Formula> ? float_formats : float_formats | slot_formats;
+        return slot_formats;
     }
 };
 
@@ -70,6 +73,17 @@ RT_INLINE void apply_to_each(const Constants<T> &k, unsigned uses, Group<T> *num
     }
 }
 
+template <class Stored, class Place, class T>
+RT_INLINE void advance_averages(const rt_constants &constants, const Tile &tile, Place place,
+                                const Group<T> &values) {
+    const Stored keep = Stored(constants.average_keep), gain = Stored(constants.average_gain);
+    Stored *const average = static_cast<Stored *>(tile.span.average) + tile.begin;
+    Group<Stored> group = place.read(average);
+    for (int i = 0; i < group_size; i++)
+        group.of[i] = advance_average(keep, gain, group.of[i], Stored(values.of[i]));
+    place.write(average, group);
+}
+
 constexpr unsigned elements_per_warp = warp_size * group_size;
 
 // A warp stays together, since the lanes of a block of int8 state agree on its scale.
@@ -89,11 +103,18 @@ __device__ __noinline__ void apply_tile(const rt_constants &constants, const Til
         for_each_operand<Layout>(span, uses, is_written, [&](int operand, auto format) {
             store_group<decltype(format)>(tile, operand, place, numbers[operand], random_key);
         });
+        // Last, so that it needs no registers besides those that the slots have just left.
+        if (is_rule<Formula> && span.uses & RT_KEEPS_AVERAGE) {
+            if (sizeof(T) == 8 && span.formats[RT_VALUE] == RT_FLOAT64)
+                advance_averages<T>(constants, tile, place, numbers[RT_VALUE]);
+            else
+                advance_averages<float>(constants, tile, place, numbers[RT_VALUE]);
+        }
     }
 }
 
 RT_INLINE bool has_whole_warps(const Tile &tile) {
-    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]);
+    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]) | uintptr_t(tile.span.average);
     for (const void *operand : tile.span.operands)
         addresses |= uintptr_t(operand);
     return addresses % 16 == 0 && tile.size % elements_per_warp == 0;

@@ -31,7 +31,8 @@ typedef struct rt_place {
 
 typedef enum rt_kernel { RT_KERNEL_MEASURE, RT_KERNEL_APPLY, RT_KERNEL_COUNT } rt_kernel;
 
-enum { RT_MOST_ARRAYS = 2 * RT_OPERAND_COUNT };
+/* The elements of each operand, the extras of each, and then the average. */
+enum { RT_AVERAGE_ARRAY = 2 * RT_OPERAND_COUNT, RT_MOST_ARRAYS };
 
 typedef struct rt_dispatch {
     rt_metal_arguments arguments;

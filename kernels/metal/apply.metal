@@ -1,5 +1,6 @@
 // Runs a formula in float32. A SIMD group takes one block, whose lanes agree on the scale of int8
 // state. Every choice of format or formula goes the same way for a whole dispatch.
+#include "kernels/average.hpp"
 #include "kernels/formats/formats.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/metal/arguments.h"
@@ -122,6 +123,7 @@ kernel void apply(constant rt_metal_arguments &arguments [[buffer(0)]],
                   device uint8_t *slot_2 [[buffer(5)]], device uint8_t *remainders [[buffer(6)]],
                   device uint8_t *unused [[buffer(7)]], device uint8_t *scales_0 [[buffer(8)]],
                   device uint8_t *scales_1 [[buffer(9)]], device uint8_t *scales_2 [[buffer(10)]],
+                  device float *average [[buffer(11)]],
                   uint32_t group [[threadgroup_position_in_grid]],
                   uint32_t simd_group [[simdgroup_index_in_threadgroup]],
                   uint32_t lane_index [[thread_index_in_simdgroup]]) {
@@ -147,4 +149,11 @@ kernel void apply(constant rt_metal_arguments &arguments [[buffer(0)]],
             with_narrow_format(arguments.formats[operand],
                                Store{&lane, operand, elements[operand], extras[operand],
                                      arguments.random_key, arguments.random_offset});
+
+    for (int i = 0; i < per_lane; i++)
+        if (uses & RT_KEEPS_AVERAGE && holds(&lane, i)) {
+            const uint32_t index = index_of(&lane, i);
+            average[index] = advance_average(k.average_keep, k.average_gain, average[index],
+                                             lane.x[i][RT_VALUE]);
+        }
 }

@@ -23,6 +23,10 @@ static bool runs_on_cpu(const rt_batch *batch, const rt_span *span) {
 
 /* The bytes that `size` elements take in one of a span's arrays: 0 if it has no such array. */
 static uint64_t bytes_of(const rt_batch *batch, const rt_span *span, int array, uint64_t size) {
+    if (array == RT_AVERAGE_ARRAY) {
+        const uint64_t bytes = span->formats[RT_VALUE] == RT_FLOAT64 ? 8 : 4;
+        return span->uses & RT_KEEPS_AVERAGE ? size * bytes : 0;
+    }
     const int operand = array % RT_OPERAND_COUNT;
     const rt_format format = span->formats[operand];
     const bool has_scales = format == RT_INT8 || format == RT_UINT8;
@@ -45,8 +49,9 @@ static bool locate_arrays(const rt_batch *batch, const rt_span *span, rt_place *
     for (int array = 0; array < RT_MOST_ARRAYS; array++) {
         const uint64_t bytes = bytes_of(batch, span, array, span->size);
         void *const *addresses = array < RT_OPERAND_COUNT ? span->operands : span->extras;
-        places[array] =
-            bytes > 0 ? rt_locate(addresses[array % RT_OPERAND_COUNT], bytes) : (rt_place){0};
+        const void *address =
+            array == RT_AVERAGE_ARRAY ? span->average : addresses[array % RT_OPERAND_COUNT];
+        places[array] = bytes > 0 ? rt_locate(address, bytes) : (rt_place){0};
         if (bytes > 0 && !places[array].buffer)
             return false;
     }

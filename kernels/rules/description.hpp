@@ -4,6 +4,8 @@
 //   presets[]      its names, each with defaults for the options that every rule has
 //   options[]      its own options, in the order of an enum that names them
 //   slots[]        its state: arrays with one number per element
+//   running_numbers[]  optional: the names of a few numbers per parameter, which `prepare` advances
+//   evaluation     optional: the point at which the model is evaluated, if it is not the values
 //   prepare        fills in its constants for one step
 //   find_conflict  optional: says what is wrong with a combination of options, or gives nullptr
 //   tighten        optional: bounds the quotient in divide_by_root better than intervals can
@@ -39,11 +41,19 @@ struct Slot {
     bool has_ratio = false; // `tighten` follows its ratio to the root of the first second moment
 };
 
+// In eval mode, each value is less by a slot times one of the rule's running numbers.
+struct Evaluation {
+    int slot, share;
+};
+
 // What `prepare` is told of a step.
 struct Occasion {
     const double *options; // the rule's own
     int64_t count;         // 1 in a parameter's first step
     rt_state_precision precision;
+    // The rule's running numbers, to be advanced in place. They start at 0, and must stay finite
+    // and at least 0. They are kept only if the step is taken.
+    double *running;
 };
 
 template <class Rule, class Test> constexpr unsigned slots_where(Test test) {

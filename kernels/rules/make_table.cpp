@@ -47,6 +47,7 @@ template <class Rule> constexpr rt_rule_definition define(const Preset &preset, 
     rule.options[RT_MAXIMUM_GRADIENT_NORM] = {"maximum_gradient_norm",
                                               preset.maximum_gradient_norm,
                                               {positive.least, INFINITY, "above 0", false}};
+    rule.options[RT_EMA_DECAY] = {"ema_decay", 0, fraction};
     rule.option_count = RT_FIRST_OWN_OPTION;
     for (const Option &option : Rule::options)
         rule.options[rule.option_count++] = option;
@@ -59,6 +60,17 @@ template <class Rule> constexpr rt_rule_definition define(const Preset &preset, 
             rule.second_moment = rule.slot_count;
         rule.slots[rule.slot_count++] = define_slot(slot);
     }
+
+    rule.running_names[RT_EMA_COUNT] = "ema_count";
+    rule.running_count = RT_FIRST_OWN_RUNNING;
+    if constexpr (requires { Rule::running_numbers; }) {
+        static_assert(RT_FIRST_OWN_RUNNING + length_of(Rule::running_numbers) <= RT_RUNNING_LIMIT);
+        for (const char *name : Rule::running_numbers)
+            rule.running_names[rule.running_count++] = name;
+    }
+    rule.evaluation.slot = -1;
+    if constexpr (requires { Rule::evaluation; })
+        rule.evaluation = {Rule::evaluation.slot, RT_FIRST_OWN_RUNNING + Rule::evaluation.share};
 
     rule.find_conflict = find_conflict<Rule>;
     rule.prepare = prepare<Rule>;

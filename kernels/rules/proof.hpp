@@ -34,7 +34,15 @@ RT_INLINE bool suits_float(const rt_constants &k) {
            k.epsilon >= least_epsilon * k.root_correction * magnification;
 }
 
-template <class Rule> RT_INLINE bool prepare(const rt_occasion *step, rt_constants *k) {
+// The average starts as the values after its first step, and afresh once it has been turned off.
+RT_INLINE void prepare_average(double decay, rt_constants &k, double &count) {
+    k.average_keep = count == 0 ? 0 : decay;
+    k.average_gain = 1 - k.average_keep;
+    count = decay != 0 ? count + 1 : 0;
+}
+
+template <class Rule>
+RT_INLINE bool prepare(const rt_occasion *step, rt_constants *k, rt_running *next) {
     const double *options = step->options;
     const double rate = options[RT_LEARNING_RATE] * options[RT_LEARNING_RATE_SCALE];
     const double decay = options[RT_WEIGHT_DECAY];
@@ -43,7 +51,11 @@ template <class Rule> RT_INLINE bool prepare(const rt_occasion *step, rt_constan
     k->coupled_decay = step->decouples_decay ? 0 : decay;
     k->decoupled_decay = step->decouples_decay ? rate * decay : 0;
     k->learning_rate = rate;
-    Rule::prepare({options + RT_FIRST_OWN_OPTION, step->count, step->precision}, *k);
+    *next = step->running;
+    prepare_average(options[RT_EMA_DECAY], *k, next->of[RT_EMA_COUNT]);
+    Rule::prepare({options + RT_FIRST_OWN_OPTION, step->count, step->precision,
+                   next->of + RT_FIRST_OWN_RUNNING},
+                  *k);
     const bool needs_headroom = k->epsilon < least_epsilon_without_headroom * k->root_correction;
     k->root_headroom = needs_headroom ? most_root_headroom : 1;
     return suits_float(*k);
@@ -85,9 +97,10 @@ RT_INLINE bool prove(const rt_constants *exact, const rt_premises *known, rt_bou
     Constants<Interval> k(*exact, Interval(FLT_MIN));
     k.quotient_limit = Interval(quotient_limit<Rule>(*exact, known->uses, bounds->ratio));
 
-    const Interval gradient = effective_gradient(k, Interval::within(known->gradient, true),
-                                                 Interval::within(value, true));
-    const Interval update = k.learning_rate * Rule::apply(k, known->uses, gradient, state);
+    const Interval update =
+        k.learning_rate * direction_of<Rule>(k, known->uses,
+                                             Interval::within(known->gradient, true),
+                                             Interval::within(value, true), state);
 
     const double growth = growth_in_storage(known->precision);
     double peak = update.peak;

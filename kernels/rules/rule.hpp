@@ -49,10 +49,28 @@ RT_INLINE T divide_by_root(const RT_THREAD Constants<T> &k, T numerator, T raise
 }
 
 // Without coupled decay the value is left out, since it may be infinite.
+template <class T> RT_INLINE T coupled_decay_of(const RT_THREAD Constants<T> &k, T value) {
+    return select(k.coupled_decay != T(0), k.coupled_decay * value, T(0));
+}
+
 template <class T>
 RT_INLINE T effective_gradient(const RT_THREAD Constants<T> &k, T gradient, T value) {
-    const T decay = select(k.coupled_decay != T(0), k.coupled_decay * value, T(0));
-    return multiply_add(k.gradient_scale, gradient, decay);
+    return multiply_add(k.gradient_scale, gradient, coupled_decay_of(k, value));
+}
+
+// Runs a rule's `apply`. Coupled decay joins the gradient, unless `apply` takes it as a fifth
+// argument, to add where it likes. Only one of these two compiles for any rule.
+template <class Rule, class T>
+RT_INLINE auto direction_of(const RT_THREAD Constants<T> &k, unsigned uses, T gradient, T value,
+                            RT_THREAD T *state) -> decltype(Rule::apply(k, uses, gradient, state)) {
+    return Rule::apply(k, uses, effective_gradient(k, gradient, value), state);
+}
+
+template <class Rule, class T>
+RT_INLINE auto direction_of(const RT_THREAD Constants<T> &k, unsigned uses, T gradient, T value,
+                            RT_THREAD T *state)
+    -> decltype(Rule::apply(k, uses, gradient, state, value)) {
+    return Rule::apply(k, uses, k.gradient_scale * gradient, state, coupled_decay_of(k, value));
 }
 
 // Decay joins the update before the value is rounded, so that a small one is not lost. An infinite
@@ -78,8 +96,8 @@ template <class Rule> struct Stepping {
 
     template <class T>
     static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned uses, RT_THREAD T *x) {
-        const T gradient = effective_gradient(k, x[RT_GRADIENT], x[RT_VALUE]);
-        x[RT_VALUE] = descend(k, x[RT_VALUE], Rule::apply(k, uses, gradient, x + RT_SLOT));
+        const T direction = direction_of<Rule>(k, uses, x[RT_GRADIENT], x[RT_VALUE], x + RT_SLOT);
+        x[RT_VALUE] = descend(k, x[RT_VALUE], direction);
     }
 };
 

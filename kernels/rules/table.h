@@ -18,6 +18,7 @@ enum {
     RT_WEIGHT_DECAY,
     RT_MAXIMIZE,
     RT_MAXIMUM_GRADIENT_NORM,
+    RT_EMA_DECAY,
     RT_FIRST_OWN_OPTION,
     RT_OPTION_LIMIT = RT_FIRST_OWN_OPTION + 8,
     RT_NO_OPTION = -1
@@ -44,6 +45,20 @@ typedef struct rt_slot_definition {
     bool is_square;
 } rt_slot_definition;
 
+/* Running numbers are state with one number per tensor, which `prepare` advances at each step. They
+ * too are numbered within a rule: first the steps that the average has taken in, then its own. */
+enum { RT_EMA_COUNT, RT_FIRST_OWN_RUNNING, RT_RUNNING_LIMIT = RT_FIRST_OWN_RUNNING + 3 };
+
+typedef struct rt_running {
+    double of[RT_RUNNING_LIMIT];
+} rt_running;
+
+/* In eval mode, each value is less by this slot times this running number. */
+typedef struct rt_evaluation {
+    int slot; /* -1 in a rule that evaluates the values as they are */
+    int share;
+} rt_evaluation;
+
 /* Upper bounds on the magnitudes in each slot of a tensor; infinite if unknown. */
 typedef struct rt_bounds {
     double of[RT_SLOT_LIMIT];
@@ -65,20 +80,24 @@ typedef struct rt_occasion {
     double gradient_scale;
     rt_state_precision precision;
     bool decouples_decay;
+    rt_running running; /* before the step */
 } rt_occasion;
 
 typedef struct rt_rule_definition {
     const char *name;
     rt_formula formula;
     bool decouples_decay;
-    int option_count, slot_count;
+    int option_count, slot_count, running_count;
     rt_option_definition options[RT_OPTION_LIMIT];
     rt_slot_definition slots[RT_SLOT_LIMIT];
+    const char *running_names[RT_RUNNING_LIMIT];
+    rt_evaluation evaluation;
     int first_moment, second_moment; /* the slots of rt_bounds.ratio; -1 if there is none */
     /* Says what is wrong with a combination of options, or gives NULL. */
     const char *(*find_conflict)(const double *options);
-    /* Fills in the constants. Returns whether float32 arithmetic can work with them. */
-    bool (*prepare)(const rt_occasion *step, rt_constants *k);
+    /* Fills in the constants, and the running numbers as they will be after the step. Returns
+     * whether float32 arithmetic can work with the constants. */
+    bool (*prepare)(const rt_occasion *step, rt_constants *k, rt_running *next);
     /* Whether the step is safe in float32. If so, `bounds` now hold for the state after it. */
     bool (*prove)(const rt_constants *k, const rt_premises *known, rt_bounds *bounds);
 } rt_rule_definition;

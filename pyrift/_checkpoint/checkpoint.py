@@ -97,8 +97,10 @@ def _write(
     model = {_MODEL + name: value.on_host() for name, value in values.items()}
     rest = {_STATE + key: entry for key, entry in state.items()}
     rest |= {_CARRIED + name: _bytes_of(array) for name, array in carried.items()}
-    check_finite(model, allow_infinity=_allows_infinity(fields.get("options")))
-    check_finite(rest)
+    # The average of an infinite value is infinite too.
+    averages = {key: entry for key, entry in rest.items() if key.startswith(_STATE + "ema.")}
+    check_finite(model | averages, allow_infinity=_allows_infinity(fields.get("options")))
+    check_finite({key: entry for key, entry in rest.items() if key not in averages})
     write(file, Contents(model | rest, fields))
 
 

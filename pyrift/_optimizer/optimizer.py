@@ -24,7 +24,7 @@ from pyrift._optimizer.parameters import Parameter, Parameters, collect
 from pyrift._optimizer.signatures import Keywords
 from pyrift._optimizer.state import export_state, import_state
 from pyrift._optimizer.stats import StepStats, stats_of
-from pyrift.errors import InvalidArgumentError
+from pyrift.errors import InvalidArgumentError, RiftError
 
 
 class Optimizer(Keywords):
@@ -36,6 +36,7 @@ class Optimizer(Keywords):
     learning_rate, weight_decay: see the rule's equations.
     maximize=False: ascend instead.
     maximum_gradient_norm: clip by the global L2 norm; None for no clipping.
+    ema_decay=0: above 0, keep a moving average of the values. See `averaged_parameters`.
     spike_factor=20: with no maximum, a step whose norm is this many times the recent norms is
         scaled down to them. None turns that off.
     max_consecutive_skips=50: raise at a bad step that follows this many skips; None for no limit.
@@ -130,6 +131,45 @@ class Optimizer(Keywords):
 
             carry_through(zero)
 
+    @contextmanager
+    def averaged_parameters(self) -> Iterator[None]:
+        """Within the block, the parameters hold the average that `ema_decay` keeps.
+
+        However the block ends, they then get their own values back, bit for bit. Inside it, the
+        optimizer refuses to step, and to save or load its state.
+
+        >>> import numpy as np, pyrift
+        >>> w = np.zeros(1)
+        >>> optimizer = pyrift.SGD([w], learning_rate=1, ema_decay=0.75)
+        >>> _ = optimizer.step([np.array([-4.0])]), optimizer.step([np.array([-4.0])])
+        >>> with optimizer.averaged_parameters():
+        ...     print(w)
+        [5.]
+        >>> w
+        array([8.])
+        """
+        was_refused = False  # if so, any average in the values belongs to an enclosing block
+        try:
+            try:
+                self._write_values(lib.rt_adam_swap_in_average)
+            except RiftError:
+                was_refused = True
+                raise
+            yield
+        finally:
+            if not (was_refused or self.closed):
+                carry_through(partial(self._write_values, lib.rt_adam_swap_out_average))
+
+    def _write_values(self, function: Any, *arguments: Any) -> None:
+        """Calls a function of librift that writes to the values, and tells their autograd."""
+        with self._lock:
+            binding = self._refreshed()
+            try:
+                self._run(binding, (), function, *arguments)
+            finally:
+                for note_write, arrays in binding.values.writes:
+                    note_write(arrays)
+
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each parameter's gradient in the latest step, before clipping.
 
@@ -160,6 +200,8 @@ class Optimizer(Keywords):
         # state. The finalizer then frees it once that call has let go of the handle.
         in_mid_call = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:
+            if self._binding and not in_mid_call:  # it may be inside `averaged_parameters`
+                lib.rt_adam_swap_out_average(self._handle)
             self._binding, self._handle = None, ffi.NULL
             if not in_mid_call:
                 self._release()

@@ -8,7 +8,7 @@ from pyrift._ffi.native import ffi, lib
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.signatures import OPTION, rule
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSProp"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "RMSProp"]
 
 
 @rule
@@ -67,6 +67,54 @@ class AdamW(Adam):
     """
 
     __slots__ = ()
+
+
+@rule
+class AdamWScheduleFree(Optimizer):
+    """Schedule-Free AdamW (Defazio et al., 2024), which needs no decay of the learning rate.
+
+        rate = learning_rate * min(1, t / warmup_steps)
+        v = beta2 * v + (1 - beta2) * g**2
+        z -= rate * (g / (sqrt(v / (1 - beta2**t)) + epsilon) + weight_decay * p)
+        x = the average of every z so far, each with a weight of t**r * max(rates)**weight_lr_power
+        p = beta1 * x + (1 - beta1) * z
+
+    Gradients are taken at p, but x is the better model. Call `eval()` to evaluate it or export it,
+    and `train()` to go on. A new optimizer is in train mode.
+
+    >>> import numpy as np
+    >>> w = np.ones(1)
+    >>> optimizer = AdamWScheduleFree([w], learning_rate=0.1)
+    >>> _ = optimizer.step([np.ones(1)]), optimizer.step([np.ones(1)])
+    >>> w
+    array([0.845])
+    >>> optimizer.eval()
+    >>> w
+    array([0.85])
+    """
+
+    __slots__ = ()
+    beta1: float = OPTION
+    beta2: float = OPTION
+    epsilon: float = OPTION
+    warmup_steps: float = OPTION
+    r: float = OPTION
+    weight_lr_power: float = OPTION
+
+    @property
+    def training(self) -> bool:
+        """False in eval mode, in which a step is refused. Loading a state also loads its mode."""
+        return bool(self._query("rt_mode", lib.rt_adam_mode) == lib.RT_MODE_TRAIN)
+
+    def train(self) -> None:
+        """Moves the values to p, unless they are there."""
+        if not self.training:
+            self._write_values(lib.rt_adam_set_mode, lib.RT_MODE_TRAIN)
+
+    def eval(self) -> None:
+        """Moves the values to x, unless they are there."""
+        if self.training:
+            self._write_values(lib.rt_adam_set_mode, lib.RT_MODE_EVAL)
 
 
 @rule

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         weight_decay: float = OPTION
         maximize: bool = OPTION
         maximum_gradient_norm: float | None = OPTION
+        ema_decay: float = OPTION
         spike_factor: float | None = OPTION
         max_consecutive_skips: int | None = OPTION
         on_nonfinite: InitVar[OnNonfinite] = OPTION

@@ -22,6 +22,25 @@ STATE_TYPES = NATIVE_TYPES | _INTEGERS
 _LEAST_SPILLED_BYTES = 1 << 16  # a smaller copy is not worth a file
 
 
+def running_numbers_of(rule: int) -> list[str]:
+    """The names of a rule's state that is one float64 per parameter."""
+    info = new_struct("rt_rule_info")
+    check(lib.rt_describe_rule(rule, info))
+    describe = lib.rt_describe_running_number
+    return [decode(query("char*", describe, rule, index)) for index in range(info.running_count)]
+
+
+_COUNTS = {"step", "mode"}
+_RUNNING_NUMBERS = {
+    name for rule in range(query("int32_t", lib.rt_rule_count)) for name in running_numbers_of(rule)
+}
+
+
+def _is_number(key: str) -> bool:
+    field = key.partition(".")[0]
+    return field in _COUNTS or field in _RUNNING_NUMBERS
+
+
 def export_state(
     handle: Any, layouts: Layouts, *, borrow: bool, spill: str | None = None
 ) -> dict[str, np.ndarray]:
@@ -102,16 +121,16 @@ def _decode_unless_in_c_order(
 
 
 def _value_shaped(key: str, layouts: Layouts) -> View | None:
-    """The view of the value whose shape an entry has. None for counts and scales."""
+    """The view of the value whose shape an entry has. None for single numbers and scales."""
     field, _, name = key.partition(".")
-    has_own = field == "step" or field.endswith("_scale")
+    has_own = _is_number(key) or field.endswith("_scale")
     return None if has_own else layouts.views[layouts.index_of[name]]
 
 
 def _shaped(key: str, flat: np.ndarray, layouts: Layouts, spill: str | None) -> np.ndarray:
     view = _value_shaped(key, layouts)
     if view is None:
-        return flat.reshape(()) if flat.dtype == np.int64 else flat
+        return flat.reshape(()) if _is_number(key) else flat
     return _in_c_order(view.shaped(flat), spill)
 
 
@@ -133,7 +152,7 @@ def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"the state's {key!r} is not a host array: {error}") from error
     field, _, name = key.partition(".")
-    if field == "step":
+    if field in _COUNTS:
         if array.dtype.kind not in "iu" or array.shape != ():
             raise InvalidArgumentError(
                 f"the state's {key!r} must be one integer, not {shown(entry)}"
@@ -141,6 +160,12 @@ def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
         return array.astype(np.int64)
     if name not in layouts.index_of:
         raise InvalidArgumentError(f"this optimizer has no state {key!r}")
+    if field in _RUNNING_NUMBERS:
+        if array.dtype.kind not in "iuf" or array.shape != ():
+            raise InvalidArgumentError(
+                f"the state's {key!r} must be one number, not {shown(entry)}"
+            )
+        return array.astype(np.float64)
     view = _value_shaped(key, layouts)
     if view and array.shape != view.shape:
         raise InvalidArgumentError(f"the state's {key!r} has shape {array.shape}, not {view.shape}")

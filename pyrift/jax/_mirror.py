@@ -105,6 +105,10 @@ class Mirror:
                 published[index] = self._leaves[index].publish()
         return self._structure.unflatten(published)
 
+    def publish_apart(self) -> Any:
+        """A pytree of what the values hold for the moment, which is not remembered."""
+        return self._structure.unflatten([leaf.publish() for leaf in self._leaves])
+
     def overwrite(self, tree: Any) -> None:
         """Takes every leaf of `tree`, or none."""
         self._take(self._edits_in(tree))

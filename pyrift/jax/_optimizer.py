@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
 
 import jax
@@ -86,6 +87,18 @@ class Optimizer(TreeKeywords):
     def parameters(self, parameters: Any) -> None:
         with self._lock:
             self._open().overwrite(parameters)
+
+    @contextmanager
+    def averaged_parameters(self) -> Iterator[Any]:
+        """Gives a pytree of the average that `ema_decay` keeps, which stays valid after the block.
+
+        Its leaves are new, so the optimizer's own parameters are the same inside the block.
+        """
+        with self._lock:
+            mirror = self._open()
+            with self._core.averaged_parameters():
+                averaged = mirror.publish_apart()
+        yield averaged
 
     def save_checkpoint(
         self,

@@ -3,10 +3,12 @@
 The fields only tell type checkers the options' names.
 """
 
+from typing import Any
+
 from pyrift._optimizer.signatures import OPTION
 from pyrift.jax._optimizer import Optimizer, rule
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSProp"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "RMSProp"]
 
 
 @rule
@@ -33,6 +35,35 @@ class AdamW(Adam):
     """`pyrift.AdamW` over a pytree."""
 
     __slots__ = ()
+
+
+@rule
+class AdamWScheduleFree(Optimizer):
+    """`pyrift.AdamWScheduleFree` over a pytree."""
+
+    __slots__ = ()
+    beta1: float = OPTION
+    beta2: float = OPTION
+    epsilon: float = OPTION
+    warmup_steps: float = OPTION
+    r: float = OPTION
+    weight_lr_power: float = OPTION
+
+    def train(self) -> Any:
+        """Enters train mode, and returns the parameters to take gradients at."""
+        return self._moved_by("train")
+
+    def eval(self) -> Any:
+        """Enters eval mode, and returns the parameters to evaluate or export."""
+        return self._moved_by("eval")
+
+    def _moved_by(self, method: str) -> Any:
+        with self._lock:
+            mirror = self._open()
+            if self.training != (method == "train"):
+                mirror.forget_published()
+                getattr(self._core, method)()
+            return mirror.publish()
 
 
 @rule

@@ -83,7 +83,11 @@ class Extremes:
         usual = oracle.DEFAULTS[variant.rule] | variant.options
         drawn = {"validation": self.pick("full", "gradients")}
         for name, value in usual.items():
-            if name in ("beta1", "beta2", "alpha"):
+            if (variant.rule, name) == ("AdamWScheduleFree", "beta1"):
+                drawn[name] = max(self.fraction(value), 1e-6)
+            elif name in ("r", "weight_lr_power"):
+                drawn[name] = self.positive(value, least=-3, most=0.5)
+            elif name in ("beta1", "beta2", "alpha") or (name == "ema_decay" and value):
                 drawn[name] = self.fraction(value)
             elif name == "epsilon":
                 drawn[name] = self.positive(value, least=self.pick(-45, -140))
@@ -98,6 +102,8 @@ class Extremes:
     def state(self, model):
         state = {"step": self.pick(0, 1, 10, 10**4, 2**40)}
         for key, array in model.optimizer.state().items():
+            if key == "mode":
+                state[key] = array
             if key.startswith("remainder"):
                 limits = np.iinfo(array.dtype)
                 state[key] = self.rng.integers(
@@ -106,8 +112,8 @@ class Extremes:
         for key, array in model.numbers().items():
             if not key.startswith("value"):
                 drawn = self.array(array.shape, array.dtype)
-                is_square = key.partition(".")[0] in oracle.SECOND_MOMENTS
-                state[key] = np.abs(drawn) if is_square else drawn
+                unsigned = {*oracle.SECOND_MOMENTS, *oracle.running_numbers(*model.variant)}
+                state[key] = np.abs(drawn) if key.partition(".")[0] in unsigned else drawn
         return state
 
 

@@ -22,11 +22,12 @@ def test_after_closing_every_use_is_an_error(device, rule):
     optimizer.close()
     assert optimizer.closed
     for name in dir(optimizer):
-        if not name.startswith("_") and name not in ("close", "closed"):
+        if not name.startswith("_") and name not in ("close", "closed", "averaged_parameters"):
             with pytest.raises(InvalidArgumentError, match="closed"):
                 getattr(optimizer, name)(*[state] * (name == "load_state"))
     for use in (
         optimizer.__enter__,
+        optimizer.averaged_parameters().__enter__,
         lambda: group.weight_decay,
         lambda: setattr(optimizer, "learning_rate", 1),
     ):

@@ -17,7 +17,11 @@ OUT_OF_RANGE = {
     "weight_decay": [-1],
     "momentum": [-0.1],
     "dampening": [],
-    "beta1": [-0.1, 1],
+    "beta1": [-0.1, 1.01],
+    "ema_decay": [-0.1, 1],
+    "warmup_steps": [-1],
+    "r": [],
+    "weight_lr_power": [-1],
     "beta2": [-0.1, 1],
     "alpha": [-0.1, 1],
     "epsilon": [0, -1e-8],
@@ -43,6 +47,12 @@ def test_options_report_the_defaults_and_rebuild_the_optimizer(device, variant):
     options = model.optimizer.options
     assert options == COMMON | oracle.DEFAULTS[variant.rule] | variant.options
     assert type(model.optimizer)(model.parameters, **options).options == options
+
+
+def test_beta1_is_not_the_end_of_its_range_that_the_rule_divides_by(device, rule):
+    refused = 0 if rule.rule == "AdamWScheduleFree" else 1
+    with pytest.raises(InvalidArgumentError, match="beta1"):
+        Model(device, rule, beta1=refused)
 
 
 def test_an_option_out_of_range_is_named_wherever_it_is_given(device, rule):
@@ -111,7 +121,8 @@ def test_a_misspelt_or_fixed_option_cannot_be_set(device, name):
 def test_every_option_can_change_between_steps(device, rule):
     model = Model(device, rule).train(1)
     for name, value in (oracle.DEFAULTS[rule.rule] | rule.options).items():
-        if name not in ("nesterov", "centered") and (name, value) != ("amsgrad", False):
+        needs_a_slot = name in ("centered", "amsgrad", "ema_decay") and not value
+        if name != "nesterov" and not needs_a_slot:
             changed = not value if type(value) is bool else np.float32(0.25)
             setattr(model.optimizer, name, changed)
             assert getattr(model.optimizer, name) == changed

@@ -91,7 +91,7 @@ def test_a_first_step_of_zeros_counts_and_moves_nothing(device, rule):
 
 
 def test_a_later_zero_gradient_moves_values_through_momentum(device, rule):
-    model = Model(device, rule, weight_decay=0).train(1)
+    model = Model(device, rule, weight_decay=0).train(2)
     before = model.values()["bias"]
     model.checked_step()
     assert ((model.values()["bias"] != before) == (rule != ADAGRAD)).all()  # which has none
@@ -169,4 +169,8 @@ def test_an_infinite_value_stays_infinite(device, rule, kind, rate, validation):
         tolerance = 2**-10 if kind.dtype == np.float16 else 0
         neighbours = plain.values()[name][~is_masked].astype(float)
         assert value[~is_masked].astype(float) == pytest.approx(neighbours, rel=tolerance, abs=0)
-    assert all(np.isfinite(x).all() for key, x in model.numbers().items() if "value" not in key)
+    assert all(
+        np.isfinite(x).all()
+        for key, x in model.numbers().items()
+        if not key.startswith(("value.", "ema."))
+    )

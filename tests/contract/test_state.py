@@ -14,8 +14,10 @@ def test_state_starts_as_the_rule_says_in_the_parameters_shapes(device, variant,
     state = Model(device, variant, random_arrays(0, dtype), **storage).optimizer.state()
     expected = {"step": np.zeros((), np.int64)}
     for name, shape in SHAPES.items():
-        initial = oracle.initial_state(*variant, shape)
-        expected |= {f"{slot}.{name}": array.astype(dtype) for slot, array in initial.items()}
+        for key, array in oracle.initial_state(*variant, shape).items():
+            expected[f"{key}.{name}"] = array.astype(dtype) if key in variant.slots else array
+    if variant.rule == "AdamWScheduleFree":
+        expected["mode"] = np.zeros((), np.int64)
     assert bits(state) == bits(expected)
     assert all(type(array) is np.ndarray for array in state.values())
 

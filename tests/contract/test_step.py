@@ -162,7 +162,7 @@ def test_validation_changes_no_ordinary_result(device, variant, validation):
 @pytest.mark.parametrize("learning_rate", [1e-3, 1e7], ids=["fast", "slow"])
 @pytest.mark.parametrize("number", NONFINITE)
 def test_validating_gradients_lets_a_bad_value_be(device, rule, number, learning_rate):
-    options = {"validation": "gradients", "learning_rate": learning_rate}
+    options = {"validation": "gradients", "learning_rate": learning_rate, "ema_decay": 0}
     model, untroubled = Model(device, rule, **options), Model(device, rule, **options).train(1)
     plant(device, model["bias"].value, 0, number)
     assert model.train(1).outcome()[1] == untroubled.outcome()[1]

@@ -64,8 +64,9 @@ def test_every_length_and_offset_in_a_step(rule, runs):
     state, zeros = optimizer.state(), dict.fromkeys(rule.slots, 0)
     actual = {slot: np.concatenate([state[f"{slot}.{i}"] for i in range(131)]) for slot in zeros}
     actual["value"] = values.new()
-    for key, expected in oracle.update(*rule, values.old, gradients.old, 1, zeros, 1).items():
-        assert expected.admits(actual[key]).all(), key
+    expected = oracle.update(*rule, values.old, gradients.old, 1, zeros, 1)
+    for key, numbers in actual.items():
+        assert expected[key].admits(numbers).all(), key
 
 
 def test_every_length_and_offset_in_the_helpers(device, runs):

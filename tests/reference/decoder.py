@@ -52,7 +52,7 @@ def decode(values, state):
         field, _, name = key.partition(".")
         if f"{field}_scale.{name}" in state:
             numbers[key] = blocks(entry, state[f"{field}_scale.{name}"])
-        elif field not in ("step", "remainder") and not field.endswith("_scale"):
+        elif field not in ("step", "mode", "remainder") and not field.endswith("_scale"):
             numbers[key] = entry.astype(np.float32) if entry.dtype == bfloat16 else entry
     return numbers
 

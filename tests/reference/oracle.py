@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from ml_dtypes import finfo
 
-_COMMON = {"weight_decay": 0.0, "maximize": False, "maximum_gradient_norm": None}
+_COMMON = {"weight_decay": 0.0, "maximize": False, "maximum_gradient_norm": None, "ema_decay": 0.0}
 _ADAM = _COMMON | {"learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 _ADAM |= {"amsgrad": False, "maximum_gradient_norm": 1.0}
 DEFAULTS = {
@@ -23,6 +23,9 @@ DEFAULTS = {
     "Adagrad": _COMMON
     | {"learning_rate": 1e-2, "learning_rate_decay": 0.0, "epsilon": 1e-10}
     | {"initial_accumulator_value": 0.0},
+    "AdamWScheduleFree": _COMMON
+    | {"learning_rate": 2.5e-3, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
+    | {"warmup_steps": 0.0, "r": 0.0, "weight_lr_power": 2.0},
 }
 SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"}
 DECOUPLED_DECAY = {"AdamW", "Lion"}
@@ -31,20 +34,29 @@ DECOUPLED_DECAY = {"AdamW", "Lion"}
 def slots(rule, options):
     o = DEFAULTS[rule] | options
     needed = {
-        "exp_avg": "Adam" in rule or rule == "Lion",
+        "exp_avg": rule in ("Adam", "AdamW", "Lion"),
+        "z_offset": rule == "AdamWScheduleFree",
         "exp_avg_sq": "Adam" in rule,
         "max_exp_avg_sq": o.get("amsgrad"),
         "square_avg": rule == "RMSProp",
         "momentum_buffer": o.get("momentum"),
         "grad_avg": o.get("centered"),
         "sum": rule == "Adagrad",
+        "ema": o["ema_decay"],
     }
     return [slot for slot in needed if needed[slot]]
 
 
+def running_numbers(rule, options):
+    """The state that is one number per parameter."""
+    own = ["weight_sum", "lr_max", "x_share"] if rule == "AdamWScheduleFree" else []
+    return ["ema_count"] * bool(options.get("ema_decay")) + own
+
+
 def initial_state(rule, options, shape):
     start = options.get("initial_accumulator_value", 0.0)
-    return {slot: np.full(shape, start, float) for slot in slots(rule, options)}
+    arrays = {s: np.full(shape, start * (s == "sum"), float) for s in slots(rule, options)}
+    return arrays | {name: np.zeros(()) for name in running_numbers(rule, options)}
 
 
 def norm(gradients, scale=1.0):
@@ -156,6 +168,32 @@ def _adagrad(o, g, state, count, relative):
     return _divide(g, v, o.epsilon, relative).times(1 / (1 + (count - 1) * o.learning_rate_decay))
 
 
+def _schedule_free(o, g, p, state, count, relative):
+    """The whole change of y = beta1 * x + (1 - beta1) * z. The state has z - y."""
+    rate = o.learning_rate * (count / o.warmup_steps if count - 1 < o.warmup_steps else 1)
+    largest_rate = np.maximum(state["lr_max"].exact, rate)
+    weight = np.float64(count) ** o.r * largest_rate**o.weight_lr_power
+    total = state["weight_sum"].exact + weight
+    share = weight / total if weight else 0.0
+    state["lr_max"], state["weight_sum"] = _term(largest_rate), _term(total)
+    state["x_share"] = _term(1 / o.beta1).plus(_term(-1))
+
+    v = state["exp_avg_sq"] = _average(state["exp_avg_sq"], g.squared(), o.beta2)
+    u = _divide(g, v.times(1 / _bias(o.beta2, count)), o.epsilon, relative)
+    u = u.plus(p.times(o.weight_decay))
+    change = u.times(rate * (1 - o.beta1 * (1 - share))).plus(state["z_offset"].times(-share))
+    state["z_offset"] = state["z_offset"].plus(u.times(-rate)).plus(change)
+    return change
+
+
+def _advance_average(o, state, value):
+    """`value` is the step's Expected, whose error the average inherits."""
+    count = state["ema_count"].exact
+    keep = o.ema_decay if count else 0
+    exact, size = _average(state["ema"], _term(value.exact), keep)
+    return {"ema": (exact, value.tolerance + 2 * o.spacing * size), "ema_count": (count + 1, 0.0)}
+
+
 _DIRECTIONS = {"Adam": _adam, "AdamW": _adam, "SGD": _sgd, "RMSProp": _rmsprop}
 _DIRECTIONS |= {"Lion": _lion, "Adagrad": _adagrad}
 
@@ -171,15 +209,20 @@ def update(rule, options, value, gradient, scale, state, count):
     # The narrower of the two types says which inputs are subnormal, and so may be read as zero.
     all_double = value.dtype == gradient.dtype == np.float64
     tiny, absolute = (2.0**-1022, 1e-12) if all_double else (2.0**-126, 1e-9)
+    o.spacing = spacing
     o.lost = 2**22 * tiny  # a constant may magnify what was read as zero
 
     p, g = _term(value), _term(gradient).times(-scale if o.maximize else scale)
+    state = dict.fromkeys(running_numbers(rule, options), 0) | state
     state = {slot: _term(array) for slot, array in state.items()}
-    if rule not in DECOUPLED_DECAY:
-        g = g.plus(p.times(o.weight_decay))
-    change = _DIRECTIONS[rule](o, g, state, count, relative).times(o.learning_rate)
-    if rule in DECOUPLED_DECAY:
+    if rule == "AdamWScheduleFree":
+        change = _schedule_free(o, g, p, state, count, relative)
+    elif rule in DECOUPLED_DECAY:
+        change = _DIRECTIONS[rule](o, g, state, count, relative).times(o.learning_rate)
         change = change.plus(p.times(o.learning_rate * o.weight_decay))
+    else:
+        g = g.plus(p.times(o.weight_decay))
+        change = _DIRECTIONS[rule](o, g, state, count, relative).times(o.learning_rate)
 
     new = p.exact - change.exact
     rounding = spacing * np.maximum(p.size, np.abs(new))
@@ -189,7 +232,11 @@ def update(rule, options, value, gradient, scale, state, count):
         slack = 4 * tiny if slot in SECOND_MOMENTS else o.lost
         if (rule, slot) == ("RMSProp", "momentum_buffer"):
             slack = absolute  # it is the update over the learning rate
+        if slot == "z_offset":
+            slack += absolute * o.learning_rate
         results[slot] = exact, relative * size + slack
+    if o.ema_decay:
+        results |= _advance_average(o, state, Expected(*results["value"]))
     return {
         key: Expected(exact, np.where(np.isnan(tolerance), np.inf, tolerance))
         for key, (exact, tolerance) in results.items()

@@ -31,6 +31,10 @@ def assert_stored(results, values, state):
     for key, (exact, tolerance) in results.items():
         with np.errstate(all="ignore"):
             rounding = decoder.rounding(key, np.abs(exact) + tolerance, values, state)
+            if key.startswith("ema."):  # it may have taken in the value as that was stored
+                value_key = key.replace("ema", "value", 1)
+                size = np.abs(results[value_key].exact) + results[value_key].tolerance
+                rounding = decoder.rounding(value_key, size, values, state)
             expected = oracle.Expected(exact, tolerance + np.where(tolerance < np.inf, rounding, 0))
         assert expected.admits(actual[key]).all(), f"{key} is {actual[key]}, not {expected}"
 
@@ -106,7 +110,8 @@ class Model:
         for name, gradient in gradients.items():
             own = oracle.DEFAULTS[rule] | options | (self.groups[name] if self.groups else {})
             own["learning_rate"] *= own.pop("learning_rate_scale", 1)
-            slots = {slot: numbers[f"{slot}.{name}"] for slot in oracle.slots(rule, own)}
+            fields = oracle.slots(rule, own) + oracle.running_numbers(rule, own)
+            slots = {field: numbers[f"{field}.{name}"] for field in fields}
             count = int(state.get(f"step.{name}", state["step"])) + 1
             scale = gradient_scale * clip_scale
             value = numbers[f"value.{name}"]

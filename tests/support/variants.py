@@ -43,10 +43,11 @@ CODED_FORMATS = [f for f in FORMATS if f.dtype in HALVES or f.precision != "floa
 
 ADAM, ADAMW, SGD, RMSPROP = (Variant(rule, {}) for rule in ("Adam", "AdamW", "SGD", "RMSProp"))
 LION, ADAGRAD = Variant("Lion", {}), Variant("Adagrad", {})
+SCHEDULE_FREE = Variant("AdamWScheduleFree", {})
 
 # One per rule, each with state, for behaviour that no option affects.
 RULES = [ADAM, ADAMW.using(amsgrad=True), SGD.using(momentum=0.9), RMSPROP.using(momentum=0.9)]
-RULES += [LION, ADAGRAD]
+RULES += [LION, ADAGRAD, SCHEDULE_FREE.using(ema_decay=0.9)]
 
 VARIANTS = [
     *RULES,
@@ -64,4 +65,8 @@ VARIANTS = [
     RMSPROP.using(centered=True, momentum=0.5, weight_decay=0.1, maximize=True),
     LION.using(learning_rate=0.01, beta1=0.5, beta2=0.8, weight_decay=0.3, maximize=True),
     ADAGRAD.using(initial_accumulator_value=0.1, learning_rate_decay=0.2, weight_decay=0.1),
+    SCHEDULE_FREE.using(learning_rate=0.02, warmup_steps=3, weight_decay=0.1, maximize=True),
+    SCHEDULE_FREE.using(beta1=0.6, r=0.5, weight_lr_power=1.5, maximum_gradient_norm=1.0),
+    ADAMW.using(ema_decay=0.999),
+    SGD.using(learning_rate=0.1, ema_decay=0.25),
 ]

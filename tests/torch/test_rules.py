@@ -10,10 +10,11 @@ from tests.support.model import Model, random_arrays
 from tests.support.variants import VARIANTS
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", [v for v in VARIANTS if "ScheduleFree" not in v.rule], ids=str)
 def test_a_hundred_steps_match_torch(device, variant):
     options = oracle.DEFAULTS[variant.rule] | variant.options
     maximum = options.pop("maximum_gradient_norm")
+    del options["ema_decay"]
     options["lr"] = options.pop("learning_rate")
     if "epsilon" in options:
         options["eps"] = options.pop("epsilon")
@@ -46,6 +47,6 @@ def test_a_hundred_steps_match_torch(device, variant):
     state = model.optimizer.state()
     for name, value in model.values().items():
         np.testing.assert_allclose(value, tensors[name], rtol=1e-11, atol=1e-13)
-        for slot in variant.slots:
+        for slot in set(variant.slots) - {"ema"}:
             expected = peer.state[tensors[name]][slot]
             np.testing.assert_allclose(state[f"{slot}.{name}"], expected, rtol=1e-11, atol=1e-13)

@@ -5,61 +5,70 @@
 use crate::Options;
 
 /// The names of the rules, for [`Options::for_rule`].
-pub const RULES: &[&str] = &["Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad"];
+pub const RULES: &[&str] =
+    &["Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad", "AdamWScheduleFree"];
 
 impl Options {
-    /// Adam, whose weight decay acts on the gradients. It starts with learning_rate 0.001,
+    /// Adam, whose weight decay reaches its state. It starts with learning_rate 0.001,
     /// maximum_gradient_norm 1, beta1 0.9, beta2 0.999 and epsilon 1e-8, and its other options at 0
-    /// or off. Its state is made of exp_avg, exp_avg_sq and max_exp_avg_sq, as the options need.
+    /// or off. Its state is made of exp_avg, exp_avg_sq, max_exp_avg_sq and ema, as the options
+    /// need.
     pub fn adam() -> Self {
         Self::for_rule("Adam")
     }
 
-    /// AdamW, whose weight decay acts on the values. It starts with learning_rate 0.001,
+    /// AdamW, whose weight decay acts on the values alone. It starts with learning_rate 0.001,
     /// weight_decay 0.01, maximum_gradient_norm 1, beta1 0.9, beta2 0.999 and epsilon 1e-8, and its
-    /// other options at 0 or off. Its state is made of exp_avg, exp_avg_sq and max_exp_avg_sq, as
-    /// the options need.
+    /// other options at 0 or off. Its state is made of exp_avg, exp_avg_sq, max_exp_avg_sq and ema,
+    /// as the options need.
     pub fn adamw() -> Self {
         Self::for_rule("AdamW")
     }
 
-    /// SGD, whose weight decay acts on the gradients. It starts with learning_rate 0.001, and its
-    /// other options at 0 or off. Its state is made of momentum_buffer, as the options need.
+    /// SGD, whose weight decay reaches its state. It starts with learning_rate 0.001, and its other
+    /// options at 0 or off. Its state is made of momentum_buffer and ema, as the options need.
     pub fn sgd() -> Self {
         Self::for_rule("SGD")
     }
 
-    /// RMSProp, whose weight decay acts on the gradients. It starts with learning_rate 0.01, alpha
-    /// 0.99 and epsilon 1e-8, and its other options at 0 or off. Its state is made of square_avg,
-    /// momentum_buffer and grad_avg, as the options need.
+    /// RMSProp, whose weight decay reaches its state. It starts with learning_rate 0.01, alpha 0.99
+    /// and epsilon 1e-8, and its other options at 0 or off. Its state is made of square_avg,
+    /// momentum_buffer, grad_avg and ema, as the options need.
     pub fn rmsprop() -> Self {
         Self::for_rule("RMSProp")
     }
 
-    /// Lion, whose weight decay acts on the values. It starts with learning_rate 0.0001, beta1 0.9
-    /// and beta2 0.99, and its other options at 0 or off. Its state is made of exp_avg, as the
-    /// options need.
+    /// Lion, whose weight decay acts on the values alone. It starts with learning_rate 0.0001,
+    /// beta1 0.9 and beta2 0.99, and its other options at 0 or off. Its state is made of exp_avg
+    /// and ema, as the options need.
     pub fn lion() -> Self {
         Self::for_rule("Lion")
     }
 
-    /// Adagrad, whose weight decay acts on the gradients. It starts with learning_rate 0.01 and
-    /// epsilon 1e-10, and its other options at 0 or off. Its state is made of sum, as the options
+    /// Adagrad, whose weight decay reaches its state. It starts with learning_rate 0.01 and epsilon
+    /// 1e-10, and its other options at 0 or off. Its state is made of sum and ema, as the options
     /// need.
     pub fn adagrad() -> Self {
         Self::for_rule("Adagrad")
     }
 
+    /// AdamWScheduleFree, whose weight decay reaches its state. It starts with learning_rate
+    /// 0.0025, beta1 0.9, beta2 0.999, epsilon 1e-8 and weight_lr_power 2, and its other options at
+    /// 0 or off. Its state is made of z_offset, exp_avg_sq and ema, as the options need.
+    pub fn adamw_schedule_free() -> Self {
+        Self::for_rule("AdamWScheduleFree")
+    }
+
     /// The size of a step; read from a group, it includes the group's scale. Adam, AdamW and SGD:
     /// finite and at least 0, and 0.001 by default. RMSProp and Adagrad: finite and at least 0, and
-    /// 0.01 by default. Lion: finite and at least 0, and 0.0001 by default. A group cannot have its
-    /// own.
+    /// 0.01 by default. Lion: finite and at least 0, and 0.0001 by default. AdamWScheduleFree:
+    /// finite and at least 0, and 0.0025 by default. A group cannot have its own.
     pub fn learning_rate(self, value: f64) -> Self {
         self.with(settings::LEARNING_RATE, value)
     }
 
-    /// Adam, SGD, RMSProp, Lion and Adagrad: finite and at least 0, and 0 by default. AdamW: finite
-    /// and at least 0, and 0.01 by default.
+    /// Adam, SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree: finite and at least 0, and 0 by
+    /// default. AdamW: finite and at least 0, and 0.01 by default.
     pub fn weight_decay(self, value: f64) -> Self {
         self.with(settings::WEIGHT_DECAY, value)
     }
@@ -70,26 +79,32 @@ impl Options {
     }
 
     /// The L2 norm to which all gradients together are clipped. Adam and AdamW: above 0, and 1 by
-    /// default. SGD, RMSProp, Lion and Adagrad: above 0, and off by default. A group cannot have
-    /// its own.
+    /// default. SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree: above 0, and off by default. A
+    /// group cannot have its own.
     pub fn maximum_gradient_norm(self, value: impl Into<Option<f64>>) -> Self {
         self.with(settings::MAXIMUM_GRADIENT_NORM, value.into())
     }
 
+    /// The decay of a moving average of the values, which 0 turns off. Every rule: in [0, 1), and 0
+    /// by default.
+    pub fn ema_decay(self, value: f64) -> Self {
+        self.with(settings::EMA_DECAY, value)
+    }
+
     /// The weight of the first moment against the new gradient. Adam, AdamW and Lion: in [0, 1),
-    /// and 0.9 by default.
+    /// and 0.9 by default. AdamWScheduleFree: in [1e-6, 1], and 0.9 by default.
     pub fn beta1(self, value: f64) -> Self {
         self.with(settings::BETA1, value)
     }
 
-    /// The decay of the second moment, or of Lion's only one. Adam and AdamW: in [0, 1), and 0.999
-    /// by default. Lion: in [0, 1), and 0.99 by default.
+    /// The decay of the second moment, or of Lion's only one. Adam, AdamW and AdamWScheduleFree: in
+    /// [0, 1), and 0.999 by default. Lion: in [0, 1), and 0.99 by default.
     pub fn beta2(self, value: f64) -> Self {
         self.with(settings::BETA2, value)
     }
 
-    /// Added to the denominator. Adam, AdamW and RMSProp: finite and above 0, and 1e-8 by default.
-    /// Adagrad: finite and above 0, and 1e-10 by default.
+    /// Added to the denominator. Adam, AdamW, RMSProp and AdamWScheduleFree: finite and above 0,
+    /// and 1e-8 by default. Adagrad: finite and above 0, and 1e-10 by default.
     pub fn epsilon(self, value: f64) -> Self {
         self.with(settings::EPSILON, value)
     }
@@ -133,6 +148,24 @@ impl Options {
     pub fn initial_accumulator_value(self, value: f64) -> Self {
         self.with(settings::INITIAL_ACCUMULATOR_VALUE, value)
     }
+
+    /// The steps over which the rate rises from 0. AdamWScheduleFree: finite and at least 0, and 0
+    /// by default.
+    pub fn warmup_steps(self, value: f64) -> Self {
+        self.with(settings::WARMUP_STEPS, value)
+    }
+
+    /// The power of the step count in the weights of Schedule-Free's average. AdamWScheduleFree:
+    /// finite, and 0 by default.
+    pub fn r(self, value: f64) -> Self {
+        self.with(settings::R, value)
+    }
+
+    /// The power of the rate in the weights of Schedule-Free's average. AdamWScheduleFree: finite
+    /// and at least 0, and 2 by default.
+    pub fn weight_lr_power(self, value: f64) -> Self {
+        self.with(settings::WEIGHT_LR_POWER, value)
+    }
 }
 
 pub(crate) mod settings {
@@ -140,31 +173,36 @@ pub(crate) mod settings {
 
     /// The size of a step; read from a group, it includes the group's scale. Adam, AdamW and SGD:
     /// finite and at least 0, and 0.001 by default. RMSProp and Adagrad: finite and at least 0, and
-    /// 0.01 by default. Lion: finite and at least 0, and 0.0001 by default. A group cannot have its
-    /// own.
+    /// 0.01 by default. Lion: finite and at least 0, and 0.0001 by default. AdamWScheduleFree:
+    /// finite and at least 0, and 0.0025 by default. A group cannot have its own.
     pub const LEARNING_RATE: Setting<f64> = number(c"learning_rate");
     /// A group's rate over the optimizer's, a ratio that a schedule keeps. Every rule: finite and
     /// at least 0, and 1 by default. Only a group can be given it.
     pub const LEARNING_RATE_SCALE: Setting<f64> = number(c"learning_rate_scale");
-    /// Adam, SGD, RMSProp, Lion and Adagrad: finite and at least 0, and 0 by default. AdamW: finite
-    /// and at least 0, and 0.01 by default.
+    /// Adam, SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree: finite and at least 0, and 0 by
+    /// default. AdamW: finite and at least 0, and 0.01 by default.
     pub const WEIGHT_DECAY: Setting<f64> = number(c"weight_decay");
     /// Steps up the gradient instead of down. Every rule: off by default.
     pub const MAXIMIZE: Setting<bool> = flag(c"maximize");
     /// The L2 norm to which all gradients together are clipped. Adam and AdamW: above 0, and 1 by
-    /// default. SGD, RMSProp, Lion and Adagrad: above 0, and off by default. A group cannot have
-    /// its own.
+    /// default. SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree: above 0, and off by default. A
+    /// group cannot have its own.
     pub const MAXIMUM_GRADIENT_NORM: Setting<Option<f64>> = limit(c"maximum_gradient_norm");
+    /// The decay of a moving average of the values, which 0 turns off. Every rule: in [0, 1), and 0
+    /// by default.
+    pub const EMA_DECAY: Setting<f64> = number(c"ema_decay");
     /// The weight of the first moment against the new gradient. Adam, AdamW and Lion: in [0, 1),
-    /// and 0.9 by default.
-    pub const BETA1: Setting<f64> = number(c"beta1").only_in(&["Adam", "AdamW", "Lion"]);
-    /// The decay of the second moment, or of Lion's only one. Adam and AdamW: in [0, 1), and 0.999
-    /// by default. Lion: in [0, 1), and 0.99 by default.
-    pub const BETA2: Setting<f64> = number(c"beta2").only_in(&["Adam", "AdamW", "Lion"]);
-    /// Added to the denominator. Adam, AdamW and RMSProp: finite and above 0, and 1e-8 by default.
-    /// Adagrad: finite and above 0, and 1e-10 by default.
+    /// and 0.9 by default. AdamWScheduleFree: in [1e-6, 1], and 0.9 by default.
+    pub const BETA1: Setting<f64> =
+        number(c"beta1").only_in(&["Adam", "AdamW", "Lion", "AdamWScheduleFree"]);
+    /// The decay of the second moment, or of Lion's only one. Adam, AdamW and AdamWScheduleFree: in
+    /// [0, 1), and 0.999 by default. Lion: in [0, 1), and 0.99 by default.
+    pub const BETA2: Setting<f64> =
+        number(c"beta2").only_in(&["Adam", "AdamW", "Lion", "AdamWScheduleFree"]);
+    /// Added to the denominator. Adam, AdamW, RMSProp and AdamWScheduleFree: finite and above 0,
+    /// and 1e-8 by default. Adagrad: finite and above 0, and 1e-10 by default.
     pub const EPSILON: Setting<f64> =
-        number(c"epsilon").only_in(&["Adam", "AdamW", "RMSProp", "Adagrad"]);
+        number(c"epsilon").only_in(&["Adam", "AdamW", "RMSProp", "Adagrad", "AdamWScheduleFree"]);
     /// Divides by the largest second moment so far. Adam and AdamW: off by default.
     pub const AMSGRAD: Setting<bool> = flag(c"amsgrad").only_in(&["Adam", "AdamW"]);
     /// SGD and RMSProp: finite and at least 0, and 0 by default.
@@ -183,4 +221,14 @@ pub(crate) mod settings {
     /// Adagrad: in [0, 1e38], and 0 by default.
     pub const INITIAL_ACCUMULATOR_VALUE: Setting<f64> =
         number(c"initial_accumulator_value").only_in(&["Adagrad"]);
+    /// The steps over which the rate rises from 0. AdamWScheduleFree: finite and at least 0, and 0
+    /// by default.
+    pub const WARMUP_STEPS: Setting<f64> = number(c"warmup_steps").only_in(&["AdamWScheduleFree"]);
+    /// The power of the step count in the weights of Schedule-Free's average. AdamWScheduleFree:
+    /// finite, and 0 by default.
+    pub const R: Setting<f64> = number(c"r").only_in(&["AdamWScheduleFree"]);
+    /// The power of the rate in the weights of Schedule-Free's average. AdamWScheduleFree: finite
+    /// and at least 0, and 2 by default.
+    pub const WEIGHT_LR_POWER: Setting<f64> =
+        number(c"weight_lr_power").only_in(&["AdamWScheduleFree"]);
 }

@@ -93,6 +93,8 @@ pub struct rt_rule_info {
     pub option_count: u64,
     pub slot_count: u64,
     pub decouples_decay: i32,
+    pub running_count: u64,
+    pub has_modes: i32,
 }
 
 #[repr(C)]
@@ -216,6 +218,11 @@ pub struct rt_step_stats {
     pub is_spike: i32,
 }
 
+pub type rt_mode = i32;
+
+pub const RT_MODE_TRAIN: i32 = 0;
+pub const RT_MODE_EVAL: i32 = 1;
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct rt_guard {
@@ -327,6 +334,11 @@ unsafe extern "C" {
     pub fn rt_describe_rule(rule: rt_rule, info: *mut rt_rule_info) -> rt_status;
     pub fn rt_describe_option(rule: rt_rule, index: u64, info: *mut rt_option_info) -> rt_status;
     pub fn rt_describe_slot(rule: rt_rule, index: u64, info: *mut rt_slot_info) -> rt_status;
+    pub fn rt_describe_running_number(
+        rule: rt_rule,
+        index: u64,
+        name: *mut *const c_char,
+    ) -> rt_status;
     pub fn rt_state_field_count(
         rule: rt_rule,
         value_type: rt_dtype,
@@ -412,6 +424,10 @@ unsafe extern "C" {
         beta1_power: *mut f64,
         beta2_power: *mut f64,
     ) -> rt_status;
+    pub fn rt_adam_swap_in_average(optimizer: *mut rt_adam) -> rt_status;
+    pub fn rt_adam_swap_out_average(optimizer: *mut rt_adam) -> rt_status;
+    pub fn rt_adam_set_mode(optimizer: *mut rt_adam, mode: rt_mode) -> rt_status;
+    pub fn rt_adam_mode(optimizer: *mut rt_adam, mode: *mut rt_mode) -> rt_status;
     pub fn rt_adam_get_guard(optimizer: *mut rt_adam, guard: *mut rt_guard) -> rt_status;
     pub fn rt_adam_set_guard(optimizer: *mut rt_adam, guard: *const rt_guard) -> rt_status;
     pub fn rt_adam_gradient_norms(
@@ -443,6 +459,11 @@ unsafe extern "C" {
         optimizer: *mut rt_adam,
         key: *const c_char,
         destination: *const rt_array,
+    ) -> rt_status;
+    pub fn rt_adam_running_numbers(
+        optimizer: *mut rt_adam,
+        numbers: *mut f64,
+        count: u64,
     ) -> rt_status;
     pub fn rt_adam_load_state(
         optimizer: *mut rt_adam,

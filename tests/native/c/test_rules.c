@@ -40,8 +40,10 @@ TEST(rules_are_found_by_name) {
     REFUSED(rt_describe_rule(0, &(rt_rule_info){0}), "struct_size");
     REFUSED(rt_describe_option(0, 99, &(rt_option_info){.struct_size = sizeof(rt_option_info)}),
             "Adam has no option 99");
-    REFUSED(rt_describe_slot(RT_RULE_SGD, 1, &(rt_slot_info){.struct_size = sizeof(rt_slot_info)}),
-            "SGD has no slot 1");
+    REFUSED(rt_describe_slot(RT_RULE_SGD, 2, &(rt_slot_info){.struct_size = sizeof(rt_slot_info)}),
+            "SGD has no slot 2");
+    REFUSED(rt_describe_running_number(RT_RULE_SGD, 1, &(const char *){0}),
+            "SGD has no running number 1");
 }
 
 TEST(described_options_are_those_that_an_optimizer_has) {
@@ -80,7 +82,8 @@ static void check_fields_of(const char *name, rt_rule rule, rt_dtype type,
     rt_slot_info slot = {.struct_size = sizeof slot};
     for (uint64_t i = 0; rt_describe_slot(rule, i, &slot) == RT_OK; i++)
         if (slot.enabled_by)
-            enabled[options.override_count++] = for_optimizer(slot.enabled_by, 1);
+            enabled[options.override_count++] =
+                for_optimizer(slot.enabled_by, strcmp(slot.name, "ema") ? 1 : 0.5);
     double value[SIZE] = {0};
     const rt_parameter parameter = {sizeof parameter, "w", .value = {value, SIZE, type}};
     rt_adam *optimizer = NULL;
@@ -89,13 +92,16 @@ static void check_fields_of(const char *name, rt_rule rule, rt_dtype type,
     uint64_t field_count = 0, entry_count = 0;
     OK(rt_state_field_count(rule, type, precision, &field_count));
     OK(rt_adam_state_entry_count(optimizer, &entry_count));
-    CHECK(entry_count == 1 + field_count);
+    rt_rule_info info = {.struct_size = sizeof info};
+    OK(rt_describe_rule(rule, &info));
+    const uint64_t first = 1 + (uint64_t)info.has_modes;
+    CHECK(entry_count == first + field_count + info.running_count);
     rt_field_info field = {.struct_size = sizeof field};
     for (uint64_t i = 0; i < field_count; i++) {
         rt_state_entry entry = {.struct_size = sizeof entry};
         char key[64];
         OK(rt_describe_state_field(rule, type, precision, SIZE, i, &field));
-        OK(rt_adam_state_entry(optimizer, 1 + i, &entry));
+        OK(rt_adam_state_entry(optimizer, first + i, &entry));
         snprintf(key, sizeof key, "%s.w", field.name);
         CHECK(strcmp(key, entry.key) == 0 && field.dtype == entry.array.dtype);
         CHECK(field.size == entry.array.size && field.size == (SIZE - 1) / field.block_size + 1);

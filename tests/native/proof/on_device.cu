@@ -5,7 +5,8 @@
 
 #define RT_DECIDE(Rule)                                                                            \
     extern "C" __global__ void decide_##Rule(const rt_occasion *step, const rt_premises *known,    \
-                                             rt_constants *k, rt_bounds *bounds, bool *is_safe) {  \
-        *is_safe = prepare<Rule>(step, k) && prove<Rule>(k, known, bounds);                        \
+                                             rt_constants *k, rt_running *next, rt_bounds *bounds, \
+                                             bool *is_safe) {                                      \
+        *is_safe = prepare<Rule>(step, k, next) && prove<Rule>(k, known, bounds);                  \
     }
 RT_FOR_EACH_RULE(RT_DECIDE)
