@@ -7,8 +7,9 @@ the run's. A wrapper that is not recognised is treated as any other caller.
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
+_CHECKPOINTING = "torch.distributed.checkpoint.state_dict"
 _DEEPSPEED_SHARDERS = tuple(
     f"deepspeed.runtime.{name}"
     for name in ("zero", "bf16_optimizer", "reflow", "superoffload", "zenflow")
@@ -46,7 +47,21 @@ def is_making_state() -> bool:
 
     It does so on the ranks that have no state yet, and the others take no part.
     """
-    return any(module == "torch.distributed.checkpoint.state_dict" for _, module in _frames())
+    return any(module == _CHECKPOINTING for _, module in _frames())
+
+
+def purpose_of_state_dict() -> Literal["parts", "whole", "to be filled in", None]:
+    """What torch.distributed.checkpoint wants a `state_dict` for, if it is the one that asks.
+
+    `get_state_dict` passes it on in "parts", or gathers it into a "whole". `set_state_dict` asks
+    for one "to be filled in" from such a whole.
+    """
+    frames = [frame for frame, module in _frames() if module == _CHECKPOINTING]
+    if any(frame.f_code.co_name == "_load_optim_state_dict" for frame in frames):
+        return "to be filled in"
+    if any(getattr(frame.f_locals.get("info"), "full_state_dict", False) for frame in frames):
+        return "whole"
+    return "parts" if frames else None
 
 
 def is_asked_by_grad_scaler() -> bool:

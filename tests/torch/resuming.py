@@ -129,7 +129,7 @@ class Run:
         values = list(self.model.parameters())
         entries = [{"value": value, **state.get(value, {})} for value in values if value.numel()]
         assert any(local(entry["remainder"]).any() for entry in entries if "remainder" in entry)
-        return [{key: local(item) for key, item in entry.items()} for entry in entries]
+        return [{k: local(v) for k, v in entry.items() if v is not None} for entry in entries]
 
 
 def local(tensor):
@@ -224,31 +224,30 @@ BY_FSDP1 = {
 }
 MAIN_WAYS = "broadcast", "sharded", "consolidated"
 BY_FEW = {way: BY_NAME[way] for way in ("whole", "broadcast", "sharded")}
-WIDE, EVERY = ("float32", "bfloat16"), ("float32", "bfloat16", "int8")
+PRECISIONS = "float32", "bfloat16", "int8"
 MESH_NAMES = "replicate", "shard"
-SCHEMES = {  # each with its routes and precisions
-    "DDP": (ddp, BY_NAME, EVERY),
-    "fully_shard": (fsdp2, BY_NAME, WIDE),
-    "HSDP, sharded": (partial(fsdp2, shape=(1, 2), names=MESH_NAMES), BY_FEW, WIDE),
-    "HSDP, replicated": (partial(fsdp2, shape=(2, 1), names=MESH_NAMES), BY_FEW, WIDE),
-    "tensor parallel": (tensor_parallel, BY_NAME, WIDE),
-    "ZeRO": (zero, {"consolidated": consolidated}, EVERY),
-    "FSDP1": (fsdp1, BY_FSDP1, WIDE),
-    "FSDP1, original parameters": (partial(fsdp1, use_orig_params=True), BY_FSDP1, WIDE),
+SCHEMES = {  # each with its routes
+    "DDP": (ddp, BY_NAME),
+    "fully_shard": (fsdp2, BY_NAME),
+    "HSDP, sharded": (partial(fsdp2, shape=(1, 2), names=MESH_NAMES), BY_FEW),
+    "HSDP, replicated": (partial(fsdp2, shape=(2, 1), names=MESH_NAMES), BY_FEW),
+    "tensor parallel": (tensor_parallel, BY_NAME),
+    "ZeRO": (zero, {"consolidated": consolidated}),
+    "FSDP1": (fsdp1, BY_FSDP1),
+    "FSDP1, original parameters": (partial(fsdp1, use_orig_params=True), BY_FSDP1),
     "FSDP1, no mesh": (
         partial(fsdp1, has_mesh=False),
         {k: v for k, v in BY_FSDP1.items() if k != "sharded"},
-        WIDE,
     ),
-    "pipeline": (pipeline, {"joined": stages_joined, "sharded": partial(sharded, **FLAT)}, EVERY),
+    "pipeline": (pipeline, {"joined": stages_joined, "sharded": partial(sharded, **FLAT)}),
 }
 
 
-def resume(scheme, route, precisions, has_other_rules, folder):
+def resume(scheme, route, has_other_rules, folder):
     """SGD keeps no count, and Adagrad has state before its first step."""
-    cases = [(torch.bfloat16, pyrift.torch.AdamW, {}, each) for each in precisions]
+    cases = [(torch.bfloat16, pyrift.torch.AdamW, {}, each) for each in PRECISIONS]
     if has_other_rules:
-        cases.append((torch.float16, pyrift.torch.SGD, {"momentum": 0.9}, precisions[-1]))
+        cases.append((torch.float16, pyrift.torch.SGD, {"momentum": 0.9}, "int8"))
         cases.append((torch.bfloat16, pyrift.torch.Adagrad, {}, "float32"))
     for number, (dtype, rule, options, precision) in enumerate(cases):
         make = partial(rule, **OPTIONS, **options, state_precision=precision)
@@ -290,8 +289,8 @@ def between_schemes(folder):
 
 
 SCENARIOS = {
-    f"{name}: {way}": partial(resume, scheme, route, precisions, way in MAIN_WAYS)
-    for name, (scheme, routes, precisions) in SCHEMES.items()
+    f"{name}: {way}": partial(resume, scheme, route, way in MAIN_WAYS)
+    for name, (scheme, routes) in SCHEMES.items()
     for way, route in routes.items()
 } | {each.__name__: each for each in (from_torchs_optimizer, between_schemes)}
 

@@ -4,10 +4,15 @@ import importlib.util
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import pyrift.torch
 from tests.support.programs import on_two_ranks
-from tests.torch.ranks import checkpoints, find_scenarios, runs
+from tests.torch.ranks import checkpoints, compact, find_scenarios, runs
 from tests.torch.twins import assert_same
 
 
@@ -56,3 +61,17 @@ def test_bfloat16_shards_resume_on_one_rank_bit_for_bit(two_ranks, scenario):
     resumed, _ = checkpoints.bfloat16_run(range(5, 12), False, two_ranks[0] / "bfloat16")
     unbroken, _ = checkpoints.bfloat16_run(range(12), False)
     assert_same(runs.whole(resumed), runs.whole(unbroken))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("scenario", ["int8_checkpoint"])
+def test_int8_shards_load_into_a_model_that_is_not_sharded(two_ranks, scenario):
+    model = torch.nn.ParameterList(torch.zeros(shape).bfloat16() for shape in compact.SHAPES)
+    options = compact.RULES["AdamW"]
+    optimizer = pyrift.torch.AdamW(model.parameters(), **options, state_precision="bfloat16")
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load(state, checkpoint_id=two_ranks[0] / "int8")
+    set_optimizer_state_dict(model, optimizer, state)
+    for value, expected in zip(model, torch.load(two_ranks[0] / "int8.0.pt"), strict=True):
+        found = optimizer.state[value]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_dtype=False)

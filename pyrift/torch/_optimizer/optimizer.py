@@ -108,7 +108,8 @@ class Optimizer(Guarding):
         return Binding(self, self._rule, maker, extras, ranks, names, placed, history.stepped)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._with_history(save_state(self, self._rule, self._history.step_count))
+        saved = save_state(self, self._rule, self.state_spill, self._history.step_count)
+        return self._with_history(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in what this class or torch's saved, or refuses it and changes nothing."""

@@ -16,6 +16,7 @@ from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._state.counters import Counters, count_in, new_counter
 from pyrift.torch._state.fields import CODES
+from pyrift.torch._state.portable import name_coded_slots
 from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
 from pyrift.torch._tensors import is_distributed, local
@@ -55,7 +56,9 @@ def copy_for_loading(
         for key, item in entry.items()
         if key not in maker.keys
     }
-    return copied | maker.fit(parameter, name, entry, setting, is_saved=True)
+    copied |= maker.fit(parameter, name, entry, setting, is_saved=True)
+    name_coded_slots(parameter, copied)
+    return copied
 
 
 def _is_alike(old: object, new: Tensor) -> bool:
@@ -187,6 +190,7 @@ class BoundState:
             if maker.keys.isdisjoint(entry):
                 entry.update(fields)
                 slots.update(zip(map(id, fields.values()), fields.values(), strict=True))
+                name_coded_slots(member.parameter, entry)
                 continue
             for key in entry.keys() & maker.keys - fields.keys():  # of an earlier format
                 del entry[key]
@@ -201,6 +205,7 @@ class BoundState:
                 else:
                     entry[key] = new
                 slots[id(entry[key])] = entry[key]
+            name_coded_slots(member.parameter, entry)
         has_float16 = any(member.parameter.dtype == torch.float16 for member in self._members)
         keys = {"step", *maker.keys}
         self._watch = Watch(

@@ -11,11 +11,26 @@ from torch import Tensor
 from pyrift._arrays.torch_private import is_flat_shard
 from pyrift.torch._state.fields import CODES, ORDER, REMAINDER
 from pyrift.torch._state.watch import Entry
-from pyrift.torch._tensors import local
+from pyrift.torch._tensors import is_distributed, local
 
 # Added to the magnitude of a remainder that is saved as float32. It tells such a one from one that
 # a torch optimizer has cast to float32 and then left behind, and a cast to an integer drops it.
 _MARK = 0.25
+
+
+def is_shard(parameter: Tensor) -> bool:
+    """Whether the parameter's state may be loaded cut up otherwise than it was saved."""
+    return is_distributed(parameter) or is_flat_shard(parameter)
+
+
+def name_coded_slots(parameter: Tensor, entry: Entry) -> None:
+    """Gives a shard's int8 slots a None under the keys that their numbers are saved by.
+
+    From a flattened `state_dict`, torch takes only the keys that the optimizer's state has.
+    """
+    if ORDER in entry and is_shard(parameter):
+        for key in [key for key in entry if str(key).endswith(CODES)]:
+            entry.setdefault(key.removesuffix(CODES), None)
 
 
 def for_collectives(parameter: Tensor, entry: Entry, keys: set[str]) -> Entry:

@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from pyrift.torch._callers import purpose_of_state_dict
 from pyrift.torch._optimizer.handle import check_options
 from pyrift.torch._optimizer.names import named_parameters
-from pyrift.torch._settings import DEFAULT_EXTRAS, Rule
+from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
 from pyrift.torch._state.bound import copy_for_loading
 from pyrift.torch._state.counters import count_in
-from pyrift.torch._state.fields import CODES
-from pyrift.torch._state.portable import for_collectives
-from pyrift.torch._state.slots import SlotMaker, decoded, keys_of
+from pyrift.torch._state.fields import CODES, ORDER, REMAINDER, SCALE
+from pyrift.torch._state.portable import for_collectives, is_shard
+from pyrift.torch._state.slots import SlotMaker
 from pyrift.torch._state.watch import Entry, note_saving
+from pyrift.torch._state.whole import with_vacancies, without_vacancies
+from pyrift.torch._tensors import local
 
 # The number of successful steps, where the entries do not tell it. It is a key of the state_dict
 # itself: torch.distributed.checkpoint would demand a key of an entry or a group from every file.
@@ -26,42 +30,72 @@ def most_steps(entries: Iterable[object]) -> int:
     return max((int(step) for step in steps if step is not None), default=0)
 
 
-def _with_numbers(rule: Rule, entry: Entry) -> Entry:
-    """Adds the numbers of int8 slots for torch's SGD, which would start afresh without them.
+def _widened(
+    maker: SlotMaker, parameter: Tensor, name: str, entry: Entry, setting: Setting
+) -> Entry:
+    """The entry's int8 fields in the format of `maker`, "bfloat16", which loses nothing."""
+    slots = (key.removesuffix(CODES) for key in maker.keys if key.endswith(CODES) and key in entry)
+    keys = [slot + end for slot in slots if entry.get(slot) is None for end in (CODES, SCALE)]
+    keys += [ORDER] * bool(keys)
+    if getattr(entry.get(REMAINDER), "dtype", None) == torch.int8:
+        keys.append(REMAINDER)
+    fields = {key: entry.get(key) for key in keys}
+    wide = maker.fit(parameter, name, fields, setting, is_saved=True) if fields else {}
+    return {key: item for key, item in wide.items() if key in fields or key + CODES in fields}
 
-    bfloat16 holds them exactly. torch's rules that keep a count raise a KeyError for a missing
-    slot, and so are spared the copy.
-    """
-    coded = [slot for slot in rule.slots if slot + CODES in entry and slot not in entry]
-    return entry | {
-        slot: decoded(entry, slot).to(entry[slot + CODES].device, torch.bfloat16) for slot in coded
-    }
+
+def _without_blocks(entry: Entry, keys: set[str]) -> Entry:
+    blocks = {key for key in keys if key.endswith((CODES, SCALE, ORDER))}
+    return {key: item for key, item in entry.items() if key not in blocks}
 
 
 def _is_blank(rule: Rule, entries: Iterable[object]) -> bool:
     """Whether no int8 slot holds anything but zeros.
 
     A distributed checkpoint is loaded into such a state, and must have every key of it. Those from
-    version 0.1 lack what `_with_numbers` adds.
+    version 0.1 lack the numbers that are now saved beside the codes.
     """
     dicts = (entry for entry in entries if isinstance(entry, dict))
     codes = (entry.get(slot + CODES) for entry in dicts for slot in rule.slots)
-    return not any(each is not None and each.any() for each in codes)
+    return not any(each is not None and local(each).any() for each in codes)
 
 
-def save_state(optimizer: torch.optim.Optimizer, rule: Rule, step_count: int) -> dict[str, Any]:
-    """`step_count` is the number of successful steps."""
+def save_state(
+    optimizer: torch.optim.Optimizer, rule: Rule, spill: object, step_count: int
+) -> dict[str, Any]:
+    """`step_count` is the number of successful steps. Copies go where the state is, by `spill`."""
+    purpose, wide_maker = purpose_of_state_dict(), SlotMaker(rule, "bfloat16", spill)
+    keys, setting = wide_maker.keys, rule.read(optimizer.defaults)
+
+    def needs_numbers(entries: Iterable[object]) -> bool:
+        """Whether torch's optimizers would start afresh, in silence, from the codes alone.
+
+        Those that keep a count raise a KeyError, unless their own blank slots fill the gap.
+        """
+        if purpose in ("whole", "to be filled in"):
+            return purpose == "whole"
+        is_fresh = purpose == "parts" and not step_count
+        return not (rule.keeps_count or is_fresh or _is_blank(rule, entries))
+
+    def exported(parameter: Tensor, name: str, entry: Entry, adds_numbers: bool) -> Entry:
+        if is_shard(parameter):  # its blocks are this rank's own
+            wide = _widened(wide_maker, parameter, name, entry, setting)
+            entry = _without_blocks(entry, keys) | wide if wide else entry
+        elif adds_numbers and ORDER in entry:
+            codes = {key: item for key, item in entry.items() if key != REMAINDER}
+            entry = entry | _widened(wide_maker, parameter, name, codes, setting)
+        entry = for_collectives(parameter, entry, keys)
+        return with_vacancies(parameter, entry, keys) if purpose == "to be filled in" else entry
 
     def complete(_: object, saved: dict[str, Any]) -> None:
-        state, keys, entries = saved["state"], keys_of(rule), []
-        adds_numbers = not (rule.keeps_count or _is_blank(rule, state.values()))
+        state, entries = saved["state"], []
+        adds_numbers = needs_numbers(state.values())
         for packed, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             for name in DEFAULT_EXTRAS:
                 packed.pop(name, None)
             for key, parameter in zip(packed["params"], group["params"], strict=True):
                 if isinstance(entry := state.get(key), dict):
-                    whole = _with_numbers(rule, entry) if adds_numbers else entry
-                    state[key] = for_collectives(parameter, whole, keys)
+                    state[key] = exported(parameter, f"parameter {key}", entry, adds_numbers)
                     entries.append(entry)
         if step_count > most_steps(entries):
             saved[_STEP_COUNT] = step_count
@@ -97,6 +131,9 @@ def load_state(
         for key, (parameter, name, group) in zip(keys, named_parameters(own), strict=True):
             if key in others:
                 entry = others.pop(key)
+                if isinstance(entry, dict):
+                    present = vars(optimizer)["state"].get(parameter) or {}
+                    entry = without_vacancies(parameter, entry, present, maker.keys)
                 loaded[parameter] = copy_for_loading(
                     rule, maker, parameter, entry, settings[group], name
                 )

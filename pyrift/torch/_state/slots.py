@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrift._arrays.torch_private import is_flat_shard
 from pyrift._arrays.views import Row, inverse
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._optimizer.options import Precision, spill_place
@@ -25,7 +24,6 @@ from pyrift.torch._tensors import (
     TYPE_CODES,
     check_memory,
     dense_strides,
-    is_distributed,
     is_laid_out,
     local,
     memory_order,
@@ -52,9 +50,9 @@ def rows_of(fields: Entry, name: str) -> dict[str, Row]:
 
 
 def decoded(entry: Entry, slot: str) -> Tensor:
-    """The numbers of an int8 slot, on the host. float32 holds them exactly."""
+    """This rank's numbers of an int8 slot, on the host. Even bfloat16 holds them exactly."""
     order = tuple(entry[ORDER].tolist())
-    codes = entry[slot + CODES].permute(order).numpy(force=True)
+    codes = local(entry[slot + CODES]).permute(order).numpy(force=True)
     numbers = decode_blocks(codes, entry[slot + SCALE].short().numpy(force=True))
     return torch.from_numpy(numbers).permute(inverse(order))
 
@@ -67,7 +65,7 @@ class _Form(NamedTuple):
 def _form_of(field: Field, parameter: Tensor) -> _Form:
     if field.block_size == 1:
         return _Form(field.dtype)
-    return _Form(field.dtype, math.ceil(parameter.numel() / field.block_size))
+    return _Form(field.dtype, math.ceil(local(parameter).numel() / field.block_size))
 
 
 class SlotMaker:
@@ -101,11 +99,6 @@ class SlotMaker:
             if field.slot is None or field.slot in slots
         }
         if precision == "int8":
-            if is_distributed(parameter) or is_flat_shard(parameter):
-                raise InvalidArgumentError(
-                    'state_precision "int8" cannot be resharded; use "bfloat16" with sharded '
-                    "parameters"
-                )
             if slots:
                 forms[ORDER] = _Form(torch.int64, parameter.dim())
         else:  # only int8's depend on the shape
@@ -198,7 +191,7 @@ class SlotMaker:
         for slot in self._rule.slots:
             numbers, codes = entry.get(slot), entry.get(slot + CODES)
             # SGD saves int8 momentum both ways. The codes hold unless torch's SGD has cast them.
-            is_coded = is_saved and not self._rule.keeps_count and _is_integer(codes)
+            is_coded = is_saved and not self._rule.keeps_count and is_integer(codes)
             if numbers is not None and not is_coded:
                 take(slot, numbers)
             elif codes is not None:
@@ -258,7 +251,7 @@ class SlotMaker:
             made = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
             if count >= WORTH_HUGE_PAGES and made.is_cpu:
                 advise_huge_pages(made, made.data_ptr())
-        if value is not parameter:
+        if value is not parameter and length is None:  # scales are each rank's own
             tensor = torch.empty_like(parameter, dtype=dtype, device=made.device)
             local(tensor).data = made
         elif made.is_meta:
@@ -269,5 +262,5 @@ class SlotMaker:
         return tensor
 
 
-def _is_integer(item: object) -> bool:
+def is_integer(item: object) -> bool:
     return isinstance(item, Tensor) and not item.is_floating_point()

@@ -3,7 +3,6 @@
 import copy
 from unittest import mock
 
-import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
@@ -96,8 +95,6 @@ def bfloat16_shards(folder):
         assert_same(whole(bfloat16_run(range(5, 12), True, folder / name, **extras)[0]), unbroken)
         if not extras:
             assert_same(unbroken, alone)
-    with pytest.raises(pyrift.InvalidArgumentError, match='"int8" cannot be resharded'):
-        bfloat16_run(range(1), True, state_precision="int8")
 
 
 @scenario
