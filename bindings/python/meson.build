@@ -5,6 +5,14 @@ in_package = {'install': true, 'install_dir': package, 'install_tag': 'python-ru
 # Other languages build against librift, rift.h and rift.pc in one folder of the package. They are
 # made in one folder of the build too, because an editable install uses them from there.
 librift = shared_library('rift', install_dir: package, kwargs: librift_arguments)
+shared_module(
+  'reader',
+  files('reader/reader.c', 'reader/view.c'),
+  name_suffix: 'so',
+  include_directories: root,
+  gnu_symbol_visibility: 'hidden',
+  kwargs: in_package,
+)
 import('fs').copyfile(header, kwargs: in_package)
 configure_file(
   input: 'rift.pc.in',

@@ -33,11 +33,11 @@ def _library_named(package: str) -> Library:
 
 
 def library_of(array: Any) -> Library:
-    return _library_of_class(array.__class__)
+    return library_of_class(array.__class__)
 
 
 @functools.lru_cache(maxsize=64)
-def _library_of_class(kind: type) -> Library:
+def library_of_class(kind: type) -> Library:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     known = (package for package in packages if package in LIBRARIES)
     is_array = hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)
@@ -46,7 +46,7 @@ def _library_of_class(kind: type) -> Library:
 
 def make_safe_to_write(arrays: list[Any]) -> bool:
     """Copies memory that these arrays may share with others. True if any may have moved."""
-    libraries = map(_library_of_class, set(map(type, arrays)))
+    libraries = map(library_of_class, set(map(type, arrays)))
     sharing = {library for library in libraries if library.shares_memory_unseen}
     for library in sharing:
         library.unshare([array for array in arrays if library_of(array) is library])
@@ -56,7 +56,7 @@ def make_safe_to_write(arrays: list[Any]) -> bool:
 def by_library(arrays: list[Any]) -> dict[Library, list[Any]]:
     """Sorts arrays by their library, and leaves out None."""
     kinds = dict.fromkeys(map(type, arrays))
-    libraries = {kind: _library_of_class(kind) for kind in kinds if kind is not NoneType}
+    libraries = {kind: library_of_class(kind) for kind in kinds if kind is not NoneType}
     if NoneType not in kinds and len(set(libraries.values())) == 1:
         return dict.fromkeys(libraries.values(), arrays)
     found: dict[Library, list[Any]] = {library: [] for library in libraries.values()}

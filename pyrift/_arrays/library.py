@@ -1,9 +1,9 @@
 """What pyrift needs from an array's own library, beyond the address that DLPack gives."""
 
 import functools
-from collections.abc import Callable, Iterable
-from operator import attrgetter, or_
-from typing import Any
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from pyrift._arrays.views import (
     HOST,
     NATIVE_TYPES,
     Device,
-    Row,
     View,
     device_of_dlpack,
     inverse,
@@ -22,27 +21,29 @@ from pyrift._arrays.views import (
 from pyrift._ffi.native import lib
 from pyrift.errors import InvalidArgumentError
 
-Reader = Callable[[list[Any]], list[Row] | None]
-PLAIN_TYPES = {*NATIVE_TYPES, "int64"}
-_dtype_of, size_of = attrgetter("dtype"), attrgetter("size")
+_CODES = {**NATIVE_TYPES, "int64": lib.RT_INT64}
 
 
 @functools.lru_cache(maxsize=64)
-def code_of_numpy_type(dtype: np.dtype) -> int | None:
-    return NATIVE_TYPES.get(name_of_type(dtype))
+def _code_of_numpy_type(dtype: np.dtype) -> int | None:
+    return _CODES.get(name_of_type(dtype))
 
 
-def codes_of(arrays: list[Any], code_of: Callable[[Any], int | None]) -> list[Any] | None:
-    codes = list(map(code_of, map(_dtype_of, arrays)))
-    return None if None in codes else codes
+class Way(NamedTuple):
+    """How the reader looks at the arrays of a class: by default, through the buffer protocol.
 
+    bindings/python/reader/view.c takes the fields in this order.
+    """
 
-def rows_if_aligned(
-    addresses: list[int], sizes: Iterable[int], codes: list[int] | None
-) -> list[Row] | None:
-    if not codes or not all(addresses) or functools.reduce(or_, addresses) % 8:
-        return None
-    return list(zip(addresses, sizes, codes, strict=True))
+    dtype_of: Callable[[Any], Any] = attrgetter("dtype")
+    code_of: Callable[[Any], int | None] = _code_of_numpy_type
+    # Instead, for a CUDA array: its address, item size, device ordinal, shape and byte strides.
+    attributes_of: Callable[[Any], tuple[Any, ...]] | None = None
+    # Instead of all the above: the capsule of DLPack's C exchange API. That does not say whether
+    # the memory is there or a sign is pending, so one of the last two has to.
+    exchange: object = None
+    header_map: bytes | None = None
+    is_sound: Callable[[Any], bool] | None = None
 
 
 class Library:
@@ -52,6 +53,8 @@ class Library:
     shares_memory_unseen = False
     # Set by a library with an autograd, which has to be told of writes and can make gradients.
     has_autograd = False
+    # Set by a library whose arrays can be given other memory or another layout in place.
+    changes_in_place = False
 
     def view(self, array: Any) -> View:
         if isinstance(array, type):
@@ -68,24 +71,8 @@ class Library:
     def device(self, array: Any) -> Device:
         return device_of_dlpack(*array.__dlpack_device__())
 
-    def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
-        """A short cut past `view`. None unless all are writable, C-ordered floats on `device`.
-
-        The arrays are of one class. A Python loop over them would take longer than a small step,
-        so implementations use only `map` over built-in functions.
-        """
-        return None
-
-    def readable_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
-        """The same for arrays that need not be writable."""
-        return self.plain_rows(arrays, device)
-
-    def reader_like(self, arrays: list[Any], rows: list[Row]) -> Reader | None:
-        """A quicker `plain_rows`, for arrays with the shapes and types of these plain ones."""
-        return None
-
-    def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
-        """The address, type and device of one such array, which may also be int64."""
+    def way_of(self, kind: type) -> Way | None:
+        """A short cut past `view` for the arrays of exactly this class."""
         return None
 
     def unshare(self, arrays: list[Any]) -> None:
@@ -93,13 +80,6 @@ class Library:
 
     def note_write(self, array: Any) -> None:
         """Tells the library's autograd that librift has changed an array, or a list of them."""
-
-    def watch(self, arrays: list[Any]) -> Callable[[], bool] | None:
-        """A test that no array has been given other memory or another layout in place.
-
-        None if the library's arrays cannot be changed so.
-        """
-        return None
 
     def anchors(self, arrays: list[Any]) -> object:
         """Keeps the arrays' present memory alive."""

@@ -1,22 +1,19 @@
 """Turns gradients, as users bring them, into the tables of flat arrays that librift takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import compress
-from operator import attrgetter
-from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrift._arrays.libraries import as_array, is_array, library_of, view_of
-from pyrift._arrays.library import Library, Reader
+from pyrift._arrays.libraries import as_array, is_array, library_of, library_of_class, view_of
+from pyrift._arrays.library import Library
 from pyrift._arrays.overlap import find_overlap
-from pyrift._arrays.views import ABSENT, NATIVE_TYPES, Device, Row, View
+from pyrift._arrays.reader import ABSENT, LEFT, indices_left, locate, pack_any_layout, pack_layout
+from pyrift._arrays.views import NATIVE_TYPES, Device, Row, View
 from pyrift._ffi.native import ffi, shown
 from pyrift.errors import InvalidArgumentError
 
 _TABLE = ffi.typeof("rt_array[]")
-_shape_of = attrgetter("shape")
 
 
 class Layouts:
@@ -30,10 +27,7 @@ class Layouts:
                 )
         self.names, self.views, self.device = names, views, views[0].device
         self.index_of = {name: index for index, name in enumerate(names)}
-        # The shape that a C-ordered gradient must have; None if the value is in another order.
-        self.plain_shapes = [view.shape if view.is_c_ordered else None for view in views]
-        # A quick way to read gradients that are like the first complete set, as most sets are.
-        self.reader: tuple[Library, Reader | None] | None = None
+        self.packed = b"".join(pack_layout(v.device, v.shape, v.element_strides) for v in views)
 
     def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
         """One gradient or None per value."""
@@ -77,54 +71,19 @@ class GradientTable:
         written: bool,
     ) -> None:
         self.gradients = gradients
-        self.libraries: list[Library] = []
         self.converted: list[Converted] = []
         self._held: list[View] = []
         self._written = written
-        shapes = layouts.plain_shapes if layouts else None
-        library, read = layouts.reader if layouts and layouts.reader else (None, None)
-        kinds = set(map(type, gradients))
-        self.is_complete = NoneType not in kinds
-        if library and read and self.is_complete and (rows := read(gradients)):
-            self.libraries.append(library)
-        elif rows := self._plain_rows(gradients, kinds, device, shapes):
-            if layouts and not library and self.is_complete:
-                library = self.libraries[0]
-                layouts.reader = library, library.reader_like(gradients, rows)
-        else:
-            rows = [
-                ABSENT if gradient is None else self._row(index, names[index], device, layouts)
-                for index, gradient in enumerate(gradients)
-            ]
-        self.table = ffi.new(_TABLE, rows)
-
-    def _plain_rows(
-        self, gradients: list[Any], kinds: set[type], device: Device, shapes: list[Any] | None
-    ) -> list[Row] | None:
-        if NoneType in kinds and len(kinds) == 2:
-            present = [gradient is not None for gradient in gradients]
-            rows = self._plain_rows(
-                list(compress(gradients, present)),
-                kinds - {NoneType},
-                device,
-                shapes and list(compress(shapes, present)),
-            )
-            found = iter(rows or ())
-            return rows and [next(found) if is_present else ABSENT for is_present in present]
-        if len(kinds) != 1 or NoneType in kinds:
-            return None
-        library = library_of(gradients[0])
-        if library not in self.libraries:
-            self.libraries.append(library)
-        rows = (library.plain_rows if self._written else library.readable_rows)(gradients, device)
-        return None if rows and shapes and list(map(_shape_of, gradients)) != shapes else rows
-
-    def _row(self, index: int, name: str, device: Device, layouts: Layouts | None) -> Row:
-        gradient = self.gradients[index]
-        shapes = layouts.plain_shapes[index : index + 1] if layouts else None
-        rows = self._plain_rows([gradient], {type(gradient)}, device, shapes)
-        value = layouts.views[index] if layouts else None
-        return rows[0] if rows else self._examine(index, name, device, value)
+        table = self.table = ffi.new(_TABLE, len(gradients))
+        packed = layouts.packed if layouts else pack_any_layout(device)
+        statuses, classes = locate(gradients, packed, ffi.buffer(table), written)
+        self.is_complete = ABSENT not in statuses
+        if LEFT in statuses:
+            for index in indices_left(statuses):
+                value = layouts.views[index] if layouts else None
+                table[index] = self._examine(index, names[index], device, value)
+                classes.append(type(gradients[index]))
+        self.libraries: list[Library] = list(dict.fromkeys(map(library_of_class, classes)))
 
     def _examine(self, index: int, name: str, device: Device, value: View | None) -> Row:
         label, written = f"the gradient of {name!r}", self._written

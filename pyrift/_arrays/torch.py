@@ -2,30 +2,12 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable
-from operator import add, attrgetter, le, mul
+from operator import mul
 from typing import Any
 
-from pyrift._arrays.library import (
-    PLAIN_TYPES,
-    Library,
-    Reader,
-    codes_of,
-    rows_if_aligned,
-)
-from pyrift._arrays.views import (
-    HOST,
-    METAL,
-    NATIVE_TYPES,
-    Device,
-    Row,
-    View,
-    view_of_capsule,
-)
+from pyrift._arrays.library import Library, Way
+from pyrift._arrays.views import HOST, METAL, Device, View, view_of_capsule
 from pyrift._ffi.native import lib
-
-_bytes_of, _item_size_of = attrgetter("nbytes"), attrgetter("itemsize")
-_device_of, _is_on_cpu = attrgetter("device"), attrgetter("is_cpu")
 
 
 @functools.cache
@@ -56,17 +38,17 @@ def has_memory(tensor: Any) -> bool:
         return False
 
 
+def _is_sound(tensor: Any) -> bool:
+    return has_memory(tensor) and not (tensor.is_neg() or tensor.is_conj())
+
+
 class Torch(Library):
-    has_autograd = True
+    has_autograd = changes_in_place = True
 
     def __init__(self) -> None:
         torch = self._torch = importlib.import_module("torch")
         self._private = importlib.import_module("pyrift._arrays.torch_private")
-        self._types = {getattr(torch, name): code for name, code in NATIVE_TYPES.items()}
-        self._plain_classes = {torch.Tensor, torch.nn.Parameter}
-        self._capacity_of = torch.UntypedStorage.nbytes
         self._increment_version = torch.autograd.graph.increment_version
-        self._names = {getattr(torch, name): name for name in PLAIN_TYPES}
         self._device = functools.cache(
             lambda device: torch.device(str(device).replace("metal", "mps"))
         )
@@ -86,75 +68,19 @@ class Torch(Library):
             return Device(lib.RT_BACKEND_CUDA, array.get_device())
         return METAL if array.is_mps else HOST  # other kinds are refused when they are viewed
 
-    def dense_addresses(self, tensors: list[Any]) -> list[int] | None:
-        """`has_memory` for many tensors at once, whose elements have no gaps between them.
-
-        Gives their addresses, or None if any has to be looked at alone, as an empty one does.
-        """
-        if not self._plain_classes.issuperset(map(type, tensors)):
+    def way_of(self, kind: Any) -> Way | None:
+        """None for a subclass that takes over torch's functions: it may stand for anything."""
+        tensor, parameter = self._torch.Tensor, self._torch.nn.Parameter
+        if not issubclass(kind, tensor) or kind.__torch_dispatch__ is not tensor.__torch_dispatch__:
             return None
-        return self._addresses(tensors, map(_bytes_of, tensors))
-
-    def _addresses(self, tensors: list[Any], byte_counts: Iterable[int]) -> list[int] | None:
-        tensor, ends = self._torch.Tensor, byte_counts
-        try:
-            addresses = list(map(tensor.data_ptr, tensors))
-            capacities = map(self._capacity_of, map(tensor.untyped_storage, tensors))
-            if any(map(tensor.storage_offset, tensors)):
-                offsets = map(tensor.storage_offset, tensors)
-                starts = list(map(mul, offsets, map(_item_size_of, tensors)))
-                if any(map(le, addresses, starts)):
-                    return None
-                ends = map(add, starts, ends)
-            return addresses if all(addresses) and all(map(le, ends, capacities)) else None
-        except RuntimeError:  # sparse, or a wrapper of torch.func
+        owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+        if owner not in (tensor, parameter):
             return None
-
-    def plain_rows(self, arrays: list[Any], device: Device) -> list[Row] | None:
-        tensor = self._torch.Tensor
-        if device == HOST:
-            is_there = all(map(_is_on_cpu, arrays))
-        else:  # on Metal, data_ptr is no address
-            is_there = device != METAL and set(map(_device_of, arrays)) == {self._device(device)}
-        addresses = self.dense_addresses(arrays) if is_there else None
-        if not addresses:
-            return None
-        if not all(map(tensor.is_contiguous, arrays)) or any(map(tensor.is_neg, arrays)):
-            return None
-        return rows_if_aligned(
-            addresses, map(tensor.numel, arrays), codes_of(arrays, self._types.get)
-        )
-
-    def reader_like(self, arrays: list[Any], rows: list[Row]) -> Reader:
-        have_same_forms = self._private.remember_forms(arrays)
-        sizes, codes = [row[1] for row in rows], [row[2] for row in rows]
-        byte_counts = list(map(_bytes_of, arrays))
-
-        def read(others: list[Any]) -> list[Row] | None:
-            addresses = have_same_forms(*others) and self._addresses(others, byte_counts)
-            return rows_if_aligned(addresses, sizes, codes) if addresses else None
-
-        return read
-
-    def locate_plain(self, array: Any) -> tuple[int, str, Device] | None:
-        dtype = self._names.get(array.dtype)
-        if not dtype or not has_memory(array) or array.layout is not self._torch.strided:
-            return None
-        if not array.numel() or not array.is_contiguous() or array.is_neg():
-            return None
-        address = array.data_ptr()
-        if address % 8 or not (array.is_cpu or array.is_cuda):
-            return None
-        return address, dtype, self.device(array)
+        exchange, header_map = tensor.__dlpack_c_exchange_api__, self._private.map_headers()
+        return Way(exchange=exchange, header_map=header_map, is_sound=_is_sound)
 
     def note_write(self, array: Any) -> None:
         self._increment_version(array)
-
-    def watch(self, arrays: list[Any]) -> Callable[[], bool]:
-        address_of = self._torch.Tensor.data_ptr
-        have_same_forms = self._private.remember_forms(arrays)
-        addresses = list(map(address_of, arrays))
-        return lambda: have_same_forms(*arrays) and list(map(address_of, arrays)) == addresses
 
     def anchors(self, arrays: list[Any]) -> object:
         # Assigning to `.data` would free the memory of a tensor, but not of its storage.

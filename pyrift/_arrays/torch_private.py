@@ -3,10 +3,13 @@
 Importing this module imports torch.
 """
 
+import ctypes
 import functools
 import itertools
 import pkgutil
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter, call, is_
 from typing import Any
 
@@ -23,7 +26,7 @@ def _find(name: str) -> Any:
         return None
 
 
-_tensor_guards = _find("torch._C._dynamo.guards:TensorGuards")
+_keys_of = _find("torch._C:_dispatch_keys")
 _raw_stream = _find("torch._C:_cuda_getCurrentRawStream")
 _storage_use_count = _find("torch._C:_storage_Use_Count")
 _is_profiling = _find("torch._C._autograd:_profiler_enabled")
@@ -38,6 +41,7 @@ _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
 _copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
 _sees_observers = None not in (_is_profiling, _global_pre_hooks, _global_post_hooks)
 _new_numbers = itertools.count()
+_MOST_HEADER_WORDS = 32
 
 # A number that changes whenever torch writes to the tensor. The stand-in changes at every look.
 version_of: Callable[[Tensor], int] = (
@@ -72,25 +76,50 @@ def current_stream(ordinal: int) -> int:
     return int(_raw_stream(ordinal))
 
 
-def _form_of(tensor: Tensor) -> tuple[object, ...]:
-    strides = tensor.stride() if tensor.layout == torch.strided else None
-    signs = tensor.is_neg(), tensor.is_conj()
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, strides, signs
+def _word_with(number: int, address: int, limit: int = _MOST_HEADER_WORDS) -> int:
+    """The index of the first 64-bit word from `address` on that holds `number`."""
+    words = (ctypes.c_uint64 * limit).from_address(address)
+    return next(index for index in range(limit) if words[index] == number)
 
 
-def remember_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test of whether as many tensors have these classes, types, devices, shapes and strides.
+def _places_in(tensor: Any) -> tuple[int, ...]:
+    storage = tensor.untyped_storage()
+    return (
+        _word_with(tensor._cdata, id(tensor), Tensor.__basicsize__ // 8),
+        _word_with(storage._cdata, tensor._cdata),
+        _word_with(_keys_of(tensor).raw_repr(), tensor._cdata),
+        _word_with(storage.data_ptr(), storage._cdata),
+        _word_with(storage.nbytes(), storage._cdata),
+    )
 
-    It also notices sparse layouts and lazy negation, and keeps no tensor alive. The test that
-    guards compiled code takes a quarter of the time that reading those attributes does.
+
+def _map_headers() -> bytes:
+    pairs = torch.zeros(1013, dtype=torch.complex64, device="cpu")
+    samples = pairs[5:], pairs.conj(), pairs.clone()[7:].imag, pairs.conj().imag
+    ((header, storage, keys, data, capacity),) = set(map(_places_in, samples))
+    plain, conjugated, part, negated = (_keys_of(each).raw_repr() for each in samples)
+    lazy_signs = (plain ^ conjugated) | (part ^ negated)
+    offset, length = (_word_with(number, samples[0]._cdata) for number in (5, 1008))
+    if not (lazy_signs.bit_count() == 2 and storage < length < keys and storage < offset < keys):
+        raise ValueError
+    return struct.pack("6Q", header, storage, keys, lazy_signs, data, capacity)
+
+
+@functools.cache
+def map_headers() -> bytes | None:
+    """Where torch's C++ objects keep what DLPack does not tell. None if that cannot be found.
+
+    Asking torch for a tensor's lazy signs and its storage's size takes several times as long as
+    all else that the reader does, and lets go of the GIL. So the reader looks for itself. No layout
+    is assumed: each place is found by searching sample tensors for a known number, and all the
+    samples have to agree. The result is a `header_map` of bindings/python/reader/view.h.
     """
     try:
-        guards = _tensor_guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        check: Callable[..., bool] = guards.check
-    except (TypeError, AttributeError):
-        forms = list(map(_form_of, tensors))
-        return lambda *others: list(map(_form_of, others)) == forms
-    return check
+        # In a thread of its own, no mode of the caller's can make the samples fake.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(_map_headers).result()
+    except (AttributeError, RuntimeError, StopIteration, TypeError, ValueError):
+        return None
 
 
 def remember_members(model: torch.nn.Module) -> Callable[[], bool]:

@@ -61,6 +61,10 @@ class View:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def element_strides(self) -> list[int]:
+        return [stride // self.item_size for stride in self.strides]
+
     def is_dense_in(self, order: tuple[int, ...]) -> bool:
         expected = self.item_size
         for axis in reversed(order):

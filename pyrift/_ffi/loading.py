@@ -1,9 +1,11 @@
-"""Finds and loads librift and its declarations, which the build adds to the package."""
+"""Finds and loads librift, its declarations and the reader, which the build adds to the package."""
 
+import ctypes
 import os
 import sys
 from importlib import machinery, util
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 _FILE_NAME = "librift.dylib" if sys.platform == "darwin" else "librift.so"
@@ -32,7 +34,7 @@ def _find_installed_beside_clone() -> machinery.ModuleSpec:
 
 
 _declarations: Any = util.find_spec(_DECLARATIONS) or _find_installed_beside_clone()
-BUILT = Path(_declarations.origin).parent  # holds librift, rift.h and rift.pc
+BUILT = Path(_declarations.origin).parent  # holds librift, rift.h, rift.pc and the reader
 
 
 def load() -> tuple[Any, Any, str]:
@@ -47,3 +49,11 @@ def load() -> tuple[Any, Any, str]:
             f"pyrift cannot load its compiled library ({error}). {_ADVICE}; on Linux it also "
             "needs libgomp."
         ) from error
+
+
+def load_reader(ways: object) -> Any:
+    """The functions of bindings/python/reader, as attributes."""
+    functions = SimpleNamespace()
+    add_to = ctypes.PyDLL(str(BUILT / "libreader.so")).pyrift_add_reader
+    add_to(ctypes.py_object(functions), ctypes.py_object(ways))
+    return functions

@@ -9,6 +9,7 @@ import numpy as np
 from pyrift._arrays.libraries import as_array, is_array, library_of, view_of
 from pyrift._arrays.library import Library
 from pyrift._arrays.overlap import find_overlap
+from pyrift._arrays.reader import locate_plain
 from pyrift._arrays.streams import Ordered
 from pyrift._arrays.views import ABSENT, HOST, NATIVE_TYPES, Device, Row
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
@@ -42,9 +43,9 @@ class Total(NamedTuple):
 
 def find(name: str, item: Any) -> Found:
     """Numbers and nested lists stand for NumPy arrays."""
-    plain = library_of(item).locate_plain(item)
-    if plain:
-        return item, plain[0], item.shape, plain[1], plain[2]
+    if plain := locate_plain(item):
+        (address, _, code), device = plain
+        return item, address, item.shape, _NAMES[code], HOST if device == HOST else Device(*device)
     item = as_array(item, name)
     view = view_of(item, name)
     if not view.is_float and "int" not in view.dtype and not view.dtype.startswith("bool"):
@@ -209,10 +210,9 @@ class Call:
 
     def _check_out(self, name: str, out: Any) -> Found:
         library = library_of(out)
-        plain = library.locate_plain(out)
-        if not plain and not view_of(out, name).can_be_written:
+        if not locate_plain(out) and not view_of(out, name).can_be_written:
             raise InvalidArgumentError(f"{name} is read-only or broadcast, but has to be written")
-        found = (out, plain[0], out.shape, plain[1], plain[2]) if plain else find(name, out)
+        found = find(name, out)
         _, _, shape, dtype, device = found
         if shape != self.shape or device != self._device:
             raise self._mismatch(name, found, self.shape)

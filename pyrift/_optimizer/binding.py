@@ -7,8 +7,10 @@ from typing import Any
 
 from pyrift._arrays.libraries import by_library, make_safe_to_write
 from pyrift._arrays.library import Library
+from pyrift._arrays.reader import are_identical
 from pyrift._arrays.tables import GradientTable, Layouts
 from pyrift._arrays.views import Device, View
+from pyrift._arrays.watch import TensorWatch
 from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import check, encode, ffi, lib, new_struct, query
 from pyrift._optimizer.parameters import Collected, Parameter, view_of_value
@@ -127,7 +129,7 @@ class Binding:
         epoch, values = Parameter._epoch, self.values
         arrays = list(map(_value_of, self._parameters))
         moved = make_safe_to_write(arrays) or not all(map(operator.call, values.watches))
-        if moved or not all(map(operator.is_, arrays, values.arrays)):
+        if moved or not are_identical(arrays, values.arrays):
             views = [
                 self._rebound_view(index, array) if moved or array is not old else view
                 for index, (array, old, view) in enumerate(
@@ -136,7 +138,7 @@ class Binding:
             ]
             values = Values(arrays, Layouts(self.names, views))
         bound = self._read_gradients(values.layouts)
-        is_steady = all(map(operator.is_, bound.gradients, self.bound.gradients))
+        is_steady = are_identical(bound.gradients, self.bound.gradients)
         # Until the new arrays are held, no step may trust the handle's pointers.
         self.epoch = None
         check(lib.rt_adam_rebind(handle, values.table, bound.table, len(arrays)))
@@ -198,7 +200,7 @@ def step_and_finish(step: Callable[[], None], stats: Any, finish: Callable[[], N
 
 
 def _shape_of(view: View) -> Shape:
-    return view.shape, [stride // view.item_size for stride in view.strides]
+    return view.shape, view.element_strides
 
 
 def _writes(arrays: dict[Library, list[Any]]) -> Writes:
@@ -206,9 +208,14 @@ def _writes(arrays: dict[Library, list[Any]]) -> Writes:
 
 
 def _watches_of(arrays: dict[Library, list[Any]]) -> list[Callable[[], bool]]:
-    return [watch for library, own in arrays.items() if (watch := library.watch(own))]
+    return [_watch(own) for library, own in arrays.items() if library.changes_in_place]
+
+
+def _watch(tensors: list[Any]) -> Callable[[], bool]:
+    change_in = TensorWatch(tensors).change_in
+    return lambda: not change_in(tensors)
 
 
 def _watch_grads(tensors: list[Any]) -> Callable[[], bool]:
     seen = list(map(_grad_of, tensors))
-    return lambda: all(map(operator.is_, map(_grad_of, tensors), seen))
+    return lambda: are_identical(list(map(_grad_of, tensors)), seen)

@@ -116,7 +116,7 @@ def _decode_unless_in_c_order(
         slot = f"{field.removesuffix('_scale')}.{name}"
         if not field.endswith("_scale") or slot not in arrays:
             continue
-        if layouts.plain_shapes[layouts.index_of[name]] is None:
+        if not layouts.views[layouts.index_of[name]].is_c_ordered:
             arrays[slot] = decode_blocks(arrays[slot], arrays.pop(key), spill)
 
 

@@ -1,9 +1,6 @@
 """What librift has to know of a tensor: where its elements are, and in what order."""
 
 import sys
-from collections.abc import Sequence
-from functools import reduce
-from operator import or_
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
@@ -66,12 +63,6 @@ def is_wrapper(tensor: Tensor) -> bool:
 def check_memory(tensor: Tensor, label: str) -> None:
     if not has_memory(tensor):
         raise InvalidArgumentError(f"{label} has no memory of its own")
-
-
-def look_sound(tensors: Sequence[Tensor], addresses: list[int]) -> bool:
-    """A quick check for memory and alignment. False means that each needs a full check."""
-    furthest = torch.complex128.itemsize * max(map(Tensor.storage_offset, tensors))
-    return min(addresses) > furthest and not reduce(or_, addresses) % torch.float32.itemsize
 
 
 def footprint(tensor: Tensor) -> View:

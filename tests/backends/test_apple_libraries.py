@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 import pyrift
 import pyrift.torch
 from pyrift._arrays.libraries import library_of
+from pyrift._arrays.reader import locate_plain
 from pyrift._arrays.views import METAL
 from tests.support import builds
 from tests.support.model import random_arrays
@@ -129,7 +130,7 @@ def test_an_mps_tensor_is_on_metal_and_its_data_ptr_is_not_taken_for_an_address(
         library = library_of(tensor)
         assert library.device(tensor) == METAL
         assert library.allocate([2], "float32", METAL).is_mps
-        assert library.plain_rows([tensor], METAL) is None
+        assert locate_plain(tensor) is None
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")

@@ -121,7 +121,8 @@ def test_a_loss_that_is_kept_holds_no_tensor_after_its_backward_pass(loss):
 def test_odd_inputs_take_the_general_path(loss, short_cuts):
     x, weight, bias = sample()
     expected = loss(functional, x, weight, bias, CLASSES)
-    unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view(6, 5)
+    memory = torch.frombuffer(bytearray(x.nbytes + 1), dtype=x.dtype, offset=1)
+    unaligned = memory.view(6, 5).copy_(x)
     for odd in (unaligned, torch.stack([x, x], -1)[..., 0]):
         value = loss(functional, odd, weight, bias, CLASSES)
         assert len(short_cuts) == 1

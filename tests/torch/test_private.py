@@ -39,7 +39,7 @@ def test_training_goes_on_without_any():
         find = pkgutil.resolve_name
         pkgutil.resolve_name = lambda name: find("gone" if name in {NAMES} else name)
         from pyrift._arrays import torch_private
-        assert torch_private._tensor_guards is None
+        assert torch_private.map_headers() is None
         tests = "any_layout or hooks_fire or groups_may_differ or float16_values or buffers or edit"
         files = [f"tests/torch/test_{{n}}.py" for n in "step memory wrappers bad_batches".split()]
         sys.exit(pytest.main([*files, "-k", f"({{tests}}) and not lightning", "-m", "not gpu"]))

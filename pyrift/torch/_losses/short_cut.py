@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 
+from pyrift._arrays.reader import locate_plain
 from pyrift._arrays.torch_private import quick_apply
 from pyrift._arrays.views import HOST, Row
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
@@ -78,14 +79,12 @@ def loss(definition: Definition, options: Options, tensors: Tensors) -> Tensor |
     else:
         is_mixed = is_narrow and target_dtype is torch.float32
         fits = (target_dtype is dtype or is_mixed) and target.shape == shape
-    is_together = target.is_cpu if input.is_cpu else input.is_cuda and input.device == target.device
-    if not (fits and is_together and (is_narrow or dtype in _WIDE)):
+    if not (fits and (is_narrow or dtype in _WIDE)):
         return None
-    address, target_address = _address_of(input), _address_of(target)
-    if not (address and target_address):
+    found, found_target = locate_plain(input), locate_plain(target)
+    if not (found and found_target and found[1] == found_target[1]):
         return None
-    size, rows = input.numel(), target.numel()
-    arrays = [(address, size, _CODES[dtype])], [(target_address, rows, _CODES[target_dtype])]
+    arrays, size, rows = ([found[0]], [found_target[0]]), found[0][1], found_target[0][1]
     if is_narrow:
         dtype = gradient_type(input)
         gradient = torch.empty_like(input, dtype=dtype)
@@ -112,12 +111,11 @@ def pair(definition: Definition, options: Options, tensors: Tensors) -> Tensor |
     arrays, code, device = [], _CODES[dtype], first.device
     for tensor, own_shape in zip(tensors, (shape, shape, shape[:1]), strict=False):
         fits = tensor.dtype is dtype and tensor.shape == own_shape and tensor.device == device
-        address = _address_of(tensor) if fits else 0
-        if not address:
+        if not (fits and (found := locate_plain(tensor))):
             return None
-        arrays.append([(address, tensor.numel(), code)])
+        arrays.append([found[0]])
     size = first.numel()
-    if size >= WORTH_HUGE_PAGES or not (first.is_cpu or first.is_cuda):
+    if size >= WORTH_HUGE_PAGES:
         return None
     gradients = torch.empty_like(first), torch.empty_like(second)
     outputs = (gradients[0].data_ptr(), size, code), (gradients[1].data_ptr(), size, code)
@@ -133,7 +131,7 @@ def small_head(options: Options, tensors: Tensors) -> Tensor | None:
         return None
     dtype = options["product_type"]
     for tensor in (input, weight) if bias is None else (input, weight, bias):
-        if tensor.dtype is not dtype or not tensor.is_cpu or not _address_of(tensor):
+        if tensor.dtype is not dtype or not tensor.is_cpu or not locate_plain(tensor):
             return None
     wanted = input.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
     if dtype not in _WIDE or weight.dim() != 2 or True not in wanted:
@@ -145,7 +143,7 @@ def small_head(options: Options, tensors: Tensors) -> Tensor | None:
         and input.shape == (*target.shape, width)
         and (bias is None or bias.shape == (classes,))
         and target.numel() * classes * max(width, _LEAST_WIDTH) < LEAST_CONVOLVED_TERMS
-        and _address_of(target)
+        and locate_plain(target)
         and not np.count_nonzero(target.numpy() == options["ignore_index"])
     ):
         return None
@@ -158,7 +156,7 @@ def _compute_small_head(tensors: Tensors, options: Options, wanted: Sequence[boo
     rows, count = input if is_flat else input.reshape(-1, weight.shape[1]), target.numel()
     logits = torch.nn.functional.linear(rows, weight, bias)
     in_place = logits.data_ptr(), logits.numel(), _CODES[logits.dtype]
-    arrays = [in_place], [(_address_of(target), count, _CODES[target.dtype])]
+    arrays = [in_place], [(target.data_ptr(), count, _CODES[target.dtype])]
     value = _run(definitions.CROSS_ENTROPY, options, logits, count, arrays, (in_place,))
     for_input = logits.mm(weight) if wanted[0] else None
     if for_input is not None and not is_flat:
@@ -175,17 +173,6 @@ def _is_usual(options: Options, tensors: Tensors) -> bool:
     return (
         not may_be_traced(tensors) and options["reduction"] in ("mean", "sum") and is_grad_enabled()
     )
-
-
-def _address_of(tensor: Tensor) -> int:
-    """0 unless librift can read the tensor where it is. `has_memory` says what can be amiss."""
-    try:
-        address, start = tensor.data_ptr(), tensor.storage_offset() * tensor.itemsize
-        has_memory = address > start and start + tensor.nbytes <= tensor.untyped_storage().nbytes()
-        is_plain = has_memory and not address % 8 and tensor.is_contiguous() and not tensor.is_neg()
-    except RuntimeError:  # sparse, or a wrapper of torch.func
-        return 0
-    return address if is_plain else 0
 
 
 def _run(

@@ -20,6 +20,7 @@ from pyrift.torch._optimizer.buffers import Buffers
 from pyrift.torch._optimizer.handle import check_keywords
 from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, publish
+from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._optimizer.plan import Plan
 from pyrift.torch._settings import DEFAULT_EXTRAS, Extras
 
@@ -60,7 +61,7 @@ class Base(torch.optim.Optimizer):
         return self.param_groups
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        return parameters_in(self.param_groups)
 
     @property
     def skipped_step_count(self) -> int:

@@ -9,27 +9,24 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, repeat
-from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from pyrift._arrays.torch_private import remember_forms
+from pyrift._arrays.watch import Change, TensorWatch
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.gradients import Gradients
 from pyrift.torch._optimizer.groups import Group
 from pyrift.torch._optimizer.handle import Handle, placeholder
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
+from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import ParamGroup, Rule, Setting
 from pyrift.torch._state.bound import BoundState, has_slots
 from pyrift.torch._state.slots import SlotMaker
 from pyrift.torch._state.watch import State, state_for_step
-from pyrift.torch._tensors import TORCH, local
-
-_gradient_of = attrgetter("grad")
+from pyrift.torch._tensors import local
 
 
 def _enlist(
@@ -69,7 +66,6 @@ class Binding:
         self._noted: object = None  # the list of parameters that `stepped` last took in
         groups, state = optimizer.param_groups, state_for_step(optimizer)
         self._groups = [Group(rule, each, n, optimizer.defaults) for n, each in enumerate(groups)]
-        self._parameters = [parameter for group in self._groups for parameter in group.parameters]
         settings = [group.setting for group in self._groups]
 
         @functools.cache
@@ -79,8 +75,8 @@ class Binding:
 
         members = sorted(_enlist(groups, settings, state, names, stepped), key=handle_key)
         self._state = BoundState(rule, maker, state, members, settings)
-        self._gradients = Gradients(members, rule.takes_sparse)
-        self._read_gradients(placed)
+        self._gradients = Gradients(members, parameters_in(groups), rule.takes_sparse)
+        self._gradients.read(placed)
 
         self._members = [member for member in members if not member.is_empty]
         self.handles: list[Handle] = []
@@ -104,9 +100,7 @@ class Binding:
         self._with_stand_ins = [member for member in members if member.stand_in is not None]
         if self._with_stand_ins:
             check_stand_ins_apart(self._members)
-        values = list(map(local, self._watched))
-        self._have_same_forms = remember_forms(values)
-        self._addresses = list(map(Tensor.data_ptr, values))
+        self._watch = TensorWatch(list(map(local, self._watched)))
 
     def follow(self, placed: Placed) -> bool:
         optimizer: Any = self._optimizer()
@@ -116,26 +110,18 @@ class Binding:
             and all(map(Group.follow, self._groups, groups, repeat(self.handles)))
             and self._follow_values()
             and self._state.is_current(state_for_step(optimizer))
-            and self._read_gradients(placed)
+            and self._gradients.read(placed)
         )
-
-    def _read_gradients(self, placed: Placed) -> bool:
-        gradients = list(map(_gradient_of, self._parameters))
-        if placed:
-            gradients = list(map(placed.get, map(id, self._parameters), gradients))
-        return self._gradients.read(gradients)
 
     def _follow_values(self) -> bool:
         values = list(map(local, self._watched)) if self._is_sharded else self._watched
-        if not self._have_same_forms(*values):
-            return False
-        addresses = list(map(Tensor.data_ptr, values))
-        if addresses == self._addresses:
+        change = self._watch.change_in(values)
+        if not change:
             return True
-        self._addresses = addresses
-        if self._with_stand_ins or not TORCH.dense_addresses(values[: len(self._members)]):
+        if change is Change.REFORMED or self._with_stand_ins or not self._rebind_values():
             return False
-        return self._rebind_values()
+        self._watch = TensorWatch(values)
+        return True
 
     def _rebind_values(self) -> bool:
         members = self._members

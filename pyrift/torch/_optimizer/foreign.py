@@ -1,13 +1,13 @@
 """Brings the gradients of an optimizer that is not pyrift's into a step's norm and verdict."""
 
 from collections.abc import Sequence
-from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyrift._arrays.reader import are_identical
 from pyrift._arrays.torch import has_memory
 from pyrift._arrays.torch_private import scale_each
 from pyrift._ffi.native import ffi, lib
@@ -15,6 +15,7 @@ from pyrift._gradients.clipping import global_gradient_norm
 from pyrift.torch._optimizer.handle import IDLE, Handle
 from pyrift.torch._optimizer.keywords import Keywords
 from pyrift.torch._optimizer.member import Member
+from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._tensors import REAL_TYPES, local
 
@@ -59,12 +60,11 @@ class Foreign:
         self.handles: list[Handle] = [handle]
 
     def _listed(self) -> list[Tensor]:
-        listed = [each for group in self.optimizer.param_groups for each in group["params"]]
-        return listed or [_NO_PARAMETER]
+        return parameters_in(self.optimizer.param_groups) or [_NO_PARAMETER]
 
     def follow(self, placed: Placed) -> bool:
-        self._placed, listed = placed, self._listed()
-        return len(listed) == len(self._parameters) and all(map(is_, listed, self._parameters))
+        self._placed = placed
+        return are_identical(self._listed(), self._parameters)
 
     def prepare(self) -> None:
         gradients = [self._placed.get(id(each), each.grad) for each in self._parameters]

@@ -1,88 +1,63 @@
 """The table of gradients that a step reads."""
 
 from collections.abc import Sequence
-from itertools import compress, repeat
-from operator import is_not
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from pyrift._arrays.torch_private import remember_forms
+from pyrift._arrays.reader import ABSENT, LEFT, indices_left, locate
 from pyrift._ffi.native import ffi
 from pyrift.torch._optimizer.member import Member
-from pyrift.torch._tensors import look_sound, row_of
+from pyrift.torch._ranks.ranks import Placed
+from pyrift.torch._tensors import row_of
+
+_gradient_of = attrgetter("grad")
 
 
 class Gradients:
-    """`table` has an rt_array per member.
+    """`table` has an rt_array per member. Only those that the reader leaves are examined here."""
 
-    Gradients are examined one by one only when their forms change. Until then, those that librift
-    could take as they were need no more than their new addresses.
-    """
-
-    def __init__(self, members: Sequence[Member], takes_sparse: bool) -> None:
+    def __init__(
+        self, members: Sequence[Member], parameters: Sequence[Tensor], takes_sparse: bool
+    ) -> None:
+        """`parameters` are all of the optimizer's."""
         self._members, self._takes_sparse = members, takes_sparse
-        self.table = ffi.new("rt_array[]", len(members))
-        words = np.frombuffer(ffi.buffer(self.table), np.uintp)
-        self._address_column = words[:: ffi.sizeof("rt_array") // words.itemsize]
-        self._is_present: list[bool] | None = None
-        self._addresses: list[int] = []
+        enlisted = {member.position for member in members}
+        self._parameters = [member.parameter for member in members]
+        self._parameters += (each for n, each in enumerate(parameters) if n not in enlisted)
+        self._layouts = b"".join(map(Member.gradient_layout, members))
+        self.table = ffi.new("rt_array[]", len(parameters))
+        self._buffer = ffi.buffer(self.table)
+        self._statuses: bytes | None = None
         # Gradients and their copies, until the step has been queued: a thread may clear a .grad.
         self.held: list[Any] = []
 
-    def read(self, gradients: list[Any]) -> bool:
+    def read(self, placed: Placed) -> bool:
         """Takes each parameter's `.grad`. False if one that is no member has a gradient."""
-        self.held = gradients.copy()
-        is_present = list(map(is_not, gradients, repeat(None)))
-        if is_present != self._is_present or not self._read_direct(gradients):
-            return self._examine(gradients, is_present)
-        for row in self._indirect_rows:
-            self._take(row, gradients)
+        gradients = list(map(_gradient_of, self._parameters))
+        if placed:
+            gradients = list(map(placed.get, map(id, self._parameters), gradients))
+        self.held = gradients
+        statuses, _ = locate(gradients, self._layouts, self._buffer, False)
+        if statuses != self._statuses and not self._note_presence(statuses):
+            return False
+        if LEFT in statuses:
+            for row in indices_left(statuses):
+                flat = self._members[row].flat_gradient(gradients[row], self._takes_sparse)
+                self.table[row] = row_of(flat)
+                self.held.append(flat)
         return True
 
-    def _read_direct(self, gradients: list[Any]) -> bool:
-        direct = list(compress(gradients, self._is_direct))
-        if not self._have_same_forms(*direct):
+    def _note_presence(self, statuses: bytes) -> bool:
+        own = statuses[: len(self._members)]
+        if LEFT in statuses[len(own) :]:
             return False
-        addresses = list(map(Tensor.data_ptr, direct))
-        if addresses != self._addresses:
-            if not look_sound(direct, addresses):
-                return False
-            self._address_column[self._direct_rows] = self._addresses = addresses
-        return True
-
-    def _take(self, row: int, gradients: list[Any]) -> bool:
-        """Fills in a row, and tells whether it points at the gradient itself."""
-        member = self._members[row]
-        gradient = gradients[member.position]
-        flat = member.flat_gradient(gradient, self._takes_sparse)
-        self.table[row] = row_of(flat)
-        if flat is not gradient:
-            self.held.append(flat)
-        return flat is gradient and not member.is_empty
-
-    def _examine(self, gradients: list[Any], is_present: list[bool]) -> bool:
-        self._is_present = None
-        stepped = [is_present[member.position] for member in self._members]
-        if sum(stepped) != sum(is_present):
-            return False
-        self._address_column[:] = 0
-        self._is_direct = [False] * len(gradients)
-        self._indirect_rows: list[int] = []
-        direct_rows = {}
-        for row, member in compress(enumerate(self._members), stepped):
-            if self._take(row, gradients):
-                self._is_direct[member.position] = True
-                direct_rows[member.position] = row
-            else:
-                self._indirect_rows.append(row)
-        direct = list(compress(gradients, self._is_direct))
-        self._direct_rows = np.array([row for _, row in sorted(direct_rows.items())], np.intp)
-        self._have_same_forms = remember_forms(direct)
-        self._addresses = list(map(Tensor.data_ptr, direct))
-        self.stepped = np.array(stepped, np.float32)
-        self.stepped_members = list(compress(self._members, stepped))
-        self.stepped_parameters = [member.parameter for member in self.stepped_members]
-        self._is_present = is_present
+        self._statuses = None
+        self.stepped = (np.frombuffer(own, np.uint8) != ABSENT).astype(np.float32)
+        self.stepped_members = list(compress(self._members, own))
+        self.stepped_parameters = list(compress(self._parameters, own))
+        self._statuses = statuses
         return True

@@ -1,9 +1,9 @@
 """Follows the changes that schedulers and callers make to an optimizer's groups."""
 
 from collections.abc import Sequence
-from operator import is_
 from typing import Any
 
+from pyrift._arrays.reader import are_identical
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._settings import ParamGroup, Rule
 
@@ -20,15 +20,17 @@ class Group:
 
     def __init__(self, rule: Rule, group: ParamGroup, index: int, defaults: ParamGroup) -> None:
         self._rule, self._index = rule, index
-        self.parameters, self.setting = list(group["params"]), rule.read(group)
+        self._parameters, self.setting = list(group["params"]), rule.read(group)
         switches = (key for key, value in defaults.items() if isinstance(value, bool))
         self._keys = list(dict.fromkeys(("lr", *rule.numbers, *rule.flags, *switches)))
         self._values = list(map(_frozen, map(group.get, self._keys)))
 
     def follow(self, group: ParamGroup, handles: Sequence[Handle]) -> bool:
         """Passes new numbers on to the handles. False after any other change."""
-        parameters, known = group["params"], self.parameters
-        if len(parameters) != len(known) or not all(map(is_, parameters, known)):
+        parameters = group["params"]
+        if not are_identical(
+            parameters if type(parameters) is list else list(parameters), self._parameters
+        ):
             return False
         values, old = list(map(group.get, self._keys)), self.setting
         if values == self._values:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrift._arrays.overlap import find_overlap
+from pyrift._arrays.reader import NO_LAYOUT, pack_layout
 from pyrift._arrays.torch import has_memory
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import (
@@ -15,9 +16,11 @@ from pyrift.torch._tensors import (
     dense_strides,
     footprint,
     is_broadcast,
+    is_distributed,
     is_laid_out,
     is_wrapper,
     local,
+    native_device,
     placement_of,
 )
 
@@ -75,6 +78,13 @@ class Member:
     def value(self) -> Tensor:
         """The tensor that librift writes."""
         return local(self.parameter) if self.stand_in is None else self.stand_in
+
+    def gradient_layout(self) -> bytes:
+        """What the reader is to require of a gradient that need not go through `flat_gradient`."""
+        if is_distributed(value := self.parameter):
+            return NO_LAYOUT
+        device = native_device(self.device)
+        return pack_layout(device, value.shape, self.strides, is_complex=value.is_complex())
 
     def flat_gradient(self, gradient: Tensor, takes_sparse: bool) -> Tensor:
         """The gradient's local part, or a copy that lists its elements as the value does."""

@@ -1,4 +1,4 @@
-"""What parameters are called in messages."""
+"""The parameters of some groups, and what they are called in messages."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,6 +10,10 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._settings import ParamGroup
 
 _MOST_NAME_LENGTH = lib.RT_MOST_NAME_BYTES // 4  # a character takes up to 4 bytes
+
+
+def parameters_in(groups: Sequence[ParamGroup]) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def named_parameters(

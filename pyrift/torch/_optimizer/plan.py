@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import check, decode, encode, ffi, lib, new_struct, query
+from pyrift._optimizer.binding import step_and_finish
 from pyrift.errors import NonFiniteError
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.keywords import Keywords
@@ -55,7 +55,6 @@ class Plan:
         """Calls `report` once `stats` is filled in, and again if Ctrl-C interrupts that."""
         stats, phases = self.stats, self._phases
         is_one_call = self._is_one_call and not is_vetoed
-        stats.step = -1  # until the step has been taken or skipped
 
         def finish() -> None:
             if not is_one_call:
@@ -72,10 +71,9 @@ class Plan:
                 check(lib.rt_adam_step_with(only.pointer, only.gradients, only.count, scale, stats))
             else:
                 phases.agree(scale, is_vetoed)
-            finish()
 
         try:
-            carry_through(take, finish)
+            step_and_finish(take, stats, finish)
             if not is_one_call:
                 phases.raise_errors()
         except NonFiniteError as error:

@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, repeat
 from operator import call
-from struct import Struct
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from pyrift._arrays.torch import has_memory
-from pyrift._arrays.torch_private import remember_forms, shares_storage, version_of
+from pyrift._arrays.torch_private import shares_storage, version_of
+from pyrift._arrays.watch import TensorWatch
 from pyrift.torch._state.spill import is_spilled
 from pyrift.torch._tensors import local
 
@@ -149,15 +149,13 @@ class Watch:
         self._contents: object = None
         parts = list(map(local, slots))
         self._is_sharded = any(part is not slot for part, slot in zip(parts, slots, strict=True))
-        self._have_same_forms = remember_forms(parts)
         self._is_public = has_shared_counter or any(map(_is_public, parts))
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
         on_death = repeat(self._dead.append)
         self._slots = list(map(weakref.ref, slots, on_death))
         self._tensors = self._slots + list(map(weakref.ref, counters, on_death))
-        self._pack = Struct(f"{len(self._tensors)}P").pack
-        self._addresses = self._read_addresses()
+        self._watch = TensorWatch([*parts, *counters])
 
         # Slots that the caller made have version counters of their own.
         versioned = [*slots, *parts] if self._is_sharded else parts
@@ -175,8 +173,10 @@ class Watch:
         tensors: Iterable[Any] = map(call, references)
         return map(local, tensors) if self._is_sharded else tensors
 
-    def _read_addresses(self) -> bytes:
-        return self._pack(*map(Tensor.data_ptr, self._local_parts(self._tensors)))
+    def _have_changed(self) -> object:
+        if self._is_sharded:
+            return self._watch.change_in(list(self._local_parts(self._tensors)))
+        return self._watch.change_behind(self._tensors)
 
     def _are_in_place(self, state: State) -> bool:
         try:
@@ -197,12 +197,12 @@ class Watch:
             not self._dead
             and id(state) == self._state_id
             and (not (self.needs_check or self._are_entries_kept) or self._are_in_place(state))
-            and self._addresses == self._read_addresses()
+            and not self._have_changed()
         ):
             return False
         if self._versions != list(map(version_of, map(call, self._witnesses))):
             self.needs_check = True
-        return not self.needs_check or self._have_same_forms(*self._local_parts(self._slots))
+        return True
 
     def is_held(self, state: State, has_saved: bool) -> bool:
         """Whether the caller can get at a slot without asking the optimizer.

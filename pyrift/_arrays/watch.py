@@ -1,0 +1,64 @@
+"""Notices when torch tensors are given other memory or another layout in place."""
+
+import enum
+import weakref
+from operator import call
+from typing import Any
+
+from pyrift._arrays.reader import describe, have_headers, indices_left, record_headers
+
+
+class Change(enum.IntEnum):
+    NONE = 0
+    MOVED = 1  # only addresses differ, and every element is still in memory
+    REFORMED = 2  # anything else: a type, device, shape, stride or lazy sign
+
+
+class TensorWatch:
+    """Holds no tensor.
+
+    While not a byte of torch's headers of them has changed, nothing has. Only after that quick test
+    fails are the tensors described and compared.
+    """
+
+    __slots__ = ("_addresses", "_forms", "_headers")
+
+    def __init__(self, tensors: list[Any]) -> None:
+        self._forms, self._addresses = _look_at(tensors)
+        self._headers = record_headers(tensors)
+
+    def change_in(self, tensors: list[Any]) -> Change:
+        """Since the watch began."""
+        if self._headers is not None and have_headers(tensors, self._headers, False):
+            return Change.NONE
+        forms, addresses = _look_at(tensors)
+        if forms != self._forms:
+            return Change.REFORMED
+        if addresses != self._addresses:
+            return Change.MOVED
+        self._headers = record_headers(tensors)
+        return Change.NONE
+
+    def change_behind(self, references: list[weakref.ref[Any]]) -> Change:
+        """`change_in` for weak references."""
+        if self._headers is not None and have_headers(references, self._headers, True):
+            return Change.NONE
+        tensors = list(map(call, references))
+        is_whole = all(tensor is not None for tensor in tensors)
+        return self.change_in(tensors) if is_whole else Change.REFORMED
+
+
+def _look_at(tensors: list[Any]) -> tuple[object, bytes]:
+    """Their forms, and their addresses."""
+    statuses, forms, addresses = describe(tensors)
+    others = (_form_of(tensors[index]) for index in indices_left(statuses))
+    return (statuses, forms, *others), addresses
+
+
+def _form_of(tensor: Any) -> tuple[object, ...]:
+    """For a tensor that the reader cannot vouch for, so its memory counts as part of its form."""
+    try:
+        memory = tensor.data_ptr(), tensor.untyped_storage().nbytes(), tensor.shape, tensor.stride()
+    except RuntimeError:  # it is sparse, or has no storage
+        memory = None
+    return type(tensor), tensor.dtype, tensor.device, tensor.is_neg(), tensor.is_conj(), memory
