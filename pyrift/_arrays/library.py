@@ -100,6 +100,10 @@ class Library:
             inverse(order)
         )
 
+    def maker(self, array: Any, view: View, dtype: str) -> Callable[[], Any]:
+        """The quickest way to call `empty` again and again for the view of this array."""
+        return functools.partial(self.empty, view, dtype)
+
     def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
         if device != HOST:
             raise InvalidArgumentError(

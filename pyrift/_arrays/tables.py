@@ -54,12 +54,22 @@ class Converted(NamedTuple):
 
 
 class GradientTable:
-    """`table` is an rt_array per gradient, valid while this object lives.
+    """`table` is an rt_array per gradient, valid while this object lives. `statuses` has a byte
+    for each, which is 0 if it is None.
 
     With `layouts`, each gradient is made to list its elements as its value does.
     """
 
-    __slots__ = ("_held", "_written", "converted", "gradients", "is_complete", "libraries", "table")
+    __slots__ = (
+        "_held",
+        "_written",
+        "converted",
+        "gradients",
+        "is_complete",
+        "libraries",
+        "statuses",
+        "table",
+    )
 
     def __init__(
         self,
@@ -77,7 +87,7 @@ class GradientTable:
         table = self.table = ffi.new(_TABLE, len(gradients))
         packed = layouts.packed if layouts else pack_any_layout(device)
         statuses, classes = locate(gradients, packed, ffi.buffer(table), written)
-        self.is_complete = ABSENT not in statuses
+        self.statuses, self.is_complete = statuses, ABSENT not in statuses
         if LEFT in statuses:
             for index in indices_left(statuses):
                 value = layouts.views[index] if layouts else None

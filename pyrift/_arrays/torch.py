@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from operator import mul
 from typing import Any
 
@@ -97,6 +98,12 @@ class Torch(Library):
         return torch.empty_permuted(
             like.shape, like.order, dtype=getattr(torch, dtype), device=device
         )
+
+    def maker(self, array: Any, view: View, dtype: str) -> Callable[[], Any]:
+        like = array.detach()  # which stays as it is when the array is changed in place
+        if type(like) is self._torch.Tensor and view.dtype == dtype:
+            return functools.partial(self._torch.empty_like, like)
+        return super().maker(array, view, dtype)
 
     def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
         torch = self._torch

@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from itertools import compress, count, repeat
-from operator import is_not
+from itertools import compress, count
 from typing import Any, NoReturn
 
+import numpy as np
+
 from pyrift._arrays.libraries import library_of
+from pyrift._arrays.reader import LOCATED, locate
+from pyrift._arrays.references import are_held
 from pyrift._arrays.tables import GradientTable, Layouts
 from pyrift._ffi.forks import watch_lock_of
 from pyrift._ffi.native import ffi, lib, number
@@ -35,9 +38,18 @@ class GradientAccumulator:
         if len(self._layouts.index_of) < len(names):
             raise InvalidArgumentError("two parameters have the same name")
         self._libraries = [library_of(value) for value in values]
+        self._makers = [
+            library.maker(value, view, "float64" if view.item_size > 4 else "float32")
+            for library, value, view in zip(
+                self._libraries, values, self._layouts.views, strict=True
+            )
+        ]
+        # Fresh pages cost as much as the arithmetic, and other libraries have their own pools.
+        self._reuses = all(type(value) is np.ndarray for value in values)
+        self._handed_over: list[Any] = []
         self._lock = threading.RLock()
         watch_lock_of(self)
-        self._no_means = self._table_of({})
+        self._no_means = self._table_of([None] * len(names))
         self._start_afresh()
 
     def add(self, gradients: Mapping[str, Any] | Iterable[Any], weight: float = 1.0) -> None:
@@ -46,11 +58,9 @@ class GradientAccumulator:
         names, listed = layouts.names, layouts.in_order(gradients)
         passed = GradientTable(names, listed, layouts.device, layouts, written=False)
         with self._lock:
-            new: set[int] = set()
-            if len(self._given) < len(listed):
-                new = set(compress(count(), map(is_not, listed, repeat(None)))) - self._given
-                if lacking := new - self._means.keys():
-                    self._start_means(lacking)
+            given = self._given | int.from_bytes(passed.statuses)
+            if given != self._given:
+                self._start_means(passed.statuses)
             call_on_gradients(
                 lib.rt_accumulate_gradients,
                 names,
@@ -62,7 +72,7 @@ class GradientAccumulator:
                 self._total_weight,
             )
             if weight > 0:
-                self._given |= new
+                self._given = given
 
     def mean(self) -> dict[str, Any]:
         """Hands over the mean, ready for `step()`, and starts afresh.
@@ -72,7 +82,11 @@ class GradientAccumulator:
         with self._lock:
             if self._total_weight[0] == 0:
                 raise InvalidArgumentError("nothing has been added since the last mean")
-            means = {self._layouts.names[i]: self._means[i] for i in sorted(self._given)}
+            names, arrays = self._layouts.names, self._table.gradients
+            means = dict(
+                compress(zip(names, arrays, strict=True), self._given.to_bytes(len(names)))
+            )
+            self._handed_over = arrays if self._reuses else []
             self._start_afresh()
             return means
 
@@ -80,21 +94,33 @@ class GradientAccumulator:
         raise TypeError("an accumulator cannot be copied or pickled; make another")
 
     def _start_afresh(self) -> None:
-        self._means: dict[int, Any] = {}
-        self._given: set[int] = set()
+        self._given = 0  # a byte per parameter, which is 0 until it has had a gradient
         self._total_weight = ffi.new("double*")
         self._table = self._no_means
 
-    def _start_means(self, indices: set[int]) -> None:
-        means = self._means.copy()
-        for index in indices:
-            library, value = self._libraries[index], self._layouts.views[index]
-            means[index] = library.empty(value, "float64" if value.item_size > 4 else "float32")
-            if self._total_weight[0] > 0:
-                library.assign(means[index], 0)
-        self._means, self._table = means, self._table_of(means)
+    def _start_means(self, are_present: bytes) -> None:
+        means = self._take_back(are_present) or self._table.gradients.copy()
+        lacking = [index for index in compress(count(), are_present) if means[index] is None]
+        for index in lacking:
+            means[index] = self._makers[index]()
+        for index in lacking if self._total_weight[0] > 0 else ():
+            self._libraries[index].assign(means[index], 0)
+        self._table = self._table_of(means)
 
-    def _table_of(self, means: dict[int, Any]) -> GradientTable:
-        names, device = self._layouts.names, self._layouts.device
-        listed = list(map(means.get, range(len(names))))
-        return GradientTable(names, listed, device, None, written=True)
+    def _take_back(self, are_present: bytes) -> list[Any]:
+        """Of the latest means, those that the caller has let go and not reshaped; else None."""
+        if not self._handed_over:
+            return []
+        means, self._handed_over = self._handed_over, []
+        held, rows = list(are_held(means)), bytearray(ffi.sizeof("rt_array") * len(means))
+        statuses, _ = locate(means, self._layouts.packed, rows, True)
+        return [
+            mean if is_present and status == LOCATED and not is_held else None
+            for mean, is_present, status, is_held in zip(
+                means, are_present, statuses, held, strict=True
+            )
+        ]
+
+    def _table_of(self, means: list[Any]) -> GradientTable:
+        layouts = self._layouts
+        return GradientTable(layouts.names, means, layouts.device, layouts, written=True)

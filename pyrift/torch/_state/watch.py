@@ -5,7 +5,6 @@ would be slow. But whoever writes has to get hold of the state first. So `optimi
 that it was asked for, and the state is checked at each step until nobody else refers to it.
 """
 
-import sys
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, repeat
@@ -15,6 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from pyrift._arrays.references import are_held
 from pyrift._arrays.torch import has_memory
 from pyrift._arrays.torch_private import shares_storage, version_of
 from pyrift._arrays.watch import TensorWatch
@@ -68,16 +68,8 @@ def is_in_shared_memory(item: object) -> bool:
     return isinstance(item, Tensor) and item.is_cpu and local(item).untyped_storage().is_shared()
 
 
-def _most_references(items: Iterable[object]) -> int:
-    return max(map(sys.getrefcount, items), default=0)
-
-
-_ONE_HOLDER = _most_references({0: object()}.values())
-
-
 def _any_is_held(items: Iterable[object]) -> bool:
-    """Whether anything but its container refers to one. `items` must keep no reference itself."""
-    return _most_references(items) > _ONE_HOLDER
+    return any(are_held(items))
 
 
 def _is_public(tensor: Tensor) -> bool:
