@@ -6,8 +6,9 @@ from pyrift.torch._clipping import clip_grad_norm_
 from pyrift.torch._optimizer.guarded import Guarded
 from pyrift.torch._optimizer.optimizer import Optimizer
 from pyrift.torch._rules import *  # noqa: F403
+from pyrift.torch._schedule_free import AdamWScheduleFree
 
-__all__ = ["Guarded", "Optimizer", "clip_grad_norm_", "functional"]
+__all__ = ["AdamWScheduleFree", "Guarded", "Optimizer", "clip_grad_norm_", "functional"]
 __all__ += _rules.__all__
 
 _claim_exports(__name__)

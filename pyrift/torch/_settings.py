@@ -1,7 +1,7 @@
 """Translates torch's hyperparameters, and pyrift's keywords, into librift's options."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
@@ -12,7 +12,7 @@ from torch.nn import Module
 import pyrift
 from pyrift._optimizer.options import OnNonfinite, Precision, Validation
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._state.fields import slots_of
+from pyrift.torch._state.fields import AVERAGE, running_of, slots_of
 
 ParamGroup = Mapping[str, Any]
 Numbers = dict[str, float]  # by librift's names
@@ -28,6 +28,7 @@ _TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
 class Extras(TypedDict, total=False):
     """The keywords that torch's optimizers lack."""
 
+    ema_decay: float  # an option of each group, unlike the rest
     max_grad_norm: float | None
     spike_factor: float | None
     on_nonfinite: OnNonfinite
@@ -65,6 +66,11 @@ class Setting(NamedTuple):
     flags: dict[str, bool]
     numbers: Numbers
 
+    @property
+    def own_slots(self) -> tuple[str, ...]:
+        """Those that the rule's formula uses."""
+        return tuple(slot for slot in self.slots if slot != AVERAGE)
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -73,6 +79,7 @@ class Rule:
     flags: tuple[str, ...]
     keeps_count: bool = True  # as "step" in each parameter's state
     takes_sparse: bool = False
+    has_modes: bool = False  # train() and eval()
 
     @cached_property
     def name(self) -> str:
@@ -82,6 +89,11 @@ class Rule:
     @cached_property
     def slots(self) -> Mapping[str, str | None]:
         return slots_of(self.name)
+
+    @cached_property
+    def running(self) -> Sequence[str]:
+        """The running numbers. The first is the average's, and the rest are the rule's own."""
+        return running_of(self.name)
 
     def read(self, group: ParamGroup) -> Setting:
         if group.get("differentiable"):
@@ -97,6 +109,8 @@ class Rule:
                     numbers["beta1"], numbers["beta2"] = map(float, group[key])
                 else:
                     numbers[_NATIVE_NAMES.get(key, key)] = float(group[key])
+            if group.get(key := "ema_decay") is not None:
+                numbers[key] = float(group[key])
         except OverflowError:
             raise InvalidArgumentError(f"{key} is too large for a float") from None
         if min(numbers.values()) < 0:  # a schedule that ends at 0 may round to just below it

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,17 +15,18 @@ from transformers import Trainer, TrainerCallback
 import pyrift.torch
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.guarding import Guarding
-from pyrift.torch._settings import DEFAULT_EXTRAS, STORAGE_KEYWORDS
+from pyrift.torch._settings import DEFAULT_EXTRAS, STORAGE_KEYWORDS, Extras
 from pyrift.transformers._patching import is_trainers_own, tell
 
 _NORM_METHODS = "_clip_grad_norm", "_get_grad_norm"
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:
-    for name in keywords.keys() - DEFAULT_EXTRAS.keys():
+    for name in keywords.keys() - Extras.__annotations__.keys():
         raise TypeError(
             f"prepare() got an unexpected keyword argument {name!r}. It takes "
-            f"{', '.join(DEFAULT_EXTRAS)}; the rule's options come from the TrainingArguments"
+            f"{', '.join(Extras.__annotations__)}; the rule's options come from the "
+            "TrainingArguments"
         )
 
 
@@ -100,7 +102,8 @@ class Stepping(TrainerCallback):
             return theirs
         name = type(theirs).__name__
         ours = getattr(pyrift.torch, name, None)
-        if ours and is_replaceable and type(theirs) is getattr(torch.optim, name, None):
+        homes = torch.optim, sys.modules.get("schedulefree")
+        if ours and is_replaceable and any(type(theirs) is getattr(m, name, None) for m in homes):
             accepted = inspect.signature(ours).parameters
             defaults = {key: value for key, value in theirs.defaults.items() if key in accepted}
             twin: Guarding = ours(theirs.param_groups, **defaults, **keywords)

@@ -49,9 +49,10 @@ class Base(torch.optim.Optimizer):
 
     def _start(self, extras: Extras) -> None:
         """Comes before torch's constructor, and after unpickling."""
-        for name in extras.keys() - DEFAULT_EXTRAS.keys():
+        for name in extras.keys() - Extras.__annotations__.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
         self._keywords: Keywords = DEFAULT_EXTRAS | vars(self).get("_keywords", {}) | extras
+        self._keywords.pop("ema_decay", None)  # which belongs to the groups
         self._lock = threading.RLock()
         watch_lock_of(self)
         self._history = History()
@@ -88,12 +89,14 @@ class Base(torch.optim.Optimizer):
             self._buffers = None if model is None else Buffers(model)
 
     def _with_history(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        self._history.check_average_is_out()  # or a run would resume from it
         saved = self._history.saved(self._parameters())
         return state_dict | {GUARD_KEY: saved} if saved else state_dict
 
     def _load_with_history(self, state_dict: dict[str, Any], load: Callable[[], int]) -> None:
         """`load` takes the rest of the `state_dict`, and returns the number of steps."""
         with self._lock:  # or a step in another thread would write to state that has been freed
+            self._history.check_average_is_out()
             self._adopt_keywords()  # the groups are about to be replaced
             checker = check_keywords(self._keywords)
             history = History.loaded(state_dict.get(GUARD_KEY), self._parameters(), checker)
@@ -106,6 +109,7 @@ class Base(torch.optim.Optimizer):
     def __repr__(self) -> str:
         model = None if self.model is None else type(self.model).__name__
         shown = self._keywords | {"model": model}
+        shown["ema_decay"] = self.defaults.get("ema_decay", 0.0)
         lines = "".join(f"    {name}: {value}\n" for name, value in shown.items())
         return f"{super().__repr__().removesuffix(')')}Every Group\n{lines})"
 

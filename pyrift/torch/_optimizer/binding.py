@@ -78,7 +78,8 @@ class Binding:
         self._gradients = Gradients(members, parameters_in(groups), rule.takes_sparse)
         self._gradients.read(placed)
 
-        self._members = [member for member in members if not member.is_empty]
+        # Running numbers have to advance in an empty shard too: a checkpoint takes any rank's.
+        self._members = [m for m in members if not m.is_empty or self._state.has_running_numbers]
         self.handles: list[Handle] = []
         begin = 0
         for (*_, precision), run in groupby(self._members, handle_key):
@@ -86,7 +87,7 @@ class Binding:
             replicas = [ranks.is_replica(member.parameter, member.name) for member in own]
             handle = Handle(own, {m.group: settings[m.group] for m in own}, options, replicas)
             self._state.bind(handle, begin, begin + len(own))
-            if not (maker.keeps_count or any(settings[m.group].slots for m in own)):
+            if not (maker.keeps_count or any(settings[m.group].own_slots for m in own)):
                 handle.mark_stepped([id(member.parameter) in stepped for member in own])
             handle.gradients = self._gradients.table + begin
             self.handles.append(handle)

@@ -9,12 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from pyrift._arrays.reader import ABSENT, LEFT, indices_left, locate
-from pyrift._ffi.native import ffi
+from pyrift._ffi.native import ffi, lib
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._ranks.ranks import Placed
 from pyrift.torch._tensors import row_of
 
 _gradient_of = attrgetter("grad")
+_EMPTY = 1, 0, lib.RT_FLOAT32  # any address but the null one, which librift takes for no gradient
 
 
 class Gradients:
@@ -49,6 +50,8 @@ class Gradients:
                 flat = self._members[row].flat_gradient(gradients[row], self._takes_sparse)
                 self.table[row] = row_of(flat)
                 self.held.append(flat)
+        for row in self._empty_rows:
+            self.table[row] = _EMPTY
         return True
 
     def _note_presence(self, statuses: bytes) -> bool:
@@ -59,5 +62,6 @@ class Gradients:
         self.stepped = (np.frombuffer(own, np.uint8) != ABSENT).astype(np.float32)
         self.stepped_members = list(compress(self._members, own))
         self.stepped_parameters = list(compress(self._parameters, own))
+        self._empty_rows = [n for n, m in enumerate(self._members) if m.is_empty and own[n]]
         self._statuses = statuses
         return True

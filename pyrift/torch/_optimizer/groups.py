@@ -22,7 +22,7 @@ class Group:
         self._rule, self._index = rule, index
         self._parameters, self.setting = list(group["params"]), rule.read(group)
         switches = (key for key, value in defaults.items() if isinstance(value, bool))
-        self._keys = list(dict.fromkeys(("lr", *rule.numbers, *rule.flags, *switches)))
+        self._keys = list(dict.fromkeys(("lr", "ema_decay", *rule.numbers, *rule.flags, *switches)))
         self._values = list(map(_frozen, map(group.get, self._keys)))
 
     def follow(self, group: ParamGroup, handles: Sequence[Handle]) -> bool:

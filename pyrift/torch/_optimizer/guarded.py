@@ -3,13 +3,14 @@
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Unpack
 
 import torch
 
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._compiling import outside_graphs
+from pyrift.torch._optimizer.average import averaged
 from pyrift.torch._optimizer.foreign import Foreign
 from pyrift.torch._optimizer.guarding import Guarding
 from pyrift.torch._optimizer.handle import check_keywords
@@ -48,6 +49,8 @@ class Guarded(Guarding):
         self._pass_keywords_on()
         names_in_model_order(self.param_groups, None)  # refuses a parameter that two of them have
         self._follow_model()
+        if decay := extras.get("ema_decay"):
+            self.ema_decay = decay
 
     def _finish_setup(self) -> None:
         self._own = [each for each in self.optimizers if isinstance(each, Optimizer)]
@@ -74,6 +77,26 @@ class Guarded(Guarding):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for each in self.optimizers:
             each.zero_grad(set_to_none)
+
+    @property
+    def ema_decay(self) -> float:
+        """That of the first of pyrift's optimizers. Setting it sets those of all."""
+        return self._own[0].ema_decay if self._own else 0.0
+
+    @ema_decay.setter
+    def ema_decay(self, decay: float) -> None:
+        for each in self.optimizers:
+            if decay and not isinstance(each, Optimizer):
+                raise InvalidArgumentError(
+                    f"only pyrift's rules keep an average, and {type(each).__name__} is not one "
+                    "of them: give ema_decay to those that are"
+                )
+        for each in self._own:
+            each.ema_decay = decay
+
+    def averaged_parameters(self) -> AbstractContextManager[None]:
+        """`Optimizer.averaged_parameters`, for all of pyrift's optimizers that have an average."""
+        return averaged(self._own, self.model)
 
     def train(self) -> None:
         """For optimizers that have modes, such as schedule-free ones."""

@@ -88,6 +88,8 @@ class Guarding(Base):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, or none. Returns the closure's loss."""
+        if self._history.is_averaged:
+            self._history.check_average_is_out()
         loss = None
         if closure is not None:
             with torch.enable_grad():

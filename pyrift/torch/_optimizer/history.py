@@ -21,6 +21,13 @@ class History:
         # under plain SGD, only these ids tell which parameters have had one.
         self.stepped: set[int] = set()
         self.scaler_attempts = Attempts()
+        self.is_averaged = False  # the parameters hold the average, and their values wait
+
+    def check_average_is_out(self) -> None:
+        if self.is_averaged:
+            raise InvalidArgumentError(
+                "the average is swapped into the parameters: leave averaged_parameters() first"
+            )
 
     def saved(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
         """Plain numbers, or nothing while there is nothing to remember.

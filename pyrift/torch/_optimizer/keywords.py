@@ -15,6 +15,8 @@ has_no_keyword = frozenset(DEFAULT_EXTRAS).isdisjoint
 _DESCRIPTION = """
 These keywords are also attributes, which can be set between steps:
 
+ema_decay=0: above 0, keep a moving average of the parameters, for `averaged_parameters()`. A group
+    may have its own.
 max_grad_norm=None: clip by the global L2 norm, inside the step. `.grad` stays unclipped.
 spike_factor=20: without max_grad_norm, scale a step down when its norm is so many times the
     largest recent one. None turns that off.
@@ -80,7 +82,7 @@ def publish(optimizer_class: type) -> None:
     types = Extras.__annotations__
     added = [
         inspect.Parameter(name, last.KEYWORD_ONLY, default=default, annotation=types[name])
-        for name, default in DEFAULT_EXTRAS.items()
+        for name, default in ({"ema_decay": 0.0} | DEFAULT_EXTRAS).items()
     ]
     constructor.__signature__ = signature.replace(parameters=[*own, *added])
     optimizer_class.__doc__ = f"{inspect.cleandoc(optimizer_class.__doc__ or '')}\n{_DESCRIPTION}"

@@ -1,12 +1,15 @@
 """The one torch.optim.Optimizer under every rule."""
 
-from contextlib import suppress
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar
 
 from torch.nn.parameter import is_lazy
 
 from pyrift._optimizer.parameters import check_count
 from pyrift.torch._callers import enclosing_zero
+from pyrift.torch._optimizer.average import averaged
 from pyrift.torch._optimizer.binding import Binding
 from pyrift.torch._optimizer.guarding import Guarding
 from pyrift.torch._optimizer.handle import check_options
@@ -38,6 +41,9 @@ class Optimizer(Guarding):
         super().__init__(params, *arguments, **options)
         self._is_being_made = False
         self._adopt_keywords()
+        if decay := extras.get("ema_decay"):
+            for group in (self.defaults, *self.param_groups):
+                group.setdefault("ema_decay", decay)
         if zero := enclosing_zero():
             self._join(zero)
         settings = list(map(self._rule.read, self.param_groups))
@@ -51,9 +57,41 @@ class Optimizer(Guarding):
         super()._start(extras)
         self._maker = None
         self._is_being_made = False
+        self._zero: Callable[[], Any] = lambda: None  # the one that this is a rank's share of
+
+    @property
+    def ema_decay(self) -> float:
+        """The optimizer's own. Setting it sets that of every group."""
+        return float(self.defaults.get("ema_decay") or 0)
+
+    @ema_decay.setter
+    def ema_decay(self, decay: float) -> None:
+        zero = self._zero()
+        for group in (self.defaults, *self.param_groups, *(zero.param_groups if zero else ())):
+            group["ema_decay"] = decay
+
+    def averaged_parameters(self) -> AbstractContextManager[None]:
+        """Within the block, the parameters hold the average that `ema_decay` keeps.
+
+        However the block ends, they then get their own values back, bit for bit. Inside it, the
+        optimizer refuses to step, and to save or load its state.
+
+        >>> import torch, pyrift.torch
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.grad = torch.tensor([-4.0])
+        >>> optimizer = pyrift.torch.SGD([weight], lr=1, ema_decay=0.75)
+        >>> _ = optimizer.step(), optimizer.step()
+        >>> with optimizer.averaged_parameters():
+        ...     weight.item()
+        5.0
+        >>> weight.item()
+        8.0
+        """
+        return averaged([self], self.model)
 
     def _join(self, zero: Any) -> None:
         """ZeroRedundancyOptimizer gives each rank's optimizer a share of the parameters."""
+        self._zero = weakref.ref(zero)
         if self.shard_group is None:
             self.shard_group = zero.process_group
         # It has copied the keywords into its groups, from where they would reach its state_dict.

@@ -15,8 +15,9 @@ from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._state.counters import Counters, count_in, new_counter
-from pyrift.torch._state.fields import CODES
+from pyrift.torch._state.fields import AVERAGE, CODES
 from pyrift.torch._state.portable import name_coded_slots
+from pyrift.torch._state.running import RunningNumbers, running_in
 from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
 from pyrift.torch._tensors import is_distributed, local
@@ -26,15 +27,15 @@ def _check_complete(rule: Rule, entry: object, name: str) -> None:
     """An entry has all that the rule needs, or none of it."""
     if not isinstance(entry, dict):
         raise InvalidArgumentError(f"the state of {name!r} is a {type(entry).__name__}, not a dict")
-    if entry and any(has_slot(entry, key) for key in ("step", *rule.slots)):
+    if entry and any(has_slot(entry, key) for key in ("step", *rule.slots) if key != AVERAGE):
         required = [slot for slot, key in rule.slots.items() if key is None]
-        for key in ["step"] * rule.keeps_count + required:
+        for key in ["step"] * rule.keeps_count + required + list(rule.running[1:]):
             if not has_slot(entry, key):
                 raise InvalidArgumentError(f"the state of {name!r} lacks {key!r}")
 
 
 def has_slots(entry: Entry | None, setting: Setting) -> bool:
-    return all(has_slot(entry or {}, slot) for slot in setting.slots)
+    return all(has_slot(entry or {}, slot) for slot in setting.own_slots)
 
 
 def _first_count(rule: Rule, entry: Entry, setting: Setting, name: str) -> int:
@@ -51,6 +52,7 @@ def copy_for_loading(
     if not entry:
         return {}
     _check_complete(rule, entry, name)
+    running_in(rule, entry, name)
     copied = {
         key: new_counter(count_in(entry, name)) if key == "step" else copy.deepcopy(item)
         for key, item in entry.items()
@@ -93,7 +95,7 @@ class BoundState:
         self._unpublished: list[Entry] | None = []
         self._stand_ins: set[tuple[int, str]] = set()  # by member and key
         self._bindings: list[tuple[Handle, list[Any], Any]] = []
-        counts, steps = [], []
+        counts, steps, running = [], [], []
         for index, member in enumerate(members):
             parameter, name, setting = member.parameter, member.name, settings[member.group]
             entry = state.get(parameter) or {}
@@ -104,6 +106,10 @@ class BoundState:
                 self._stand_ins |= {(index, key) for key in self._to_copy_back(entry, fields, name)}
             counts.append(_first_count(rule, entry, setting, name))
             steps.append(entry.get("step"))
+            running.append(running_in(rule, entry, name))
+        has_running = rule.running[1:] or any(AVERAGE in fields for fields in self._unpublished)
+        self._running = RunningNumbers(rule, running) if has_running else None
+        self._running_keys, self.has_running_numbers = rule.running, bool(has_running)
         self._counts = np.array(counts, np.int64)  # librift reads them from here
         self._counters = Counters(steps, self._counts) if maker.keeps_count else None
 
@@ -138,6 +144,8 @@ class BoundState:
             name = self._members[index].name
             count_rows[f"step.{name}"] = first_count + index * counts.itemsize, 1, lib.RT_INT64
             rows |= rows_of(self._unpublished[index], name)
+        if self._running:
+            rows |= self._running.follow(handle, begin, handle.names)
         keys = [encode(key, "a parameter's name") for key in (*rows, *count_rows)]
         arrays = ffi.new("rt_array[]", [*rows.values(), *count_rows.values()])
         check(lib.rt_adam_bind_state(handle.pointer, keys, arrays, len(keys)))
@@ -147,6 +155,8 @@ class BoundState:
     def is_current(self, state: State) -> bool:
         """False if the next step takes a new binding, which also says what is wrong."""
         if self._unpublished is not None or self._stand_ins or not self._watch.is_in_place(state):
+            return False
+        if self._running and not self._running.are_as_left():
             return False
         counters = self._counters
         if self._watch.needs_check or (counters and not counters.are_as_left()):
@@ -173,6 +183,8 @@ class BoundState:
         """`stepped` is 1 for each member that had a gradient. Doing it again changes nothing."""
         if self._unpublished is not None:
             self._publish(state, self._unpublished, stepped)
+        if self._running:
+            self._running.read()
         if self._counters:
             self._counters.advance(stepped)
         self._watch.announce_write()
@@ -181,12 +193,17 @@ class BoundState:
         maker = self._maker
         slots: dict[int, Tensor] = {}  # by id
         counters = self._counters.tensors if self._counters else []
+        numbers = list(counters)
         for index, (member, fields) in enumerate(zip(self._members, entries, strict=True)):
             if not (fields or counters or member.parameter in state):
                 continue
             entry = state.setdefault(member.parameter, {})
             if counters:
                 entry["step"] = counters[index]
+            if self._running:
+                running = self._running.tensors_of(index, has_average=AVERAGE in fields)
+                entry.update(running)
+                numbers += running.values()
             if maker.keys.isdisjoint(entry):
                 entry.update(fields)
                 slots.update(zip(map(id, fields.values()), fields.values(), strict=True))
@@ -207,12 +224,12 @@ class BoundState:
                 slots[id(entry[key])] = entry[key]
             name_coded_slots(member.parameter, entry)
         has_float16 = any(member.parameter.dtype == torch.float16 for member in self._members)
-        keys = {"step", *maker.keys}
+        keys = {"step", *maker.keys, *self._running_keys}
         self._watch = Watch(
             state,
             keys,
             [*slots.values()],
-            counters,
+            numbers,
             maker.witness,
             has_float16=has_float16,
             has_shared_counter=bool(self._counters and self._counters.has_shared),

@@ -12,12 +12,13 @@ import torch
 
 from pyrift._ffi.native import check, decode, encode, lib, name_of, new_struct, query
 from pyrift._optimizer.options import CHOICES, Precision
-from pyrift._optimizer.state import STATE_TYPES
+from pyrift._optimizer.state import STATE_TYPES, running_numbers_of
 from pyrift.torch._tensors import TYPE_CODES
 
 # An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
 # blocks follow the parameter's memory; ORDER lists those axes, since files may not keep strides.
 CODES, SCALE, ORDER, REMAINDER = "_codes", "_scale", "block_order", "remainder"
+AVERAGE, AVERAGE_COUNT = "ema", "ema_count"  # a slot and a running number of every rule
 
 
 class Field(NamedTuple):
@@ -39,6 +40,11 @@ def slots_of(rule: str) -> dict[str, str | None]:
         check(lib.rt_describe_slot(code, index, slot))
         slots[decode(slot.name)] = decode(slot.enabled_by) if slot.enabled_by else None
     return slots
+
+
+def running_of(rule: str) -> list[str]:
+    """The names of the state that is one number per parameter."""
+    return running_numbers_of(_code_of(rule))
 
 
 @functools.cache

@@ -227,9 +227,14 @@ class SlotMaker:
             flats[slot] = source.to("cpu", memory_format=torch.contiguous_format, copy=True)
         extras = DEFAULT_EXTRAS | {"state_precision": self._precision, "state_spill": self.place}
         handle = Handle([member], {0: setting}, extras, [False])
-        count = torch.tensor(0, device="cpu")
+        count, number = (
+            torch.zeros((), dtype=t, device="cpu") for t in (torch.int64, torch.float64)
+        )
         handle.bind_state(rows_of(targets, member.name))
-        handle.load_state(rows_of(flats, member.name) | {"step": row_of(count)})
+        # A load wants a whole state, though only the arrays of this one will be used.
+        flats |= dict.fromkeys(self._rule.running[1:], number)
+        counts = ["step", "mode"] if self._rule.has_modes else ["step"]
+        handle.load_state(rows_of(flats, member.name) | dict.fromkeys(counts, row_of(count)))
 
     def _fits(self, tensor: Tensor, value: Tensor, form: _Form) -> bool:
         own = local(tensor)

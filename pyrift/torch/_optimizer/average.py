@@ -1,0 +1,102 @@
+"""Swaps the average into the parameters, and their own values back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.nn import Module
+
+from pyrift._ffi.interrupts import carry_through
+from pyrift.errors import InvalidArgumentError
+from pyrift.torch._optimizer.member import check_matches
+from pyrift.torch._optimizer.names import named_parameters, parameters_in
+from pyrift.torch._ranks.copies import drop_gathered_copies, send_share_to_all
+from pyrift.torch._state.fields import AVERAGE, AVERAGE_COUNT
+from pyrift.torch._state.spill import Spill
+from pyrift.torch._tensors import is_wrapper, local
+
+if TYPE_CHECKING:
+    from pyrift.torch._optimizer.optimizer import Optimizer
+
+
+@contextmanager
+def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterator[None]:
+    """The values wait in a copy, so the state is never touched and nothing is lost to rounding."""
+    originals: list[tuple[Tensor, Tensor]] = []
+    swapped: list[Optimizer] = []
+
+    def put_back() -> None:
+        _overwrite(originals, model)
+        for each in swapped:
+            each._history.is_averaged = False
+
+    try:
+        with ExitStack() as locks:
+            for each in optimizers:
+                locks.enter_context(each._lock)
+                each._history.check_average_is_out()
+            averages = [pair for each in optimizers for pair in _averages_of(each)]
+            if not (averages or any(map(_has_decay, optimizers))):
+                raise InvalidArgumentError("the optimizer keeps no average; give it an ema_decay")
+            replaced = {id(parameter) for parameter, _ in averages}
+            for each in optimizers:
+                originals += _copies_for(each, replaced)
+            for each in optimizers:
+                swapped.append(each)
+                each._history.is_averaged = True
+            _overwrite(averages, model)
+            for each in optimizers:
+                if zero := each._zero():
+                    send_share_to_all(zero, each._parameters())
+        yield
+    finally:
+        if swapped:
+            carry_through(put_back)
+
+
+def _has_decay(optimizer: "Optimizer") -> bool:
+    return any(group.get("ema_decay") for group in (optimizer.defaults, *optimizer.param_groups))
+
+
+def _averages_of(optimizer: "Optimizer") -> Iterator[tuple[Tensor, Tensor]]:
+    state = optimizer.state
+    for parameter, name, _ in named_parameters(optimizer.param_groups):
+        entry = state.get(parameter) or {}
+        if entry.get(AVERAGE) is not None and entry.get(AVERAGE_COUNT, 1) > 0:
+            check_matches(parameter, entry[AVERAGE], f"the {AVERAGE} of {name!r}")
+            yield parameter, local(entry[AVERAGE])
+
+
+def _copies_for(optimizer: "Optimizer", replaced: set[int]) -> list[tuple[Tensor, Tensor]]:
+    """On the host, or in the directory that the state is spilled to, so a GPU needs no room.
+
+    Under ZeroRedundancyOptimizer they cover the whole model: one rank may then leave alone.
+    """
+    zero, place = optimizer._zero(), optimizer._slot_maker().place
+    spill = None if place in (None, "host") else Spill(str(place))
+    copies = []
+    for parameter in parameters_in((zero or optimizer).param_groups):
+        if not (zero or id(parameter) in replaced):
+            continue
+        value = local(parameter).detach()
+        if is_wrapper(value):  # such as a quantized weight, which only its own kind holds exactly
+            copy = value.clone()
+        elif spill and value.is_cpu and value.numel():
+            copy = spill.zeros(value.device, value.numel(), value.dtype).view(value.shape)
+            copy.copy_(value)
+        else:
+            copy = value.to("cpu", copy=True)
+        copies.append((parameter, copy))
+    return copies
+
+
+def _overwrite(pairs: Sequence[tuple[Tensor, Tensor]], model: Module | None) -> None:
+    parameters = [parameter for parameter, _ in pairs]
+    drop_gathered_copies(parameters, model)
+    with torch.no_grad():
+        for parameter, source in pairs:
+            local(parameter).detach().copy_(source)
+    increment_version(parameters)

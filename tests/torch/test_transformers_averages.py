@@ -1,0 +1,58 @@
+"""Schedule-Free and `ema_decay` under Trainer, which calls `train()` and `eval()` by itself."""
+
+import pytest
+import schedulefree
+import torch
+
+import pyrift.torch
+from pyrift.transformers import prepare
+from tests.torch.trainers import compare, examples, logged, tiny, trainer_of, weights
+
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 3, "lr_scheduler_type": "constant"}
+
+
+def with_optimizer(kind, **options):
+    model = tiny()
+    optimizer = kind(model.parameters(), 0.01, eps=1e-4, warmup_steps=2)
+    given = {"optimizers": (optimizer, None), "eval_dataset": examples(2)}
+    return trainer_of(model, given=given, **EVALUATED | options)
+
+
+def test_schedule_free_trains_and_evaluates_as_the_package_does():
+    ours, theirs = map(
+        with_optimizer, (pyrift.torch.AdamWScheduleFree, schedulefree.AdamWScheduleFree)
+    )
+    ours.train(), theirs.train()
+    for key in "loss", "eval_loss":
+        assert logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-5) != []
+    torch.testing.assert_close(weights(ours), weights(theirs), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [2, 3], ids=["train mode", "eval mode"])
+def test_schedule_free_resumes_from_either_mode(step, tmp_path):
+    options = {"folder": tmp_path, "save_strategy": "steps", "save_steps": step}
+    whole, resumed = (with_optimizer(pyrift.torch.AdamWScheduleFree, **options) for _ in "ab")
+    whole.train()
+    folder = tmp_path / f"checkpoint-{step}"
+    assert torch.load(folder / "optimizer.pt")["param_groups"][0]["train_mode"] == (step == 2)
+    resumed.train(resume_from_checkpoint=str(folder))
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+
+
+def test_prepare_puts_ours_in_the_place_of_the_packages():
+    given = {"eval_dataset": examples(2)}
+    trainer = compare(
+        lambda: trainer_of(tiny(), given=given, optim="schedule_free_adamw", **EVALUATED)
+    )
+    assert type(trainer.optimizer.optimizer) is pyrift.torch.AdamWScheduleFree
+
+
+def test_prepare_takes_an_ema_decay():
+    trainer = prepare(trainer_of(tiny()), ema_decay=0.5)
+    trainer.train()
+    optimizer, weight = trainer.optimizer.optimizer, trainer.model.lm_head.weight
+    assert optimizer.state[weight]["ema_count"] == 4
+    loss = trainer.evaluate(examples(2))["eval_loss"]
+    with optimizer.averaged_parameters():
+        assert trainer.evaluate(examples(2))["eval_loss"] != loss
+    assert trainer.evaluate(examples(2))["eval_loss"] == loss
