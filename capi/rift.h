@@ -678,15 +678,28 @@ typedef struct rt_loss {
     rt_array upstreams; /* multiplies each term's gradients */
     /* Absent, or one float32 or float64 on the device, which receives what `value` does. */
     rt_array total;
+    /* Nonzero for a call that does not wait for the device, and that a CUDA graph can capture.
+     * `value` must then be NULL, and labels are not checked: a class out of range, or a `similar`
+     * that is not 0 or 1, gives NaN in its term, in its row's gradients and in the total. */
+    int32_t never_waits;
+    /* Required with `never_waits` on CUDA: RT_LOSS_SCRATCH_SIZE float64s on the device, which the
+     * call overwrites. Calls that may run at the same time, in graphs or not, each need their own.
+     */
+    rt_array scratch;
+    /* Absent, or one float64 on the device. It divides the value and the gradients, in place of the
+     * number that the reduction would, and leaves the terms alone. 0 makes them 0. */
+    rt_array divisor;
 } rt_loss;
+
+enum { RT_LOSS_SCRATCH_SIZE = 16384 };
 
 /* Sets the CPU, one column, the mean, an upstream of 1 and no arrays. Pass `sizeof *loss`. */
 rt_status rt_loss_init(rt_loss *loss, uint64_t struct_size);
 
 /* `value` receives the mean or the sum, for which a call on CUDA waits. With RT_REDUCTION_NONE it
  * receives the sum. It may be NULL then, or if there is a `total`. Class indices and `similar` are
- * checked before anything is written, which is one more wait. A device that fails may leave the
- * outputs partly written. */
+ * checked before anything is written, which is one more wait, unless `never_waits` is set. A device
+ * that fails may leave the outputs partly written. */
 
 /* Per row, -sum(weight * target * log(softmax(logits))), with `label_smoothing` (in [0, 1]) of the
  * target spread evenly over the classes. `targets` is either a probability per element or an
@@ -718,6 +731,13 @@ rt_status rt_loss_cross_entropy_with(const rt_loss *loss, const rt_array *logits
                                      const rt_array *targets, const rt_array *class_weights,
                                      const rt_cross_entropy_options *options, double *value);
 
+/* What the mean over these classes divides by, as a loss's value. Rows that are taken a chunk at a
+ * time get their share of the whole mean with this as each chunk's `divisor`. With `never_waits`, a
+ * class out of range makes it NaN. */
+rt_status rt_cross_entropy_divisor(const rt_loss *loss, const rt_array *targets,
+                                   const rt_array *class_weights, int64_t ignore_index,
+                                   double *value);
+
 /* Per element, -w * target * log(sigmoid(logit)) - (1 - target) * log(sigmoid(-logit)). w is
  * `positive_weight` times `positive_weights`, which repeats along the elements or is NULL. */
 rt_status rt_loss_binary_cross_entropy(const rt_loss *loss, const rt_array *logits,
@@ -746,7 +766,12 @@ rt_status rt_loss_info_nce(const rt_loss *loss, const rt_array *similarities, do
 rt_status rt_loss_gaussian_kl(const rt_loss *loss, const rt_array *mean,
                               const rt_array *log_variance, double *value);
 
-/* These four have no value and no reduction, and never wait. A result may be one of the inputs. */
+/* The rest have no value and no reduction, and do not wait. A result may be one of the inputs. */
+
+/* Multiplies a gradient in place by `factor`, which is one number on the device. Zeros stay zero
+ * whatever it is. On CUDA a factor of 1 costs no pass over the gradient. */
+rt_status rt_rescale_gradient(const rt_loss *loss, const rt_array *gradient,
+                              const rt_array *factor);
 
 /* sample = mean + exp(log_variance / 2) * noise, and the gradients of mean and log_variance. */
 rt_status rt_reparameterize(const rt_loss *loss, const rt_array *mean, const rt_array *log_variance,
@@ -754,7 +779,8 @@ rt_status rt_reparameterize(const rt_loss *loss, const rt_array *mean, const rt_
 rt_status rt_reparameterize_backward(const rt_loss *loss, const rt_array *log_variance,
                                      const rt_array *noise, const rt_array *sample_gradient);
 
-/* unit = row / sqrt(|row|^2 + 1e-12), and the gradient of the rows. */
+/* unit = row / sqrt(|row|^2 + 1e-12), and the gradient of the rows. A CUDA graph can capture these
+ * only with `never_waits`. */
 rt_status rt_normalize_rows(const rt_loss *loss, const rt_array *rows, const rt_array *units);
 rt_status rt_normalize_rows_backward(const rt_loss *loss, const rt_array *rows,
                                      const rt_array *unit_gradient);

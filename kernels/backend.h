@@ -51,8 +51,8 @@ typedef struct rt_backend_table {
      * RT_ERROR_TORN. The other tasks wait, and point batch->findings at results that last until the
      * next call. */
     rt_outcome (*run)(void *context, rt_batch *batch);
-    /* Runs a job of at least one row. It waits only if `total` is not NULL. NULL in a backend that
-     * has no losses. */
+    /* Only a survey may have no rows. It waits only if `total` is not NULL. A job with scratch of
+     * its own is ordered by the stream alone. NULL in a backend that has no losses. */
     rt_outcome (*run_loss)(void *context, rt_loss_job job, rt_loss_tally *total);
 
     /* Only Metal's. */

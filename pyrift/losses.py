@@ -6,6 +6,8 @@ Every loss takes these keywords:
     gradient   False skips the gradient.
     out        receives the gradient, and may be the input itself. A pair, if there are two.
     upstream   multiplies the gradient: a number or, for "none", an array of one per term.
+    wait       False never waits for a GPU, so that a CUDA graph can capture the call. A mean or a
+               sum is then an array with no axes, and a bad label gives NaN, not an error.
 
 Targets are constants. Shapes must match, for nothing is broadcast. Arrays that are returned have
 the library and the device of the first input. If that is float64, so is everything. Otherwise the
@@ -61,6 +63,7 @@ def cross_entropy(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """-sum(class_weights * targets * log(softmax(logits))) over the last axis.
 
@@ -75,7 +78,7 @@ def cross_entropy(
     """
     options = make_options(ignore_index, label_smoothing, softcap, z_loss)
     arguments = logits, targets, class_weights, options
-    return Loss(*run_cross_entropy(*arguments, reduction, gradient, out, upstream))
+    return Loss(*run_cross_entropy(*arguments, reduction, gradient, out, upstream, wait=wait))
 
 
 def linear_cross_entropy(
@@ -92,6 +95,7 @@ def linear_cross_entropy(
     reduction: Reduction = "mean",
     gradient: bool | Sequence[bool] = True,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """`cross_entropy` of inputs @ weight.T + bias, without ever holding all those logits.
 
@@ -107,8 +111,13 @@ def linear_cross_entropy(
     if len(wanted) != count:
         raise InvalidArgumentError(f"gradient has {len(wanted)} flags; it must have {count}")
     options = make_options(ignore_index, label_smoothing, softcap, z_loss)
-    head = HeadArrays(inputs, weight, bias, targets, class_weights, options)
+    head = HeadArrays(inputs, weight, bias, targets, class_weights, options, wait=wait)
     value, _, gradients = run_head(head, reduction, [*wanted, False][:3], upstream)
+    if reduction != "none":
+        products = head.products
+        value = (
+            float(products.to_host(value)) if wait else products.convert(value, products.precision)
+        )
     return Loss(value, tuple(gradients[:count]) if any(wanted) else None)
 
 
@@ -121,6 +130,7 @@ def binary_cross_entropy(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """-positive_weight * y * log(sigmoid(x)) - (1 - y) * log(sigmoid(-x)) per element.
 
@@ -129,7 +139,7 @@ def binary_cross_entropy(
     >>> binary_cross_entropy([0.0, 120.0], [0, 0], reduction="sum").gradient
     array([0.5, 1. ])
     """
-    call, weights, weight = Call("logits", logits), ffi.NULL, 1.0
+    call, weights, weight = Call("logits", logits, wait=wait), ffi.NULL, 1.0
     if np.isscalar(positive_weight):
         weight = number("positive_weight", positive_weight)
     elif positive_weight is not None:
@@ -149,13 +159,14 @@ def mse(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """(predictions - targets)² per element.
 
     >>> mse([1.0, 4.0], [1.0, 2.0])
     Loss(value=2.0, gradient=array([0., 2.]))
     """
-    call = Call("predictions", predictions)
+    call = Call("predictions", predictions, wait=wait)
     arguments = call.first, call.read("targets", targets)
     return Loss(*call.evaluate(lib.rt_loss_mse, arguments, 1, reduction, gradient, out, upstream))
 
@@ -168,13 +179,14 @@ def mae(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """|predictions - targets| per element, with a gradient of 0 where they are equal.
 
     >>> mae([1.0, 4.0], [1.0, 2.0])
     Loss(value=1.0, gradient=array([0. , 0.5]))
     """
-    call = Call("predictions", predictions)
+    call = Call("predictions", predictions, wait=wait)
     arguments = call.first, call.read("targets", targets)
     return Loss(*call.evaluate(lib.rt_loss_mae, arguments, 1, reduction, gradient, out, upstream))
 
@@ -188,13 +200,14 @@ def huber(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """q²/2 + delta * (|r| - q) per element, of the residual r and q = min(|r|, delta).
 
     >>> huber([3.0, 0.5], [0.0, 0.0], reduction="none").value
     array([2.5  , 0.125])
     """
-    call = Call("predictions", predictions)
+    call = Call("predictions", predictions, wait=wait)
     arguments = call.first, call.read("targets", targets), number("delta", delta)
     return Loss(*call.evaluate(lib.rt_loss_huber, arguments, 1, reduction, gradient, out, upstream))
 
@@ -209,6 +222,7 @@ def contrastive(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """d²/2 where `similar` is 1 and max(0, margin - d)²/2 where it is 0, per pair of rows.
 
@@ -218,7 +232,7 @@ def contrastive(
     >>> round(value, 6), for_a
     (12.5, array([[3., 4.]]))
     """
-    call = Call("a", a, by_rows=True)
+    call = Call("a", a, by_rows=True, wait=wait)
     labels = call.read("similar", similar, call.terms)
     arguments = call.first, call.read("b", b), labels, number("margin", margin)
     function = lib.rt_loss_contrastive
@@ -233,6 +247,7 @@ def info_nce(
     gradient: bool = True,
     out: Any = None,
     upstream: float = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """The mean cross-entropy of each query's cosine with every key, over `temperature`.
 
@@ -241,7 +256,7 @@ def info_nce(
     >>> round(info_nce([[0.0, 1.0], [1.0, 0.0]], np.eye(2), temperature=0.01).value, 6)
     100.0
     """
-    call = Call("queries", queries, by_rows=True)
+    call = Call("queries", queries, by_rows=True, wait=wait)
     if len(call.shape) != 2:
         raise InvalidArgumentError(f"queries has shape {tuple(call.shape)}; it must be a matrix")
     if not gradient:
@@ -255,7 +270,7 @@ def info_nce(
     call.run(lib.rt_normalize_rows, (inputs[1], [key_row]))
     similarities = unit_queries @ unit_keys.T
 
-    inner = Call("similarities", similarities, by_rows=True)
+    inner = Call("similarities", similarities, by_rows=True, wait=wait)
     arguments = inner.first, number("temperature", temperature)
     in_place = similarities if gradient else None
     value, slopes = inner.evaluate(
@@ -283,6 +298,7 @@ def gaussian_kl(
     gradient: bool = True,
     out: Any = None,
     upstream: Any = 1.0,
+    wait: bool = True,
 ) -> Loss:
     """sum(mean² + exp(log_variance) - 1 - log_variance) / 2 over the last axis.
 
@@ -291,7 +307,7 @@ def gaussian_kl(
     >>> gaussian_kl([[3.0, 4.0]], [[0.0, 0.0]])
     Loss(value=12.5, gradient=(array([[3., 4.]]), array([[0., 0.]])))
     """
-    call = Call("mean", mean, by_rows=True)
+    call = Call("mean", mean, by_rows=True, wait=wait)
     arguments = call.first, call.read("log_variance", log_variance)
     function = lib.rt_loss_gaussian_kl
     return Loss(*call.evaluate(function, arguments, 2, reduction, gradient, out, upstream))

@@ -11,7 +11,7 @@ typedef struct run {
     rt_loss loss;
     rt_loss_job job;
     rt_queue *queue;
-    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 7];
+    rt_region regions[RT_INPUT_LIMIT + RT_OUTPUT_LIMIT + 9];
     uint64_t region_count;
 } run;
 
@@ -103,16 +103,42 @@ static rt_status admit_unreduced(run *run) {
     return admit_per_term(run, entropy_upstreams, false, &run->job.entropy_upstreams);
 }
 
-static rt_status admit_total(run *run) {
-    const rt_array *total = &run->loss.total;
-    if (!total->data)
+/* An optional array whose type is not tied to the inputs'. */
+static rt_status admit_apart(run *run, rt_loss_operand operand, uint64_t size, bool written) {
+    if (!operand.array->data)
         return RT_OK;
-    if (!run->call->has_value || (total->dtype != RT_FLOAT32 && total->dtype != RT_FLOAT64))
-        return RT_REFUSE("total must be float32 or float64, and is only for a loss");
-    RT_TRY(rt_check_array(run->queue, total, 1, label_of("total")));
-    run->regions[run->region_count++] = rt_region_of(total, true, label_of("total"));
-    run->job.total = *total;
+    RT_TRY(rt_check_array(run->queue, operand.array, size, label_of(operand.name)));
+    run->regions[run->region_count++] =
+        rt_region_of(operand.array, written, label_of(operand.name));
     return RT_OK;
+}
+
+static rt_status admit_total_and_divisor(run *run) {
+    const rt_array *total = &run->loss.total, *divisor = &run->loss.divisor;
+    const bool is_wide = total->dtype == RT_FLOAT32 || total->dtype == RT_FLOAT64;
+    if (total->data && !(run->call->has_value && is_wide))
+        return RT_REFUSE("total must be float32 or float64, and is only for a loss");
+    if (divisor->data && !(run->call->has_value && divisor->dtype == RT_FLOAT64))
+        return RT_REFUSE("divisor must be float64, and is only for a loss");
+    run->job.total = *total;
+    run->job.given_divisor = divisor->data;
+    RT_TRY(admit_apart(run, (rt_loss_operand)RT_OPERAND(total), 1, true));
+    return admit_apart(run, (rt_loss_operand)RT_OPERAND(divisor), 1, false);
+}
+
+/* The backend has the start of it, and the element after that holds a mean's divisor. */
+enum { DIVISOR_IN_SCRATCH = RT_JOB_SCRATCH_BYTES / sizeof(double) };
+_Static_assert((int)DIVISOR_IN_SCRATCH < (int)RT_LOSS_SCRATCH_SIZE, "the scratch is too small");
+
+static rt_status admit_scratch(run *run) {
+    const rt_array *scratch = &run->loss.scratch;
+    if (!run->loss.never_waits || run->loss.device.backend == RT_BACKEND_CPU)
+        return RT_OK;
+    if (!scratch->data || scratch->dtype != RT_FLOAT64)
+        return RT_REFUSE("on CUDA, never_waits needs a scratch of %d float64s",
+                         RT_LOSS_SCRATCH_SIZE);
+    run->job.scratch = scratch->data;
+    return admit_apart(run, (rt_loss_operand)RT_OPERAND(scratch), RT_LOSS_SCRATCH_SIZE, true);
 }
 
 static rt_status describe_job(run *run) {
@@ -141,19 +167,23 @@ static rt_status describe_job(run *run) {
     RT_TRY(admit_inputs(run));
     RT_TRY(admit_outputs(run));
     RT_TRY(admit_unreduced(run));
-    RT_TRY(admit_total(run));
+    RT_TRY(admit_total_and_divisor(run));
+    RT_TRY(admit_scratch(run));
     return rt_check_overlap(run->regions, run->region_count);
 }
 
-static rt_status run_stage(run *run, rt_loss_stage stage, rt_loss_tally *total) {
+static rt_status run_job(run *run, rt_loss_job job, rt_loss_tally *total) {
     rt_queue *queue = run->queue;
-    run->job.stage = stage;
-    const rt_array *sum = &run->job.total;
-    if (run->job.rows == 0 && stage == RT_STAGE_EVALUATE && sum->data)
-        return rt_queue_copy(queue, sum->data, &(double){0}, rt_dtype_size(sum->dtype));
-    if (run->job.rows == 0)
-        return RT_OK;
-    return rt_queue_report(queue, queue->backend->run_loss(queue->context, run->job, total));
+    return rt_queue_report(queue, queue->backend->run_loss(queue->context, job, total));
+}
+
+/* The job's survey, which leaves the labels' weight at `sum` unless that is NULL. */
+static rt_loss_job survey_of(rt_loss_job job, double *sum) {
+    job.stage = RT_STAGE_SURVEY;
+    job.total = (rt_array){sum, 1, RT_FLOAT64};
+    job.divisor = 1;
+    job.given_divisor = NULL;
+    return job;
 }
 
 static rt_status fail_at_label(run *run, uint64_t row) {
@@ -170,23 +200,47 @@ static rt_status fail_at_label(run *run, uint64_t row) {
                      row, target, run->job.columns, run->job.ignore_index);
 }
 
+/* Checks the labels if the call may wait, and settles what divides the value and the gradients.
+ * `spare` is where the CPU keeps a divisor that a GPU would keep in its scratch. */
+static rt_status settle_divisor(run *run, double *spare) {
+    rt_loss_job *job = &run->job;
+    const bool averages = run->call->has_value && run->loss.reduction == RT_REDUCTION_MEAN &&
+                          !job->given_divisor && !run->call->only_surveys;
+    rt_loss_tally survey = {(double)job->rows, RT_NO_ROW};
+    if (job->labels.data && !run->loss.never_waits) {
+        RT_TRY(run_job(run, survey_of(*job, NULL), &survey));
+        if (survey.bad_row != RT_NO_ROW)
+            return fail_at_label(run, survey.bad_row);
+    } else if (job->labels.data && averages && has_classes(run)) {
+        double *divisor = job->scratch ? (double *)job->scratch + DIVISOR_IN_SCRATCH : spare;
+        RT_TRY(run_job(run, survey_of(*job, divisor), NULL));
+        job->given_divisor = divisor;
+    }
+    const double upstream = run->call->result.array ? 1 : run->loss.upstream;
+    job->divisor = averages ? survey.sum : 1;
+    job->scale = job->given_divisor ? upstream : rt_share_of(job, upstream);
+    return RT_OK;
+}
+
 static rt_status evaluate(run *run, double *value) {
+    rt_loss_job *job = &run->job;
     if (!run->queue->backend->run_loss)
         return RT_REFUSE("the %s backend has no losses", rt_backend_name(run->loss.device.backend));
     RT_TRY(describe_job(run));
-    rt_loss_tally survey = {(double)run->job.rows, RT_NO_ROW}, total = {0, RT_NO_ROW};
-    if (run->job.labels.data)
-        RT_TRY(run_stage(run, RT_STAGE_SURVEY, &survey));
-    if (survey.bad_row != RT_NO_ROW)
-        return fail_at_label(run, survey.bad_row);
+    double divisor = 0;
+    RT_TRY(settle_divisor(run, &divisor));
 
-    const bool averages = run->call->has_value && run->loss.reduction == RT_REDUCTION_MEAN;
-    run->job.divisor = averages ? survey.sum : 1;
-    const double upstream = run->call->result.array ? 1 : run->loss.upstream;
-    run->job.scale = rt_share_of(&run->job, upstream);
-    RT_TRY(run_stage(run, RT_STAGE_EVALUATE, value ? &total : NULL));
-    if (value)
-        *value = rt_share_of(&run->job, total.sum);
+    /* A survey of no rows gives the total of 0 that they should have. */
+    job->stage = run->call->only_surveys || job->rows == 0 ? RT_STAGE_SURVEY : RT_STAGE_EVALUATE;
+    rt_loss_tally total = {0, RT_NO_ROW};
+    RT_TRY(run_job(run, *job, value ? &total : NULL));
+    if (!value)
+        return RT_OK;
+    if (job->given_divisor) {
+        RT_TRY(rt_queue_copy(run->queue, &job->divisor, job->given_divisor, sizeof(double)));
+        job->given_divisor = NULL;
+    }
+    *value = rt_share_of(job, total.sum);
     return RT_OK;
 }
 
@@ -195,7 +249,11 @@ rt_status rt_run_loss(const rt_loss *loss, const rt_loss_call *call, double *val
     RT_REQUIRE(loss);
     RT_TRY(rt_read_struct("rt_loss", loss, RT_SIZE_THROUGH(rt_loss, upstreams), &run.loss,
                           sizeof run.loss));
-    if (call->has_value && run.loss.reduction != RT_REDUCTION_NONE && !run.loss.total.data)
+    const bool lacks_total =
+        call->has_value && run.loss.reduction != RT_REDUCTION_NONE && !run.loss.total.data;
+    if (run.loss.never_waits && (value || lacks_total))
+        return RT_REFUSE("with never_waits, value must be NULL, and a mean or a sum needs a total");
+    if (lacks_total)
         RT_REQUIRE(value);
     RT_TRY(rt_queue_borrow(run.loss.device, run.loss.stream, &run.queue));
     const rt_float_mode callers = rt_float_mode_enter();

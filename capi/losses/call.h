@@ -18,6 +18,7 @@ typedef struct rt_loss_call {
     int gradient_count;
     rt_loss_operand result; /* the output of a function that is not a loss */
     bool has_value;
+    bool only_surveys; /* its value is what the mean would divide by, and it has no inputs */
     double label_smoothing, temperature, softcap; /* 0 if the loss has no such option */
     rt_array entropies, entropy_upstreams;
 } rt_loss_call;

@@ -74,3 +74,21 @@ rt_status rt_loss_cross_entropy(const rt_loss *loss, const rt_array *logits,
     options.label_smoothing = label_smoothing;
     return rt_loss_cross_entropy_with(loss, logits, targets, class_weights, &options, value);
 }
+
+rt_status rt_cross_entropy_divisor(const rt_loss *loss, const rt_array *targets,
+                                   const rt_array *class_weights, int64_t ignore_index,
+                                   double *value) {
+    RT_REQUIRE(targets);
+    if (targets->dtype != RT_INT64)
+        return RT_REFUSE("targets must be int64 classes");
+    /* With no logits to decide the precision, the weights do. */
+    const rt_dtype type = class_weights && class_weights->data ? class_weights->dtype : RT_FLOAT32;
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_CROSS_ENTROPY,
+                                       .inputs = {{.dtype = type}},
+                                       .ignore_index = ignore_index},
+                               .labels = RT_OPERAND(targets),
+                               .weights = RT_OPERAND(class_weights),
+                               .has_value = true,
+                               .only_surveys = true};
+    return rt_run_loss(loss, &call, value);
+}

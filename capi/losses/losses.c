@@ -83,6 +83,19 @@ rt_status rt_loss_gaussian_kl(const rt_loss *loss, const rt_array *mean,
     return rt_run_loss(loss, &call, value);
 }
 
+rt_status rt_rescale_gradient(const rt_loss *loss, const rt_array *gradient,
+                              const rt_array *factor) {
+    RT_REQUIRE(gradient);
+    RT_REQUIRE(factor);
+    if (!factor->data || factor->size != 1)
+        return RT_REFUSE("factor must have one element");
+    const rt_loss_call call = {.job = {.formula = RT_LOSS_RESCALE},
+                               .inputs = {RT_OPERAND(gradient)},
+                               .weights = RT_OPERAND(factor),
+                               .result = RT_OPERAND(gradient)};
+    return rt_run_loss(loss, &call, NULL);
+}
+
 rt_status rt_reparameterize(const rt_loss *loss, const rt_array *mean, const rt_array *log_variance,
                             const rt_array *noise, const rt_array *sample) {
     RT_REQUIRE(mean);

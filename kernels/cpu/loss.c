@@ -13,7 +13,7 @@ enum {
 
 /* Rows that are too few to share out among threads are cut into parts. */
 static uint64_t part_count(uint64_t rows, uint64_t columns) {
-    const uint64_t most = rows <= FEW_ROWS ? MOST_PARTS / rows : 1;
+    const uint64_t most = rows > 0 && rows <= FEW_ROWS ? MOST_PARTS / rows : 1;
     return columns / ELEMENTS_PER_THREAD < most ? columns / ELEMENTS_PER_THREAD : most;
 }
 
@@ -23,6 +23,7 @@ rt_outcome rt_cpu_run_loss(void *context, rt_loss_job job, rt_loss_tally *total)
     rt_partial partials[MOST_PARTS];
     job.tallies = tallies;
     job.partials = partials;
+    job.scale = rt_scale_of(&job);
 
     const uint64_t columns = job.stage == RT_STAGE_SURVEY || job.columns == 0 ? 1 : job.columns;
     uint64_t least_rows = 1; /* a power of two, to fill whole vectors of rows */

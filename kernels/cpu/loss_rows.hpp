@@ -240,7 +240,7 @@ template <class Formula, class S> class RowLoop {
         if (!joins)
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++)
-                set_lane(facts, i, facts_of<Formula, S>(job, rows.begin + i));
+                set_lane(facts, i, facts_of<Formula, S>(job, S(job.scale), rows.begin + i));
         Summary summary = joins ? join_parts(rows.begin, facts) : summarize(rows, columns, facts);
         if (job.stage == RT_STAGE_SUMMARIZE) {
             Partial<Formula, S>::of(job, tile) = {first_lane(facts), first_lane(summary)};

@@ -251,28 +251,42 @@ rt_outcome run(void *opaque, rt_batch *batch) {
     });
 }
 
-rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
+// For a loss in the context's own memory, which each call has to itself until the next follows it.
+cudaError_t run_loss_in_turn(Context &context, rt_loss_job &job, rt_loss_tally *total) {
     static_assert(sizeof(rt_loss_tally) <= sizeof(rt_finding));
-    return on_device(opaque, [&](Context &context) {
-        CUDA_TRY(context.reserve_findings(rt_cuda_most_loss_tiles));
-        if (!context.loss_scratch)
-            CUDA_TRY(cudaMalloc(&context.loss_scratch, sizeof(rt_cuda_loss_scratch)));
-        auto *scratch = static_cast<rt_cuda_loss_scratch *>(context.loss_scratch);
-        job.partials = scratch->partials;
-        if (total)
-            job.tallies = reinterpret_cast<rt_loss_tally *>(context.findings);
-        else if (job.total.data)
-            job.tallies = scratch->tallies;
-        CUDA_TRY(context.follow_latest_work());
-        const cudaError_t error = rt_cuda_launch_loss(job, context.stream);
-        if (error != cudaSuccess || !total) {
-            context.leave_running();
-            return error;
-        }
-        CUDA_TRY(context.wait());
-        *total = rt_combine_tallies(&job);
-        return cudaSuccess;
+    CUDA_TRY(context.reserve_findings(rt_cuda_most_loss_tiles));
+    if (!context.loss_scratch)
+        CUDA_TRY(cudaMalloc(&context.loss_scratch, sizeof(rt_cuda_loss_scratch)));
+    static_cast<rt_cuda_loss_scratch *>(context.loss_scratch)->lend_to(job);
+    if (total)
+        job.tallies = reinterpret_cast<rt_loss_tally *>(context.findings);
+    CUDA_TRY(context.follow_latest_work());
+    const cudaError_t error = rt_cuda_launch_loss(job, context.stream);
+    if (error != cudaSuccess || !total) {
+        context.leave_running();
+        return error;
+    }
+    CUDA_TRY(context.wait());
+    *total = rt_combine_tallies(&job);
+    return cudaSuccess;
+}
+
+// A graph cannot take turns at the context's memory, since it is replayed without librift knowing.
+rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    const rt_outcome outcome = on_device(opaque, [&](Context &context) {
+        if (job.scratch)
+            static_cast<rt_cuda_loss_scratch *>(job.scratch)->lend_to(job);
+        if (!total && (job.scratch || !rt_cuda_needs_scratch(job)))
+            return rt_cuda_launch_loss(job, context.stream);
+        CUDA_TRY(cudaStreamIsCapturing(context.stream, &capture));
+        return capture == cudaStreamCaptureStatusNone ? run_loss_in_turn(context, job, total)
+                                                      : cudaSuccess;
     });
+    if (capture == cudaStreamCaptureStatusNone)
+        return outcome;
+    return {RT_ERROR_INVALID_ARGUMENT,
+            "a CUDA graph can capture a loss only with wait=False (never_waits in C)"};
 }
 
 } // namespace

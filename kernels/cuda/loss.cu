@@ -1,6 +1,8 @@
 // The losses. A block works on one tile, and reports the sum of its values.
 #include "kernels/cuda/loss.hpp"
 
+#include <type_traits>
+
 #include "kernels/cuda/loss_team.cuh"
 
 namespace {
@@ -49,7 +51,11 @@ __global__ void __launch_bounds__(rt_cuda_block_threads) survey(const rt_loss_jo
 
 template <class Formula, class T>
 __global__ void __launch_bounds__(rt_cuda_block_threads) by_elements(const rt_loss_job job) {
+    if constexpr (std::is_same_v<Formula, Rescale>)
+        if (load<T>(job.weights, 0) == 1)
+            return;
     const Settings<T> k(job);
+    const T scale = T(rt_scale_of(&job));
     const Range range = tile_of_loss(job, blockIdx.x).rows;
     const Stretch<T> stretch(job, range.begin, range.end - range.begin,
                              are_in_step<T>(job) && is_in_step<T>(job, job.values) &&
@@ -62,14 +68,14 @@ __global__ void __launch_bounds__(rt_cuda_block_threads) by_elements(const rt_lo
             upstreams.decode(job.upstreams);
         }
         const bool has_weights = Formula::weighted && job.weights.data;
-        uint64_t weight_index = has_weights ? at % job.weights.size : 0;
+        uint64_t weight_index = has_weights && job.weights.size > 1 ? at % job.weights.size : 0;
 #pragma unroll
         for (int lane = 0; lane < Loaded::size; lane++) {
             T x[Formula::inputs], y[Formula::outputs];
             unpack<Formula::inputs>(loaded, lane, x);
             const T weight = has_weights ? load<T>(job.weights, weight_index) : T(1);
             const T value = Formula::evaluate(k, x, weight, y);
-            const T factor = T(job.scale) * (job.upstreams.data ? upstreams.of[lane] : T(1));
+            const T factor = scale * (job.upstreams.data ? upstreams.of[lane] : T(1));
             weight_index = weight_index + 1 < job.weights.size ? weight_index + 1 : 0;
             sum += value;
             values.of[lane] = value;
@@ -113,12 +119,12 @@ template <class Formula, class T> struct RowWork {
         team.walk<Formula::inputs, false>(job, stretch, take);
     }
 
-    RT_INLINE Row finish(const Summary &summary, const Facts<T> &facts) const {
+    RT_INLINE Row finish(const Summary &summary, const Facts<T> &facts, T scale) const {
         if constexpr (Formula::has_entropy) {
             // A team with no row, at the end of a tile, has facts that are all 0.
             const bool has_upstream = job.entropy_upstreams.data && facts.kept != 0;
             const T upstream = has_upstream ? load<T>(job.entropy_upstreams, row) : T(0);
-            return Formula::finish(k, summary, facts, T(job.scale) * upstream);
+            return Formula::finish(k, summary, facts, scale * upstream);
         } else {
             return Formula::finish(k, summary, facts);
         }
@@ -159,6 +165,7 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
     using Summary = typename Work::Summary;
     constexpr uint64_t least_packed = 128; // a shorter row is mostly unaligned ends
     const Settings<T> k(job);
+    const T scale = T(rt_scale_of(&job));
     const Team team(job.team_size);
     const LossTile tile = tile_of_loss(job, blockIdx.x);
     const uint64_t size = tile.columns.end - tile.columns.begin;
@@ -177,7 +184,7 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
             if (team.rank < job.parts)
                 summary = Partial<Formula, T>::of(job, row * job.parts + team.rank).summary;
         } else if (has_row) {
-            facts = facts_of<Formula, T>(job, row);
+            facts = facts_of<Formula, T>(job, scale, row);
             if (facts.kept != 0)
                 work.take_elements(summary);
         }
@@ -188,7 +195,7 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
                 Partial<Formula, T>::of(job, blockIdx.x) = {facts, summary};
             return;
         }
-        const auto finished = work.finish(summary, facts);
+        const auto finished = work.finish(summary, facts, scale);
         if (has_row && team.rank == 0 && tile.columns.begin == 0) {
             sum += finished.value;
             if (job.values.data)
@@ -205,7 +212,8 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
 
 // Returns the threads per block.
 unsigned plan_rows(rt_loss_job &job, unsigned largest_block) {
-    constexpr uint64_t block = rt_cuda_block_threads, enough_blocks = 512, part_size = 4096;
+    constexpr uint64_t block = rt_cuda_block_threads, enough_blocks = rt_cuda_most_loss_parts,
+                       part_size = 4096;
     const uint64_t columns = job.columns;
     uint64_t parts = 1;
     if (columns >= 4 * part_size && job.rows <= enough_blocks / 8) {
@@ -269,15 +277,15 @@ cudaError_t rt_cuda_launch_loss(rt_loss_job &job, cudaStream_t stream) {
     cudaError_t error = cudaSuccess;
     with_precision(job, [&]<class T>(T) {
         if (job.stage == RT_STAGE_SURVEY) {
-            rt_plan_tiles(&job, rt_cuda_block_threads, rt_cuda_most_loss_tiles / 4, 1);
+            rt_plan_tiles(&job, 8 * rt_cuda_block_threads, rt_cuda_most_loss_tiles / 4, 1);
             error = launch(survey<T>, job, rt_cuda_block_threads, stream);
         } else {
             with_loss(job.formula, [&]<class Formula>(Formula) {
                 error = launch_formula<Formula, T>(job, stream);
             });
-            if (error == cudaSuccess && job.total.data && job.tile_count > 1)
-                error = launch(add_tallies, job, rt_cuda_block_threads, stream);
         }
     });
+    if (error == cudaSuccess && job.total.data && job.tile_count > 1)
+        error = launch(add_tallies, job, rt_cuda_block_threads, stream);
     return error;
 }

@@ -66,4 +66,13 @@ struct SampleBackward : Elementwise<3, 2> {
     }
 };
 
+// The weight is the factor. An ignored row's gradient stays 0 even if that is infinite.
+struct Rescale : Elementwise<1, 1, true> {
+    template <class T>
+    static RT_INLINE T evaluate(const Settings<T> &, const T *x, T weight, T *y) {
+        y[0] = weigh(x[0], weight);
+        return T(0);
+    }
+};
+
 } // namespace

@@ -15,6 +15,7 @@ typedef enum rt_loss_formula {
     RT_LOSS_BINARY_CROSS_ENTROPY,
     RT_LOSS_SAMPLE,
     RT_LOSS_SAMPLE_BACKWARD,
+    RT_LOSS_RESCALE,
     RT_LOSS_CROSS_ENTROPY,
     RT_LOSS_SMOOTHED_CROSS_ENTROPY,
     RT_LOSS_SOFT_CROSS_ENTROPY,
@@ -32,7 +33,7 @@ static inline bool rt_is_elementwise(rt_loss_formula formula) {
 }
 
 typedef enum rt_loss_stage {
-    RT_STAGE_SURVEY,    /* check the labels and add up their weights; write nothing */
+    RT_STAGE_SURVEY,    /* check the labels and add up their weights; write only `total` */
     RT_STAGE_SUMMARIZE, /* only for rows cut into parts: leave each part's summary in `partials` */
     RT_STAGE_EVALUATE
 } rt_loss_stage;
@@ -45,7 +46,7 @@ typedef struct rt_loss_tally {
 
 #define RT_NO_ROW UINT64_MAX
 
-enum { RT_INPUT_LIMIT = 3, RT_OUTPUT_LIMIT = 2 };
+enum { RT_INPUT_LIMIT = 3, RT_OUTPUT_LIMIT = 2, RT_JOB_SCRATCH_BYTES = 96 << 10 };
 
 /* Room for what any formula knows about one part of a row. */
 typedef struct rt_partial {
@@ -67,14 +68,16 @@ typedef struct rt_loss_job {
     rt_array entropy_upstreams;        /* per row; absent for zeros */
     rt_array total;                    /* one float32 or float64; may be absent */
 
-    double scale;                    /* of the outputs */
-    double divisor;                  /* of the sum of the values */
-    double threshold;                /* Huber's delta, or the contrastive margin */
-    double sharpness;                /* 1 / temperature */
+    double scale;                /* of the outputs */
+    double divisor;              /* of the sum of the values */
+    const double *given_divisor; /* NULL, or on the device, to divide both in place of `divisor` */
+    double threshold;            /* Huber's delta, or the contrastive margin */
+    double sharpness;            /* 1 / temperature */
     double hard_share, soft_share;   /* after label smoothing: of the target, and of every class */
     double softcap, inverse_softcap; /* 0 for no cap */
     double positive_weight, z_loss;
     int64_t ignore_index;
+    void *scratch; /* the caller's RT_JOB_SCRATCH_BYTES on the device, or NULL for the backend's */
 
     /* The backend's plan. A tile is either some whole rows or one part of one row. */
     uint64_t tile_count, rows_per_tile, parts, part_size;
@@ -85,11 +88,17 @@ typedef struct rt_loss_job {
 
 /* The mean of nothing is 0. */
 RT_EVERYWHERE double rt_share_of(const rt_loss_job *job, double sum) {
-    return job->divisor == 0 ? 0 : sum / job->divisor;
+    const double divisor = job->given_divisor ? *job->given_divisor : job->divisor;
+    return divisor == 0 ? 0 : sum / divisor;
+}
+
+/* What multiplies the outputs. Only the device can tell, since it may hold the divisor. */
+RT_EVERYWHERE double rt_scale_of(const rt_loss_job *job) {
+    return job->given_divisor ? rt_share_of(job, job->scale) : job->scale;
 }
 
 RT_EVERYWHERE void rt_store_total(const rt_loss_job *job, double sum) {
-    if (!job->total.data || job->stage != RT_STAGE_EVALUATE)
+    if (!job->total.data)
         return;
     if (job->total.dtype == RT_FLOAT64)
         *(double *)job->total.data = rt_share_of(job, sum);
@@ -99,14 +108,15 @@ RT_EVERYWHERE void rt_store_total(const rt_loss_job *job, double sum) {
 
 static inline uint64_t rt_divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
-/* Gives each tile a multiple of `least_rows` rows, or one of `parts` parts of a row. */
+/* Gives each tile a multiple of `least_rows` rows, or one of `parts` parts of a row. A job of no
+ * rows has one empty tile. */
 static inline void rt_plan_tiles(rt_loss_job *job, uint64_t least_rows, uint64_t most_tiles,
                                  uint64_t parts) {
+    const uint64_t rows = job->rows ? job->rows : 1;
     job->parts = parts > 1 ? parts : 1;
     job->part_size = rt_divide_up(job->columns, job->parts);
-    job->rows_per_tile =
-        parts > 1 ? 1 : least_rows * rt_divide_up(job->rows, least_rows * most_tiles);
-    job->tile_count = job->parts * rt_divide_up(job->rows, job->rows_per_tile);
+    job->rows_per_tile = parts > 1 ? 1 : least_rows * rt_divide_up(rows, least_rows * most_tiles);
+    job->tile_count = job->parts * rt_divide_up(rows, job->rows_per_tile);
 }
 
 static inline rt_loss_tally rt_combine_tallies(const rt_loss_job *job) {

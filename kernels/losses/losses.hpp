@@ -23,6 +23,7 @@ template <class Visitor> inline void with_loss(rt_loss_formula formula, Visitor 
     case RT_LOSS_BINARY_CROSS_ENTROPY: return visit(BinaryCrossEntropy{});
     case RT_LOSS_SAMPLE: return visit(Sample{});
     case RT_LOSS_SAMPLE_BACKWARD: return visit(SampleBackward{});
+    case RT_LOSS_RESCALE: return visit(Rescale{});
     case RT_LOSS_CROSS_ENTROPY: return visit(CrossEntropy<Labels::classes, false>{});
     case RT_LOSS_SMOOTHED_CROSS_ENTROPY: return visit(CrossEntropy<Labels::classes, true>{});
     case RT_LOSS_SOFT_CROSS_ENTROPY: return visit(CrossEntropy<Labels::none, true>{});
@@ -60,22 +61,34 @@ template <class T> RT_INLINE T factor_at(const rt_array &array, uint64_t index) 
 
 constexpr uint64_t no_class = UINT64_MAX;
 
+RT_INLINE bool is_ignored(const rt_loss_job &job, uint64_t row) {
+    return typed<int64_t>(job.labels)[row] == job.ignore_index;
+}
+
+// no_class for a row that is ignored, or whose class is out of range.
 template <class Formula> RT_INLINE uint64_t class_of(const rt_loss_job &job, uint64_t row) {
     if (Formula::labels != Labels::classes)
         return Formula::labels == Labels::diagonal ? row : no_class;
-    const int64_t label = typed<int64_t>(job.labels)[row];
-    return label == job.ignore_index ? no_class : uint64_t(label);
+    const uint64_t column = uint64_t(typed<int64_t>(job.labels)[row]);
+    return is_ignored(job, row) || column >= job.columns ? no_class : column;
 }
 
+template <class T> RT_INLINE bool is_zero_or_one(T x) { return x == 0 || x == 1; }
+
+// A row with a bad label gets facts that make its value and its gradients NaN.
 template <class Formula, class T>
-RT_INLINE Facts<T> facts_of(const rt_loss_job &job, uint64_t row) {
-    Facts<T> facts = {T(job.scale) * factor_at<T>(job.upstreams, row), 1, 0, 0};
-    if constexpr (Formula::labels == Labels::similarity)
+RT_INLINE Facts<T> facts_of(const rt_loss_job &job, T scale, uint64_t row) {
+    const Facts<T> of_bad_row = {T(NAN), 1, T(NAN), 0};
+    Facts<T> facts = {scale * factor_at<T>(job.upstreams, row), 1, 0, 0};
+    if constexpr (Formula::labels == Labels::similarity) {
         facts.label = load<T>(job.labels, row);
+        if (!is_zero_or_one(facts.label))
+            return of_bad_row;
+    }
     if constexpr (Formula::has_class) {
         const uint64_t column = class_of<Formula>(job, row);
-        if (column == no_class)
-            return {};
+        if (Formula::labels == Labels::classes && column == no_class)
+            return is_ignored(job, row) ? Facts<T>{} : of_bad_row;
         facts.label = factor_at<T>(job.weights, column);
         facts.logit = load<T>(job.inputs[0], row * job.columns + column);
     }
@@ -99,12 +112,11 @@ template <class T>
 RT_INLINE void survey_row(const rt_loss_job &job, uint64_t row, rt_loss_tally &tally) {
     bool is_bad = false;
     if (job.formula == RT_LOSS_CONTRASTIVE) {
-        const T similar = load<T>(job.labels, row);
-        is_bad = similar != 0 && similar != 1;
+        is_bad = !is_zero_or_one(load<T>(job.labels, row));
         tally.sum += 1;
     } else if (const int64_t label = typed<int64_t>(job.labels)[row]; label != job.ignore_index) {
         is_bad = uint64_t(label) >= job.columns;
-        tally.sum += is_bad ? T(0) : factor_at<T>(job.weights, uint64_t(label));
+        tally.sum += is_bad ? T(NAN) : factor_at<T>(job.weights, uint64_t(label));
     }
     if (is_bad)
         tally.bad_row = at_most(tally.bad_row, row);

@@ -34,7 +34,8 @@ struct Contrastive : ByRows<2, 2, Labels::similarity>, OneSum {
         const T square = s.sum + T(least_square), distance = square_root(square);
         const T shortfall = at_least(k.threshold - distance, T(0));
         const auto similar = f.label > T(0);
-        return {T(0.5) * select(similar, square, shortfall * shortfall),
+        const T half = multiply_add(T(0), f.label, T(0.5)); // NaN for a bad label
+        return {half * select(similar, square, shortfall * shortfall),
                 f.upstream * select(similar, T(1), -shortfall / distance)};
     }
 

@@ -67,8 +67,11 @@ class Call:
         "_libraries",
         "_name",
         "_spare",
+        "_waits",
+        "_workspace",
         "_written",
         "columns",
+        "divisor",
         "first",
         "precision",
         "rows",
@@ -76,7 +79,7 @@ class Call:
         "terms",
     )
 
-    def __init__(self, name: str, first: Any, *, by_rows: bool = False) -> None:
+    def __init__(self, name: str, first: Any, *, by_rows: bool = False, wait: bool = True) -> None:
         found = array, _, shape, dtype, self._device = find(name, first)
         if "float" not in dtype and is_array(first):
             raise InvalidArgumentError(f"{name} is {dtype}; it must be of a float type")
@@ -88,6 +91,9 @@ class Call:
         self.rows = math.prod(self.terms)
         self._libraries: list[Library] = [library_of(array)]
         self._held: list[Any] = []
+        self._waits = wait
+        self._workspace: Row | None = None
+        self.divisor: Row | None = None  # a float64 that takes the place of the reduction's own
         self._written: list[tuple[Any, Any]] = []  # each `out`, and what librift wrote for it
         self.first = self.take(name, found, shape)
         # A copy that was made of the first input can become its gradient.
@@ -174,6 +180,10 @@ class Call:
             if total:
                 self.run(function, (*arguments, ffi.NULL), gradients, code, scale, total=total)
                 return None, result
+            if not self._waits:
+                array, row = self.new((), self.precision)
+                self.run(function, (*arguments, ffi.NULL), gradients, code, scale, total=row)
+                return array, result
             value = ffi.new(_DOUBLE)
             self.run(function, (*arguments, value), gradients, code, scale)
             return value[0], result
@@ -200,6 +210,12 @@ class Call:
         device = self._device
         fields = LOSS_SIZE, device, ffi.NULL, self.rows, self.columns, reduction, upstream
         loss = ffi.new(_LOSS, (*fields, gradients, values, upstreams, total))
+        if self.divisor:
+            loss.divisor = self.divisor
+        if not self._waits:
+            loss.never_waits = True
+            if device != HOST:
+                loss.scratch = self._workspace = self._workspace or self._new_workspace()
         if device == HOST:
             check(function(loss, *arguments))
         else:
@@ -207,6 +223,12 @@ class Call:
                 check(function(loss, *arguments))
         for out, written in self._written:
             deliver(out, written)
+
+    def _new_workspace(self) -> Row:
+        """The array library's memory, since only that knows when a graph has finished with it."""
+        array, row = self.new((lib.RT_LOSS_SCRATCH_SIZE,), "float64")
+        self._held.append(array)
+        return row
 
     def _check_out(self, name: str, out: Any) -> Found:
         library = library_of(out)

@@ -56,9 +56,14 @@ def run_cross_entropy(
     out: Any,
     upstream: Any,
     entropy: Entropy | None = None,
+    *,
+    wait: bool = True,
+    divisor: Any = None,
 ) -> tuple[Any, Any]:
-    """Gives the value and the gradient."""
-    call, found = Call("logits", logits, by_rows=True), find("targets", targets)
+    """Gives the value and the gradient. `divisor` is a float64 array with no axes."""
+    call, found = Call("logits", logits, by_rows=True, wait=wait), find("targets", targets)
+    if divisor is not None:
+        call.divisor = call.take("a divisor", find("a divisor", divisor), (), "float64")[0]
     if are_classes(found, call.terms):
         labels = call.take("targets", found, call.terms, "int64")
     else:
@@ -74,3 +79,17 @@ def run_cross_entropy(
     arguments = call.first, labels, weights, options
     function = lib.rt_loss_cross_entropy_with
     return call.evaluate(function, arguments, 1, reduction, gradient, out, upstream)
+
+
+def write_divisor(
+    out: Any, classes: Any, class_count: int, class_weights: Any, ignore_index: int
+) -> None:
+    """Gives a float64 array with no axes what the mean over a vector of classes divides by."""
+    call = Call("the divisor", out, wait=False)
+    call.rows, call.columns = classes.shape[0], class_count
+    labels = call.take("targets", find("targets", classes), (call.rows,), "int64")
+    weights = ffi.NULL
+    if class_weights is not None:
+        weights = call.read("class_weights", class_weights, (class_count,))
+    arguments = labels, weights, ignore_index, ffi.NULL
+    call.run(lib.rt_cross_entropy_divisor, arguments, total=call.first[0])

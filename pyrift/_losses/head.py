@@ -3,6 +3,7 @@
 A chunk's logits are computed, replaced in place by their gradient, and multiplied back into the
 gradients of the inputs and the weight. Then the next chunk reuses their memory. Each product is
 taken over one tile of classes at a time, which bounds what the array library allocates for it.
+Nothing here waits for a GPU: the divisor of the mean and the total stay on the device.
 """
 
 import math
@@ -12,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyrift._arrays.views import HOST
-from pyrift._ffi.native import choose, number
-from pyrift._losses.call import REDUCTIONS
+from pyrift._ffi.native import choose, lib, number
+from pyrift._losses.call import REDUCTIONS, Total, find
 from pyrift._losses.cross_entropy import Entropy, run_cross_entropy
 from pyrift._losses.head_arrays import HeadArrays
 from pyrift._losses.head_gradients import HeadGradients
@@ -34,8 +35,20 @@ GPU_SIZES = Sizes(64 << 20, 1024, 1 << 16, 32 << 20)
 _FLOAT16_SCALE = 64.0
 
 
+class Scales(NamedTuple):
+    """librift multiplies by `upstream` and divides by `divisor`, and the factors come afterwards.
+
+    The last three are None, or float64 arrays with no axes.
+    """
+
+    upstream: float
+    divisor: Any
+    value_factor: Any = None
+    gradient_factor: Any = None
+
+
 class Outcome(NamedTuple):
-    value: Any
+    value: Any  # the terms, or their mean or sum as a float64 array with no axes
     entropies: Any
     gradients: list[Any]  # of the inputs, the weight and the bias; None where not wanted
 
@@ -53,26 +66,24 @@ def run_head(
     """`will_be_scaled` keeps a float16 array's gradient in float32, where it cannot underflow."""
     choose("reduction", reduction, REDUCTIONS)
     products, is_reduced = head.products, reduction != "none"
-    divisor = head.sum_of_weights() if reduction == "mean" else 1.0
-    share = 1 / divisor if divisor else 0.0
     is_per_row = not is_reduced and not np.isscalar(upstream)
-    scale = 1.0 if is_per_row else number("upstream", upstream) * share
+    divisor = head.sum_of_weights() if reduction == "mean" else None
+    scales = Scales(1.0 if is_per_row else number("upstream", upstream), divisor)
+    if products.dtype == "float16" and not is_per_row:
+        scales = _for_float16(head, scales)
     upstreams = head.per_row("upstream", upstream) if is_per_row else None
     if entropy_upstream is not None:
         entropy_upstream = head.per_row("the entropy's upstream", entropy_upstream)
-    kernel_scale = scale
-    if products.dtype == "float16" and not is_per_row:
-        kernel_scale = _FLOAT16_SCALE / head.largest_weight()
 
     chunks, chunk_rows, tiles = _plan(head)
-    factor = scale / kernel_scale if kernel_scale != scale else 1.0
+    factor = scales.gradient_factor
     gradients = HeadGradients(head, wanted, tiles, len(chunks), factor, will_be_scaled)
     terms = None if is_reduced else products.full((head.row_count,), products.precision, 0)
     entropies = products.full((head.row_count,), products.precision, 0) if entropy else None
     memory = products.empty((chunk_rows, head.class_count), products.dtype)
-    total, has_gradient = 0.0, any(wanted)
+    total, has_gradient = None, any(wanted)
     for rows in chunks:
-        inputs = products.convert(head.inputs[rows], products.dtype)
+        inputs = head.input_rows(rows)
         count = inputs.shape[0]
         logits = memory if count == chunk_rows else memory[:count]
         _compute_logits(head, inputs, tiles, logits)
@@ -80,31 +91,46 @@ def run_head(
         if entropy:
             out = products.empty((count,), products.precision)
             extra = Entropy(out, None if entropy_upstream is None else entropy_upstream[rows])
+        part = products.empty((), "float64") if is_reduced else None
         value, _ = run_cross_entropy(
             logits,
             head.targets[rows],
             head.class_weights,
             head.options,
-            "sum" if is_reduced else "none",
+            Total("sum", (find("a total", part)[1], 1, lib.RT_FLOAT64)) if is_reduced else "none",
             has_gradient,
             logits if has_gradient else None,
-            kernel_scale if upstreams is None else upstreams[rows],
+            scales.upstream if upstreams is None else upstreams[rows],
             extra,
+            wait=False,
+            divisor=scales.divisor,
         )
-        if terms is None:
-            total += value
-        else:
+        if terms is not None:
             terms[rows] = value
+        elif total is None:
+            total = part
+        else:
+            total += part
         if entropies is not None and extra is not None:
             entropies[rows] = extra.out
         if has_gradient and count:
             gradients.add(rows, inputs, logits)
     del memory, logits
+    if total is not None and scales.value_factor is not None:
+        total *= scales.value_factor
     return Outcome(
-        total * share if terms is None else terms.reshape(head.leading_shape),
+        total if terms is None else terms.reshape(head.leading_shape),
         None if entropies is None else entropies.reshape(head.leading_shape),
         gradients.finish(),
     )
+
+
+def _for_float16(head: HeadArrays, wanted: Scales) -> Scales:
+    """Has librift write gradients of a size that float16 holds well, and makes up for it later."""
+    largest = ratio = head.largest_weight()
+    if wanted.divisor is not None:
+        ratio = head.products.where(wanted.divisor != 0, largest / wanted.divisor)
+    return Scales(_FLOAT16_SCALE, largest, ratio, ratio * (wanted.upstream / _FLOAT16_SCALE))
 
 
 def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:

@@ -7,9 +7,9 @@ import numpy as np
 
 from pyrift._arrays.libraries import library_of
 from pyrift._arrays.torch import Torch
-from pyrift._arrays.views import NATIVE_TYPES
+from pyrift._arrays.views import HOST, NATIVE_TYPES
 from pyrift._losses.call import Found, Shape, find
-from pyrift._losses.cross_entropy import are_classes
+from pyrift._losses.cross_entropy import are_classes, write_divisor
 from pyrift._losses.products import Products
 from pyrift.errors import InvalidArgumentError
 
@@ -18,7 +18,8 @@ class HeadArrays:
     """`inputs` and `targets` have their leading axes flattened into rows.
 
     `options` comes from `make_options`. `dtype` is the type to multiply in, by default the one
-    that holds both the inputs and the weight.
+    that holds both the inputs and the weight. Without `wait` no class is checked, and on a GPU the
+    host does not learn which rows are ignored.
     """
 
     def __init__(
@@ -30,6 +31,8 @@ class HeadArrays:
         class_weights: Any,
         options: Any,
         dtype: str | None = None,
+        *,
+        wait: bool = True,
     ) -> None:
         self._first = inputs, _, self.input_shape, _, device = find("inputs", inputs)
         found_weight = _, _, weight_shape, _, _ = find("weight", weight)
@@ -53,17 +56,28 @@ class HeadArrays:
         self.inputs = self._as_rows(_detached(inputs), self.width)
         if class_weights is not None:
             found = find("class_weights", class_weights)
-            self.class_weights = self._take("class_weights", found, (self.class_count,))
+            class_weights = self._take("class_weights", found, (self.class_count,))
+            self.class_weights = self.products.convert(class_weights, self.products.precision)
 
         found = find("targets", targets)
-        self.kept_rows: np.ndarray | None = None  # None if no row is ignored
-        self._kept_classes: np.ndarray | None = None  # None if the targets are probabilities
-        if are_classes(found, self.leading_shape):
-            self.targets = self._as_rows(self._take("targets", found, self.leading_shape))
-            self._find_kept_rows()
+        self.kept_rows: np.ndarray | None = None  # None if every row goes through the products
+        self._is_kept = None  # a column of flags, if ignored rows go through them too
+        self._has_classes = are_classes(found, self.leading_shape)
+        if self._has_classes:
+            classes = self._as_rows(self._take("targets", found, self.leading_shape))
+            self.targets = self.products.convert(classes, "int64")
+            if wait or device == HOST:
+                self._find_kept_rows(checks=wait)
+            else:
+                self._is_kept = (self.targets != options.ignore_index)[:, None]
         else:
             targets = self._take("targets", found, (*self.leading_shape, self.class_count))
             self.targets = self._as_rows(targets, self.class_count)
+
+    def input_rows(self, rows: Any) -> Any:
+        """As a factor. Ignored rows are zeroed, or a NaN in one would spoil the gradients."""
+        inputs = self.products.convert(self.inputs[rows], self.products.dtype)
+        return inputs if self._is_kept is None else self.products.where(self._is_kept[rows], inputs)
 
     def weight_tile(self, tile: slice) -> Any:
         """Some rows of the weight, as a factor."""
@@ -74,27 +88,27 @@ class HeadArrays:
     def per_row(self, name: str, array: Any) -> Any:
         return self._as_rows(self._take(name, find(name, array), self.leading_shape))
 
-    def sum_of_weights(self) -> float:
-        """What the mean divides by."""
-        if self._kept_classes is None:
-            return self.row_count
+    def sum_of_weights(self) -> Any:
+        """What the mean divides by, as a float64 array with no axes."""
+        if not self._has_classes:
+            return self.products.full((), "float64", self.row_count)
+        divisor, ignored = self.products.empty((), "float64"), self.options.ignore_index
+        write_divisor(divisor, self.targets, self.class_count, self.class_weights, ignored)
+        return divisor
+
+    def largest_weight(self) -> Any:
+        """The largest magnitude of a class's weight, or 1 for 0, as the same kind of array."""
         if self.class_weights is None:
-            return len(self._kept_classes)
-        return float(self._weights_on_host()[self._kept_classes].sum())
+            return self.products.full((), "float64", 1)
+        largest = self.products.convert(abs(self.class_weights).max(), "float64")
+        return largest + (largest == 0)
 
-    def largest_weight(self) -> float:
-        return 1.0 if self.class_weights is None else float(abs(self._weights_on_host()).max()) or 1
-
-    def _weights_on_host(self) -> np.ndarray:
-        return self.products.to_host(self.products.convert(self.class_weights, "float64"))
-
-    def _find_kept_rows(self) -> None:
+    def _find_kept_rows(self, *, checks: bool) -> None:
         """Checks the classes here, where an error can give the position among all the rows."""
-        classes = self.products.to_host(self.targets).astype(np.int64, copy=False)
-        ignored = self.options.ignore_index
+        classes, ignored = self.products.to_host(self.targets), self.options.ignore_index
         is_kept = classes != ignored
         is_bad = is_kept & (classes.view(np.uint64) >= self.class_count)
-        if np.count_nonzero(is_bad):
+        if checks and np.count_nonzero(is_bad):
             row = is_bad.argmax()
             raise InvalidArgumentError(
                 f"element {row} of targets is {classes[row]}; it must be in "
@@ -102,7 +116,6 @@ class HeadArrays:
             )
         if np.count_nonzero(is_kept) < self.row_count:
             self.kept_rows = np.flatnonzero(is_kept)
-        self._kept_classes = classes if self.kept_rows is None else classes[self.kept_rows]
 
     def _as_rows(self, array: Any, *columns: int) -> Any:
         is_flat = len(self.leading_shape) == 1

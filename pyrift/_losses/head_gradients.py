@@ -7,9 +7,10 @@ from pyrift._losses.head_arrays import HeadArrays
 
 
 class HeadGradients:
-    """`wanted` is for the inputs, the weight and the bias. `factor` multiplies the sums at the end.
+    """`wanted` is for the inputs, the weight and the bias.
 
-    Each gradient has its array's type, but that `widens_float16` puts float32 in place of float16.
+    `factor` is None, or an array with no axes that multiplies the sums at the end. Each gradient
+    has its array's type, except that `widens_float16` puts float32 in place of float16.
     """
 
     def __init__(
@@ -18,7 +19,7 @@ class HeadGradients:
         wanted: Sequence[bool],
         tiles: list[slice],
         chunk_count: int,
-        factor: float,
+        factor: Any,
         widens_float16: bool,
     ) -> None:
         self._head, self._tiles, self._factor = head, tiles, factor
@@ -36,7 +37,9 @@ class HeadGradients:
         self._weight_sums: list[Any] | None = None
         if wanted[1]:
             self._for_weight = products.empty((head.class_count, head.width), self._types[1])
-            is_one_product = chunk_count == 1 and factor == 1 and self._types[1] == products.dtype
+            is_one_product = (
+                chunk_count == 1 and factor is None and self._types[1] == products.dtype
+            )
             if self._types[1] != precision and not is_one_product:
                 self._weight_sums = [self._place_sum(self._for_weight, tile) for tile in tiles]
 
@@ -90,6 +93,6 @@ class HeadGradients:
         return [for_inputs, for_weight, for_bias]
 
     def _round(self, total: Any, dtype: str) -> Any:
-        if self._factor != 1:
+        if self._factor is not None:
             total *= self._factor
         return self._head.products.convert(total, dtype)

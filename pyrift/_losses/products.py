@@ -37,6 +37,10 @@ class Products:
         """The array itself, if it already has the type."""
         return array.astype(numpy_type(dtype), copy=False)
 
+    def where(self, condition: Any, array: Any) -> Any:
+        """A copy of the array, with zeros where the condition is false."""
+        return np.where(condition, array, 0)
+
     def to_host(self, array: Any) -> np.ndarray:
         return np.asarray(array if self.device == HOST else array.get())
 

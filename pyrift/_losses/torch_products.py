@@ -33,9 +33,16 @@ class TorchProducts(Products):
     def type_named(self, dtype: str) -> Any:
         return getattr(torch, dtype)
 
+    def full(self, shape: tuple[int, ...], dtype: str, value: float) -> Any:
+        """Assigning a number to a tensor with no axes would copy it from the host, and wait."""
+        return self.empty(shape, dtype).fill_(value)
+
     def convert(self, array: Any, dtype: str) -> Any:
         wanted = getattr(torch, dtype)
         return array if array.dtype is wanted else array.to(wanted)
+
+    def where(self, condition: Any, array: Any) -> Any:
+        return array.where(condition, 0)
 
     def to_host(self, array: Any) -> np.ndarray:
         host: np.ndarray = array.numpy(force=True)

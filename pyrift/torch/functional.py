@@ -2,6 +2,10 @@
 
 None of them changes an input. What needs a gradient that the kernels do not give (that of a target,
 or a second derivative) is left to torch's own function if there is one, and refused if not.
+
+On a GPU, only a loss with labels makes the host wait, in order to check them. With `wait=False`,
+and whenever a CUDA graph is being captured, it does not: a bad label then gives NaN in the loss and
+the gradients, so that the optimizer skips the step.
 """
 
 import warnings
@@ -46,6 +50,8 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
+    wait: bool = True,
 ) -> Tensor:
     """Classes are on axis 1. The mean over rows that are all ignored is 0, not NaN."""
     if size_average is not None or reduce is not None:
@@ -56,6 +62,7 @@ def cross_entropy(
         "label_smoothing": label_smoothing,
         "softcap": None,
         "z_loss": 0.0,
+        "wait": wait,
     }
     value = short_cut.loss(definitions.CROSS_ENTROPY, options, (input, target, weight))
     return _cross_entropy(input, target, weight, options) if value is None else value
@@ -74,12 +81,14 @@ def linear_cross_entropy(
     options: Any = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    wait: bool = True,
 ) -> Tensor:
     """cross_entropy(linear(input, linear_weight, linear_bias), target), a few rows at a time.
 
     `input` may have any leading axes, which `target` shares. `softcap` replaces each logit z with
     softcap * tanh(z / softcap), and `z_loss` adds z_loss * logsumexp(logits)² to each row's term.
-    torch's `options` only tune its own chunking, and have no effect.
+    torch's `options` only tune its own chunking, and have no effect. Without `wait`, a GPU also
+    multiplies the ignored rows, since the host cannot tell which they are.
 
     As in torch, the loss of 16-bit tensors has their type, or is float32 under autocast.
     """
@@ -90,6 +99,7 @@ def linear_cross_entropy(
         "label_smoothing": label_smoothing,
         "softcap": softcap,
         "z_loss": z_loss,
+        "wait": wait,
     }
     dtype = result_type(input, linear_weight)
     if linear_weight.dim() > 2 or is_trained(target) or is_trained(weight):
@@ -118,6 +128,7 @@ def linear_log_probs(
     softcap: float | None = None,
     entropy: Literal[False] = False,
     ignore_index: int = -100,
+    wait: bool = True,
 ) -> Tensor: ...
 
 
@@ -132,6 +143,7 @@ def linear_log_probs(
     softcap: float | None = None,
     entropy: Literal[True],
     ignore_index: int = -100,
+    wait: bool = True,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -145,6 +157,7 @@ def linear_log_probs(
     softcap: float | None = None,
     entropy: bool = False,
     ignore_index: int = -100,
+    wait: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Each target's log-probability under softmax(capped logits / temperature).
 
@@ -158,6 +171,7 @@ def linear_log_probs(
         "label_smoothing": 0.0,
         "softcap": softcap,
         "z_loss": 0.0,
+        "wait": wait,
         "temperature": temperature,
         "product_type": product_type(input, linear_weight),
     }
@@ -234,10 +248,16 @@ def huber_loss(
 
 
 def contrastive(
-    a: Tensor, b: Tensor, similar: Tensor, *, margin: float = 1.0, reduction: str = "mean"
+    a: Tensor,
+    b: Tensor,
+    similar: Tensor,
+    *,
+    margin: float = 1.0,
+    reduction: str = "mean",
+    wait: bool = True,
 ) -> Tensor:
     """See `pyrift.losses.contrastive`."""
-    options = {"reduction": reduction, "margin": margin}
+    options = {"reduction": reduction, "margin": margin, "wait": wait}
     return _of_pair(definitions.CONTRASTIVE, options, a, b, similar)
 
 

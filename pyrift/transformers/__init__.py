@@ -15,13 +15,16 @@ __all__ = ["prepare"]
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
-def prepare(trainer: AnyTrainer, **optimizer_keywords: Unpack[Extras]) -> AnyTrainer:
+def prepare(
+    trainer: AnyTrainer, *, wait: bool = True, **optimizer_keywords: Unpack[Extras]
+) -> AnyTrainer:
     """Makes `trainer` step with pyrift, and compute its training loss without holding the logits.
 
     Call it before `train()`. The rule, its options and the clipping stay those of the
     TrainingArguments. `optimizer_keywords` are the ones that `pyrift.torch` adds to torch's, such
     as `state_precision="int8"`. Whatever cannot be taken over is left as it is, with a warning
-    that says why. Returns `trainer`.
+    that says why. With `wait=False` the fused head does not wait for a GPU to check the labels: a
+    bad one gives NaN, and so a skipped step. Returns `trainer`.
     """
     check_keywords(optimizer_keywords)
     if stepping := installed(trainer.create_optimizer, Stepping):
@@ -32,4 +35,6 @@ def prepare(trainer: AnyTrainer, **optimizer_keywords: Unpack[Extras]) -> AnyTra
         ActivationFusion(trainer).install()
     else:
         tell(trainer, f"left the trainer alone: it does not run on {trainer.args.device.type}")
+    if not wait and (fusion := installed(trainer.compute_loss, HeadFusion)):
+        fusion.waits = False
     return trainer

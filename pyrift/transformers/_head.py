@@ -29,6 +29,7 @@ class HeadFusion:
         self._findings = Findings()
         self._model: Callable[[], Module | None] | None = None  # the one that they are about
         self._has_told = False
+        self.waits = True
 
     def install(self) -> None:
         self._trainer.compute_loss = self.compute_loss
@@ -94,7 +95,7 @@ class HeadFusion:
     @contextmanager
     def _deferring(self, model: Module, inner: Module, head: Module, inputs: Any) -> Iterator[None]:
         smoother = None if self._is_custom else FusedSmoother.of(self._trainer, inner, inputs)
-        forward = _Forward(head, self._findings, smoother)
+        forward = _Forward(head, self._findings, smoother, self.waits)
         with ExitStack() as stack:
             stack.enter_context(inner.register_forward_pre_hook(forward.begin, with_kwargs=True))
             stack.enter_context(inner.register_forward_hook(forward.end, prepend=True))
@@ -116,8 +117,11 @@ def _head_of(model: Module) -> Module | None:
 class _Forward:
     """Hooks for the forward passes of one `compute_loss`."""
 
-    def __init__(self, head: Module, findings: Findings, smoother: FusedSmoother | None) -> None:
+    def __init__(
+        self, head: Module, findings: Findings, smoother: FusedSmoother | None, waits: bool
+    ) -> None:
         self._head, self._findings, self._smoother = head, findings, smoother
+        self._waits = waits
         self._calls: list[HeadCall] = []
         self._withheld: dict[Any, DeferredLogits] = {}
         self.patches = ExitStack()
@@ -133,7 +137,7 @@ class _Forward:
         match arguments:
             case [Tensor() as inputs] if not keywords and self._can_defer(inputs):
                 self.has_deferred = True
-                self._calls.append(HeadCall(self._head, inputs, self._findings))
+                self._calls.append(HeadCall(self._head, inputs, self._findings, self._waits))
                 return self._calls[-1].defer(inputs)
         return call_module(self._head, *arguments, **keywords)
 

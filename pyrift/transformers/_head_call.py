@@ -58,9 +58,9 @@ def _is_for_sharding(hook: object) -> bool:
 class HeadCall:
     """A call of `head` that the model has made, and that is yet to be carried out."""
 
-    def __init__(self, head: Module, inputs: Tensor, findings: Findings) -> None:
+    def __init__(self, head: Module, inputs: Tensor, findings: Findings, waits: bool) -> None:
         self._head, self._findings, self._layers = head, findings, linear_layers(head)
-        self._device_type = inputs.device.type
+        self._waits, self._device_type = waits, inputs.device.type
         self._is_autocast = torch.is_autocast_enabled(self._device_type)
         self._autocast_type = torch.get_autocast_dtype(self._device_type)
         self.class_count: int = self._layers[0].out_features
@@ -125,7 +125,13 @@ class HeadCall:
         is_short = dtype.itemsize == 2
         with torch.autocast(self._device_type, dtype if is_short else None, is_short):
             return linear_cross_entropy(
-                inputs, layer.weight, target, linear_bias=bias, softcap=softcap, **options
+                inputs,
+                layer.weight,
+                target,
+                linear_bias=bias,
+                softcap=softcap,
+                wait=self._waits,
+                **options,
             )
 
     @torch.no_grad()

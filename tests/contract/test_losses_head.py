@@ -29,31 +29,47 @@ def sample(case, leading, classes, dtype, width=5):
     return (inputs, weight, targets), {**options, "bias": bias}
 
 
-def check(device, arrays, **options):
-    result = run(device, "linear_cross_entropy", *arrays, **options)
+def check(device, arrays, wait=True, **options):
+    result = run(device, "linear_cross_entropy", *arrays, **options, wait=wait)
     assert_matches(result, loss_oracle.linear_cross_entropy(*arrays, **options), arrays[0].dtype)
     return result
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize(("leading", "classes"), [((), 3), ((3, 15), 150), ((0,), 4)], ids=str)
-def test_every_reduction_matches_the_oracle(device, dtype, case, leading, classes):
+@pytest.mark.parametrize("wait", [True, False])
+def test_every_reduction_matches_the_oracle(device, dtype, case, leading, classes, wait):
     arrays, options = sample(case, leading, classes, dtype)
+    options["wait"] = wait
     upstream = np.asarray(np.random.default_rng(1).normal(size=leading), dtype)
     check(device, arrays, **options)
     check(device, arrays, **options, reduction="none", upstream=upstream)
     check(device, arrays, **{**options, "bias": None}, reduction="sum", upstream=-3)
 
 
-def test_ignored_rows_reach_no_product_and_runs_repeat(device):
+@pytest.mark.parametrize("wait", [True, False])
+def test_ignored_rows_count_for_nothing_and_runs_repeat(device, wait):
     (inputs, weight, targets), options = sample(CASES[0], (40,), 70, np.float32)
+    options["wait"] = wait
     expected = check(device, (inputs, weight, targets), **options)
     inputs[targets == -100] = math.nan
     result = run(device, "linear_cross_entropy", inputs, weight, targets, **options)
     assert as_bytes(result) == as_bytes(expected)
-    value, gradients = run(device, "linear_cross_entropy", inputs, weight, 0 * targets - 100)
+    value, gradients = run(
+        device, "linear_cross_entropy", inputs, weight, 0 * targets - 100, wait=wait
+    )
     assert value == 0
     assert not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_without_waiting_a_bad_class_spoils_every_gradient(device, reduction):
+    arrays, options = sample(CASES[1], (40,), 70, np.float32)
+    arrays[2][33] = 70
+    options |= {"reduction": reduction, "wait": False}
+    value, gradients = run(device, "linear_cross_entropy", *arrays, **options)
+    assert value.dtype == np.float32
+    assert all(np.isnan(x).all() for x in (value, gradients[0][33], *gradients[1:]))
 
 
 def test_any_layout(device):

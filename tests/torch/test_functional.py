@@ -54,7 +54,8 @@ def test_signatures_are_torchs(name):
         signature = inspect.signature(getattr(module, name))
         return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
 
-    assert parameters(functional) == parameters(reference)
+    added = [("wait", True, inspect.Parameter.KEYWORD_ONLY)] if name == "cross_entropy" else []
+    assert parameters(functional) == parameters(reference) + added
 
 
 @each_shared

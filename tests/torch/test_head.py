@@ -78,7 +78,7 @@ def test_the_signature_and_the_odd_forms_are_torchs(place):
         signature = inspect.signature(module.linear_cross_entropy)
         return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
 
-    assert parameters(functional)[:-2] == parameters(reference)
+    assert parameters(functional)[:-3] == parameters(reference)
     with torch.device(place):
         x, w, stack = (torch.randn(s, requires_grad=True) for s in [(20, 4), (7, 4), (7, 3, 4)])
         soft, weights = torch.rand(20, 7), torch.rand(7)

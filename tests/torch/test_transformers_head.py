@@ -76,6 +76,16 @@ def test_the_loss_of_bfloat16_weights_is_not_rounded():
     torch.testing.assert_close(loss, model(**batch).loss, rtol=1e-4, atol=0)
 
 
+def test_without_waiting_a_bad_label_gives_nan():
+    batch, model = torch.utils.data.default_collate(examples(8)), tiny().train()
+    trainer = prepare(trainer_of(model), wait=False)
+    torch.testing.assert_close(trainer.compute_loss(model, batch), model(**batch).loss)
+    batch["labels"][3, -1] = VOCABULARY
+    assert trainer.compute_loss(model, batch).isnan()
+    with pytest.raises(ValueError, match="of targets is"):
+        prepare(trainer_of(model)).compute_loss(model, batch)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_activations(reentrant):
     def make():

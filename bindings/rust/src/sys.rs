@@ -287,7 +287,12 @@ pub struct rt_loss {
     pub values: rt_array,
     pub upstreams: rt_array,
     pub total: rt_array,
+    pub never_waits: i32,
+    pub scratch: rt_array,
+    pub divisor: rt_array,
 }
+
+pub const RT_LOSS_SCRATCH_SIZE: i32 = 16384;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -537,6 +542,13 @@ unsafe extern "C" {
         options: *const rt_cross_entropy_options,
         value: *mut f64,
     ) -> rt_status;
+    pub fn rt_cross_entropy_divisor(
+        loss: *const rt_loss,
+        targets: *const rt_array,
+        class_weights: *const rt_array,
+        ignore_index: i64,
+        value: *mut f64,
+    ) -> rt_status;
     pub fn rt_loss_binary_cross_entropy(
         loss: *const rt_loss,
         logits: *const rt_array,
@@ -583,6 +595,11 @@ unsafe extern "C" {
         mean: *const rt_array,
         log_variance: *const rt_array,
         value: *mut f64,
+    ) -> rt_status;
+    pub fn rt_rescale_gradient(
+        loss: *const rt_loss,
+        gradient: *const rt_array,
+        factor: *const rt_array,
     ) -> rt_status;
     pub fn rt_reparameterize(
         loss: *const rt_loss,

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from pyrift._arrays.reader import locate_plain
 from pyrift._arrays.torch_private import keeps_graph, saved_tensor_hooks
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._losses.backward import differentiate, formula_with, scale
+from pyrift.torch._losses.backward import differentiate, formula_with, rescale, scale
 from pyrift.torch._losses.definitions import Computed, Definition, Options, Tensors
 from pyrift.torch._losses.precision import outside_autocast
 
 # A loss, its options, and whether each trained tensor is to get a gradient.
 Plan = tuple[Definition, Options, Sequence[bool]]
 
-# A GPU scales this many elements in less time than the host takes to fetch the factor.
-_QUICKER_THAN_WAITING = 1 << 22
+# A GPU scales this many elements in less time than the host takes to call librift.
+_QUICKER_THAN_A_CALL = 1 << 22
 
 
 class Fused(torch.autograd.Function):
@@ -57,9 +58,10 @@ class Fused(torch.autograd.Function):
             ctx.held = None
         if is_grad_enabled():
             gradients = _differentiable(plan, gradients, tensors, upstream)
+        elif upstream.is_cuda and is_last and _suits_rescale(plan[0], tensors[0], upstream):
+            gradients = [None if x is None else rescale(x, upstream) for x in gradients]
         else:
-            is_read = upstream.is_cpu or _is_worth_waiting(plan[0], tensors[0])
-            factor = upstream.item() if is_read and not upstream.dim() else math.nan
+            factor = upstream.item() if upstream.is_cpu and not upstream.dim() else math.nan
             if plan[0].mask and not math.isfinite(factor):
                 upstream = plan[0].mask(upstream, tensors, plan[1])
             if factor != 1 or not is_last:
@@ -75,9 +77,10 @@ def _compute(plan: Plan, tensors: Tensors) -> Computed:
     return value, gradients
 
 
-def _is_worth_waiting(definition: Definition, first: Tensor) -> bool:
-    """A loss that can ignore rows has made the host wait already, to check its classes."""
-    return definition.mask is not None or first.numel() > _QUICKER_THAN_WAITING
+def _suits_rescale(definition: Definition, first: Tensor, upstream: Tensor) -> bool:
+    """In torch, a loss that can ignore rows would take several operations to keep those at 0."""
+    is_worth_it = definition.mask is not None or first.numel() > _QUICKER_THAN_A_CALL
+    return is_worth_it and not upstream.dim() and locate_plain(upstream) is not None
 
 
 def _differentiable(plan: Plan, gradients: Tensors, tensors: Tensors, upstream: Tensor) -> Tensors:

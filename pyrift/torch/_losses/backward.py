@@ -1,4 +1,4 @@
-"""The two ways in which a loss's backward pass finds its gradients."""
+"""The ways in which a loss's backward pass finds its gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrift._ffi.native import check, ffi, lib
+from pyrift._losses.call import LOSS_SIZE
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._losses.definitions import Tensors
-from pyrift.torch._losses.precision import outside_autocast, widen
+from pyrift.torch._losses.precision import outside_autocast, precision_of, widen
+from pyrift.torch._tensors import REAL_TYPES, TORCH
 
 
 def scale(gradients: Tensors, upstream: Tensor, *, in_place: bool) -> list[Any]:
@@ -21,6 +24,16 @@ def scale(gradients: Tensors, upstream: Tensor, *, in_place: bool) -> list[Any]:
         factor = upstream.unsqueeze(-1) if 0 < upstream.dim() < gradient.dim() else upstream
         scaled.append(gradient.mul_(factor) if in_place else gradient * factor)
     return scaled
+
+
+def rescale(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """Multiplies in place by one number on a GPU, at no cost if it is 1. Zeros stay zero."""
+    gradient, factor = gradient.contiguous(), upstream.to(precision_of(gradient))
+    device, size = TORCH.device(gradient), gradient.numel()
+    stream = ffi.cast("void*", TORCH.current_stream(device)) if gradient.is_cuda else ffi.NULL
+    rows = [[(x.data_ptr(), x.numel(), REAL_TYPES[x.dtype])] for x in (gradient, factor)]
+    check(lib.rt_rescale_gradient([(LOSS_SIZE, device, stream, size, 1)], *rows))
+    return gradient
 
 
 def differentiate(

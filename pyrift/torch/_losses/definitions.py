@@ -15,6 +15,7 @@ from pyrift._losses.head import run_head
 from pyrift._losses.head_arrays import HeadArrays
 from pyrift.torch._losses import formulas
 from pyrift.torch._losses.precision import gradient_type, outside_autocast, precision_of
+from pyrift.torch._losses.waiting import may_wait
 
 Tensors = Sequence[Any]  # a loss's tensors, the trained ones first; an optional one may be None
 Options = dict[str, Any]
@@ -42,6 +43,7 @@ def _from_core(function: Callable[..., losses.Loss], trained: int = 1, third: st
 
     def compute(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> Computed:
         first, keywords, total = tensors[0], options.copy(), None
+        keywords["wait"] = may_wait(first, options)
         if third:
             *tensors, constant = tensors
             if constant is not None:
@@ -65,8 +67,7 @@ def _from_core(function: Callable[..., losses.Loss], trained: int = 1, third: st
 
 def _info_nce(queries: Tensor, keys: Tensor, **keywords: Any) -> losses.Loss:
     with outside_autocast(queries):
-        value, gradient = losses.info_nce(queries, keys, **keywords)
-    return losses.Loss(queries.new_tensor(value, dtype=precision_of(queries)), gradient)
+        return losses.info_nce(queries, keys, **keywords | {"wait": False})  # for a tensor's value
 
 
 def _sample(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> Computed:
@@ -93,14 +94,15 @@ def head_of(tensors: Tensors, options: Options) -> HeadArrays:
     )
     input, linear_weight, linear_bias, target, weight = tensors
     dtype = str(options["product_type"]).removeprefix("torch.")
-    return HeadArrays(input, linear_weight, linear_bias, target, weight, settings, dtype)
+    arrays = input, linear_weight, linear_bias, target, weight
+    return HeadArrays(*arrays, settings, dtype, wait=may_wait(input, options))
 
 
 def _head(tensors: Tensors, options: Options, wanted: Sequence[bool]) -> Computed:
     first, head = tensors[0], head_of(tensors, options)
     with outside_autocast(first):
         value, _, gradients = run_head(head, options["reduction"], wanted, will_be_scaled=True)
-    return first.new_tensor(value, dtype=precision_of(first)), gradients
+    return value.to(precision_of(first)), gradients
 
 
 def _mask_rows(upstream: Tensor, tensors: Tensors, options: Options) -> Tensor:
@@ -118,7 +120,7 @@ def _mask_head(upstream: Tensor, tensors: Tensors, options: Options) -> Tensor:
 
 
 _RESIDUAL = "Tensor input, Tensor target, *, str reduction"
-_SOFTMAX = "int ignore_index, float label_smoothing, float? softcap, float z_loss"
+_SOFTMAX = "int ignore_index, float label_smoothing, float? softcap, float z_loss, bool wait=True"
 HEAD_TENSORS = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight"
 )
@@ -159,7 +161,7 @@ HUBER = Definition(
 )
 CONTRASTIVE = Definition(
     "contrastive",
-    "Tensor a, Tensor b, Tensor similar, *, str reduction, float margin",
+    "Tensor a, Tensor b, Tensor similar, *, str reduction, float margin, bool wait=True",
     2,
     _from_core(losses.contrastive, 2),
     by_rows=True,

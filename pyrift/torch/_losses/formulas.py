@@ -19,6 +19,7 @@ def cross_entropy(
     softcap: float | None,
     z_loss: float,
     temperature: float = 1.0,
+    wait: bool = True,  # torch's own loss never does
     **options: Any,
 ) -> Tensor:
     if not target.is_floating_point():

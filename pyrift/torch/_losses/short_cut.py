@@ -24,9 +24,10 @@ from pyrift.torch._losses.autograd import Fused
 from pyrift.torch._losses.definitions import Computed, Definition, Options, Tensors
 from pyrift.torch._losses.operations import may_be_traced
 from pyrift.torch._losses.precision import gradient_type, result_type
+from pyrift.torch._losses.waiting import may_wait
 from pyrift.torch._tensors import TORCH
 
-_NULL = ffi.NULL
+_NULL, _SCRATCH_SIZE = ffi.NULL, lib.RT_LOSS_SCRATCH_SIZE
 _REDUCTIONS = {"mean": lib.RT_REDUCTION_MEAN, "sum": lib.RT_REDUCTION_SUM}
 _SINGLE, _DOUBLE = (torch.empty((), dtype=t, device="cpu") for t in (torch.float32, torch.float64))
 _SINGLE_CODE, _DOUBLE_CODE = lib.RT_FLOAT32, lib.RT_FLOAT64
@@ -194,7 +195,11 @@ def _run(
         stream = ffi.cast("void*", TORCH.current_stream(device))
         value = first.new_empty((), dtype=example.dtype)
     reduction, total = _REDUCTIONS[options["reduction"]], (value.data_ptr(), 1, code)
+    fields: tuple[Any, ...]
     fields = LOSS_SIZE, device, stream, rows, size // rows, reduction, 1.0, gradients, (), (), total
+    if not may_wait(first, options):
+        scratch = first.new_empty(0 if first.is_cpu else _SCRATCH_SIZE, dtype=torch.float64)
+        fields = *fields, True, (scratch.data_ptr(), _SCRATCH_SIZE, _DOUBLE_CODE)
     function, extras_of = _KERNELS[definition.name]
     check(function([fields], *arrays, *extras_of(options), _NULL))
     return value

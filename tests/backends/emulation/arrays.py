@@ -66,6 +66,17 @@ class DeviceArray:
         self._fill(lambda: self._read() + other._read())
         return self
 
+    def __ne__(self, number):
+        return self._computed(self.shape, bool, lambda: self._read() != number)
+
+    def __array_function__(self, function, types, arguments, keywords):
+        if function is not np.where:
+            return NotImplemented
+        condition, array, other = arguments
+        return self._computed(
+            array.shape, array.dtype, lambda: np.where(condition._read(), array._read(), other)
+        )
+
     def astype(self, dtype, copy=True):
         is_same = dtype == self.dtype and not copy
         return self if is_same else self._computed(self.shape, dtype, self._read)

@@ -54,5 +54,5 @@ def test_a_capture_refuses_a_read(parameter):
 
 
 def test_a_capture_refuses_an_allocation(parameter):
-    with pytest.raises(CaptureError, match="cuda(Malloc|HostAlloc)"), capturing():
+    with pytest.raises(CaptureError, match=r"cuda(Malloc|HostAlloc)"), capturing():
         pyrift.Adam([parameter])

@@ -7,8 +7,11 @@ import pytest
 
 import pyrift
 from pyrift import losses
-from tests.backends.emulation.arrays import to_device
-from tests.backends.emulation.control import emulator, tracing
+from pyrift._losses import head
+from tests.backends.emulation.arrays import EmulatedDevice, to_device
+from tests.backends.emulation.control import capturing, emulator, never_waiting, tracing
+from tests.reference import loss_oracle
+from tests.support.loss_runs import assert_matches, fetch, put
 
 
 def arrays(rows, classes):
@@ -30,6 +33,77 @@ def test_launches_and_waits_are_few():
             call()
         assert (len(trace.launches), len(trace.waits)) == (launches, waits)
         assert not trace.named("cudaMalloc", "cudaHostAlloc")
+
+
+def test_without_waiting_launches_are_few_and_no_event_is_used():
+    (x, labels), (long_row, label) = arrays(7, 40), arrays(1, 50_000)
+    for call, launches in (
+        (lambda: losses.mse(x, x, wait=False), 1),
+        (lambda: losses.cross_entropy(x, labels, reduction="sum", wait=False), 1),
+        (lambda: losses.cross_entropy(x, labels, wait=False), 2),
+        (lambda: losses.cross_entropy(long_row, label, wait=False), 4),
+    ):
+        with never_waiting() as trace:
+            call()
+        assert len(trace.launches) == launches
+        assert not trace.named("cudaEventRecord", "cudaStreamWaitEvent")
+
+
+@pytest.mark.parametrize("case", [*loss_oracle.CASES, loss_oracle.INFO_NCE], ids=str)
+def test_a_replay_reads_the_arrays_as_they_are_then(case):
+    device, shape = EmulatedDevice(), (12, 5)
+    inputs, options = case.sample(shape, np.float32)
+    placed = list(map(to_device, inputs))
+    keywords = {name: put(device, option) for name, option in options.items()}
+    getattr(losses, case.name)(*placed, **keywords)  # leaves its event recorded outside the capture
+    with never_waiting(), capturing() as graph:
+        loss = getattr(losses, case.name)(*placed, **keywords, wait=False)
+    getattr(losses, case.name)(*placed, **keywords)
+    for seed in (1, 2):
+        inputs = case.sample(shape, np.float32, seed)[0]
+        if inputs[1].dtype == np.int64:
+            inputs[1][: 3 * seed] = -100
+        for array, data in zip(placed, inputs, strict=True):
+            array.set(data)
+        graph.replay()
+        expected = loss_oracle.evaluate(case.name, inputs, options)
+        assert_matches(fetch(device, loss), expected, np.float32)
+
+
+def test_a_captured_head_counts_the_kept_rows_at_each_replay(monkeypatch):
+    monkeypatch.setattr(head, "GPU_SIZES", head.Sizes(1, 16, 16, 1))
+    rng = np.random.default_rng(0)
+    inputs, weight, classes = rng.normal(size=(40, 5)), rng.normal(size=(70, 5)), np.arange(40)
+    placed = list(map(to_device, (inputs, weight, classes)))
+    with never_waiting(), capturing() as graph:
+        loss = losses.linear_cross_entropy(*placed, wait=False)
+    placed[2].set(classes + 31)
+    graph.replay()
+    assert np.isnan(loss.value.get())
+    for ignored in (0, 23):
+        classes[:ignored] = -100
+        placed[2].set(classes)
+        graph.replay()
+        expected = loss_oracle.linear_cross_entropy(inputs, weight, classes)
+        assert_matches(fetch(EmulatedDevice(), loss), expected, np.float64)
+
+
+def test_a_waiting_head_reads_only_its_classes_and_its_value(monkeypatch):
+    monkeypatch.setattr(head, "GPU_SIZES", head.Sizes(1, 16, 16, 1))
+    x, classes = arrays(64, 5)
+    with tracing() as trace:
+        losses.linear_cross_entropy(x, x, classes)
+    assert len(trace.waits) == 2
+
+
+def test_a_loss_that_would_wait_is_refused_and_leaves_the_capture_valid():
+    x, labels = arrays(3, 4)
+    with capturing() as graph:
+        for call in (lambda: losses.cross_entropy(x, labels), lambda: losses.mse(x, x)):
+            with pytest.raises(pyrift.InvalidArgumentError, match="wait=False"):
+                call()
+        losses.reparameterize(x, x, x)
+    assert graph.launch_count == 1
 
 
 def test_a_failure_at_any_call_is_an_error_or_harmless():

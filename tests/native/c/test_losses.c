@@ -34,6 +34,35 @@ TEST(cross_entropy_replaces_its_logits) {
     CHECK(logits[2] == 0 && logits[3] == 0);
 }
 
+TEST(chunks_that_never_wait_share_one_divisor) {
+    double logits[3][2] = {{0}}, weights[] = {1, 3}, divisor = 0, totals[3], value = 0;
+    int64_t classes[] = {0, -100, 1};
+    const rt_array class_weights = {weights, 2, RT_FLOAT64}, all = {classes, 3, RT_INT64};
+    rt_loss loss = loss_of(3, 2);
+    OK(rt_cross_entropy_divisor(&loss, &all, NULL, -100, &value));
+    CHECK(value == 2);
+    loss.never_waits = 1;
+    loss.total = (rt_array){&divisor, 1, RT_FLOAT64};
+    OK(rt_cross_entropy_divisor(&loss, &all, &class_weights, -100, NULL));
+    CHECK(divisor == 4);
+
+    loss.rows = 1;
+    loss.divisor = loss.total;
+    for (int row = 0; row < 3; row++) {
+        loss.gradients[0] = (rt_array){logits[row], 2, RT_FLOAT64};
+        loss.total.data = &totals[row];
+        OK(rt_loss_cross_entropy(&loss, &loss.gradients[0], &(rt_array){&classes[row], 1, RT_INT64},
+                                 &class_weights, -100, 0, NULL));
+    }
+    CHECK(is_near(totals[0] + totals[1] + totals[2], log(2), 1e-12));
+    CHECK(is_near(logits[0][0], -0.125, 1e-12) && is_near(logits[2][0], 0.375, 1e-12));
+
+    loss = loss_of(1, 2);
+    loss.divisor = (rt_array){&divisor, 1, RT_FLOAT64};
+    OK(rt_loss_mse(&loss, &class_weights, &(rt_array){logits[1], 2, RT_FLOAT64}, &value));
+    CHECK(value == 2.5);
+}
+
 TEST(cross_entropy_takes_a_cap_a_temperature_and_a_z_loss) {
     float logits[] = {1e9F, 0, 5, -5}, terms[2], entropies[2];
     int64_t classes[] = {1, -100};
@@ -153,6 +182,10 @@ TEST(losses_refuse_bad_arguments) {
     MSE_REFUSES(loss.total = FLOATS(terms), "total has 6 elements");
     MSE_REFUSES((loss.total = (rt_array){terms, 1, RT_FLOAT16}), "total must be");
     MSE_REFUSES((loss.total = (rt_array){memory, 1, RT_FLOAT32}), "share memory");
+    MSE_REFUSES(loss.never_waits = 1, "value must be NULL");
+    MSE_REFUSES((loss.divisor = (rt_array){terms, 1, RT_FLOAT32}), "divisor must be float64");
+    LOSS_REFUSES((void)0, rt_rescale_gradient(&loss, &x, &y), "one element");
+    LOSS_REFUSES((void)0, rt_cross_entropy_divisor(&loss, &y, NULL, -100, &value), "int64");
     MSE_REFUSES(y.size = 5, "targets has 5 elements");
     LOSS_REFUSES((void)0, rt_loss_gaussian_kl(&loss, &x, &y, &value), "second gradient");
     LOSS_REFUSES((void)0, rt_loss_info_nce(&loss, &x, 1, &value), "square");
