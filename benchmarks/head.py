@@ -4,6 +4,7 @@ import multiprocessing
 import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ HEADS = {
     "gpt2": Head(2048, 768, 50257),
     "gpt2-half-ignored": Head(2048, 768, 50257, ignores_half=True),
     "gpt2-bfloat16": Head(2048, 768, 50257, torch.bfloat16),
+    "llama-bfloat16": Head(4096, 2048, 128256, torch.bfloat16),
     "1000x576x49152": Head(1000, 576, 49152),
     "300x2048x32001": Head(300, 2048, 32001),
     "8192x256x5000": Head(8192, 256, 5000),
@@ -34,12 +36,14 @@ HEADS = {
     "128x64x1000": Head(128, 64, 1000),
     "64x32x10": Head(64, 32, 10),
 }
+ON_CPU = [name for name in HEADS if name != "llama-bfloat16"]
 # The peers of each head and the ratios to reach, where these are not just the eager pair and 1.
 TARGETS = {
     "gpt2": {"torch": 1.7, "torch, in chunks": 2.3, "torch.compile": 1.0},
     "gpt2-half-ignored": {"torch": 3.0},
 }
 MOST_BEYOND_GRADIENTS = 128e6
+NO_WAIT = "wait=False"
 
 
 def eager_pair(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -56,6 +60,7 @@ def loss_named(name: str) -> Callable[..., Tensor]:
     if name == "torch.compile":
         return torch.compile(eager_pair)
     losses: dict[str, Callable[..., Tensor]] = {"torch": eager_pair, "torch, in chunks": in_chunks}
+    losses[NO_WAIT] = partial(fused.linear_cross_entropy, wait=False)
     return losses.get(name, fused.linear_cross_entropy)
 
 
@@ -76,10 +81,13 @@ def step_of(name: str, tensors: list[Tensor]) -> Callable[[], Any]:
 
 def fused_head(bench: Bench, workload: str) -> Iterator[Result]:
     head, targets = HEADS[workload], TARGETS.get(workload, {"torch": 1.0})
+    names = ["pyrift", *targets]
+    if bench.device != "cpu":  # the targets are for the CPU's products
+        names, targets = ["pyrift", NO_WAIT, "torch"], {"torch": 1.0}
     tensors = tensors_of(bench, head)
-    contenders = {name: Contender(step_of(name, tensors)) for name in ("pyrift", *targets)}
+    contenders = {name: Contender(step_of(name, tensors)) for name in names}
     ours: Any = contenders["pyrift"].run()
-    for name in targets:
+    for name in names[1:]:
         theirs: Any = contenders[name].run()
         for own, other in zip(ours, theirs, strict=True):
             tolerance = max(1e-5, torch.finfo(head.dtype).eps)
@@ -94,6 +102,9 @@ def fused_head(bench: Bench, workload: str) -> Iterator[Result]:
         )
     for peer, target in targets.items():
         yield Result("linear_cross_entropy", workload, times["pyrift"], peer, times[peer], target)
+    if NO_WAIT in times:
+        feature = f"linear_cross_entropy, {NO_WAIT}"
+        yield Result(feature, workload, times[NO_WAIT], "torch", times["torch"])
 
 
 def _peak_beyond_gradients(bench: Bench, name: str, head: Head) -> int:

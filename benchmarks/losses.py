@@ -88,9 +88,14 @@ def cross_entropy(bench: Bench, workload: str) -> Iterator[Result]:
         yield from results(case, workload, times, "torch.compile", (4, 2))
         return
     targets = {"256x1000": (2, 2), "64x10": (3, 1)} if on_cpu else {"2048x50257": (2.5, 2.5)}
-    yield from results(
-        case, workload, race_case(bench, case), "torch", targets.get(workload, (1, 1))
-    )
+    cases = [case]
+    if not on_cpu:
+        direct, autograd = partial(case.direct, wait=False), partial(case.autograd, wait=False)
+        name = "cross_entropy, wait=False"
+        cases.append(case._replace(name=name, direct=direct, autograd=autograd))
+    for each in cases:
+        times = race_case(bench, each)
+        yield from results(each, workload, times, "torch", targets.get(workload, (1, 1)))
 
 
 def cross_entropy_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:

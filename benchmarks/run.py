@@ -73,7 +73,7 @@ SUITES = {
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
         Suite(losses.cross_entropy_bfloat16, ["2048x50257"], ["2048x50257"]),
         Suite(losses.other_losses, list(losses.SIZES), list(losses.SIZES)),
-        Suite(head.fused_head, list(head.HEADS), list(head.HEADS)),
+        Suite(head.fused_head, head.ON_CPU, list(head.HEADS)),
         Suite(head.fused_head_memory, list(head.HEADS)[:3], list(head.HEADS)[:3]),
         Suite(finetuning.finetune, list(finetuning.JOBS), list(finetuning.JOBS)),
         Suite(training.numpy_training, list(training.WIDTHS)),
