@@ -49,7 +49,7 @@ class GradientAccumulator:
         self._handed_over: list[Any] = []
         self._lock = threading.RLock()
         watch_lock_of(self)
-        self._no_means = self._table_of([None] * len(names))
+        self._no_means: GradientTable = self._table_of([None] * len(names))
         self._start_afresh()
 
     def add(self, gradients: Mapping[str, Any] | Iterable[Any], weight: float = 1.0) -> None:
@@ -94,9 +94,9 @@ class GradientAccumulator:
         raise TypeError("an accumulator cannot be copied or pickled; make another")
 
     def _start_afresh(self) -> None:
-        self._given = 0  # a byte per parameter, which is 0 until it has had a gradient
-        self._total_weight = ffi.new("double*")
-        self._table = self._no_means
+        self._given: int = 0  # a byte per parameter, which is 0 until it has had a gradient
+        self._total_weight: Any = ffi.new("double*")
+        self._table: GradientTable = self._no_means
 
     def _start_means(self, are_present: bytes) -> None:
         means = self._take_back(are_present) or self._table.gradients.copy()
