@@ -47,6 +47,7 @@ class GradientAccumulator:
         # Fresh pages cost as much as the arithmetic, and other libraries have their own pools.
         self._reuses = all(type(value) is np.ndarray for value in values)
         self._handed_over: list[Any] = []
+        self._given = 0  # a byte per parameter, which is 0 until it has had a gradient
         self._lock = threading.RLock()
         watch_lock_of(self)
         self._no_means: GradientTable = self._table_of([None] * len(names))
@@ -94,7 +95,7 @@ class GradientAccumulator:
         raise TypeError("an accumulator cannot be copied or pickled; make another")
 
     def _start_afresh(self) -> None:
-        self._given: int = 0  # a byte per parameter, which is 0 until it has had a gradient
+        self._given = 0
         self._total_weight: Any = ffi.new("double*")
         self._table: GradientTable = self._no_means
 
