@@ -63,6 +63,11 @@ SHIM(adam_get_option, (adam, group, name, value), rt_adam *adam, int64_t group, 
 SHIM(adam_set_option, (adam, group, name, value), rt_adam *adam, int64_t group, const char *name,
      double value)
 
+SHIM(adam_swap_in_average, (adam), rt_adam *adam)
+SHIM(adam_swap_out_average, (adam), rt_adam *adam)
+SHIM(adam_set_mode, (adam, mode), rt_adam *adam, rt_mode mode)
+SHIM(adam_mode, (adam, mode), rt_adam *adam, rt_mode *mode)
+
 SHIM(adam_get_guard, (adam, guard), rt_adam *adam, rt_guard *guard)
 SHIM(adam_set_guard, (adam, guard), rt_adam *adam, const rt_guard *guard)
 SHIM(adam_gradient_norms, (adam, norms, count), rt_adam *adam, double *norms, uint64_t count)

@@ -15,6 +15,8 @@ import (
 //
 //	"step"                 []int64 of one element
 //	"step.<name>"          the same, only for a parameter that has missed steps
+//	"mode"                 the same, only for a rule that has an eval mode
+//	"<number>.<name>"      []float64 of one element, for a running number such as ema_count
 //	"<slot>.<name>"        []float32 or []float64; []uint16 for the bits of BFloat16;
 //	                       []int8 for Int8, or []uint8 if the slot is a second moment
 //	"<slot>_scale.<name>"  []int16, one per block of Int8

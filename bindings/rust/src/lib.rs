@@ -86,7 +86,7 @@ pub use gradients::{
 };
 pub use group::Group;
 pub use guard::{Guard, explain_gradient_norms};
-pub use optimizer::{Optimizer, StepStats};
+pub use optimizer::{Mode, Optimizer, StepStats};
 pub use options::{OnNonFinite, Options, StatePrecision, StateStorage, Validation};
 pub use parameter::{GradientUse, Parameter, ReadOnly, Zeroed};
 pub use rules::RULES;

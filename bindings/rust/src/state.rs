@@ -14,6 +14,8 @@ use crate::{Bf16, F16, Optimizer, sys};
 /// |---|---|
 /// | `step` | One `i64` |
 /// | `step.<name>` | One `i64`, only for a parameter that has missed steps |
+/// | `mode` | One `i64`, only for a rule that has a [`Mode`](crate::Mode) |
+/// | `<number>.<name>` | One `f64` for each running number of the rule, such as `ema_count` |
 /// | `<slot>.<name>` | A number per element, for each slot of the rule, such as `exp_avg` |
 /// | `<slot>_scale.<name>` | With int8 state, an `i16` per block |
 /// | `remainder.<name>` | For a 16-bit value, what its rounding left out |

@@ -5,6 +5,7 @@ c_tests = declare_dependency(
     'test_allocation.c',
     'test_arguments.c',
     'test_bound_state.c',
+    'test_evaluate.c',
     'test_explanations.c',
     'test_formats.c',
     'test_guard.c',

@@ -5,6 +5,7 @@
 //! library touch values or gradients has to do the same.
 
 mod create;
+mod evaluate;
 mod properties;
 mod together;
 
@@ -14,6 +15,8 @@ use crate::error::{Error, Result, call};
 use crate::slice::thread_safe;
 use crate::sys::{self, rt_array};
 use crate::{GradientUse, Parameter};
+
+pub use evaluate::Mode;
 
 /// A rule, and its state for a fixed list of parameters.
 ///

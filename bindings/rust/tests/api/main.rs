@@ -2,6 +2,7 @@
 
 mod allocation;
 mod cases;
+mod evaluate;
 mod guard;
 mod helpers;
 mod losses;
