@@ -11,6 +11,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+import averages
 import bindings
 import chart
 import checkpoints
@@ -64,6 +65,9 @@ SUITES = {
         Suite(dropin.dropin_unclipped, MODELS, MODELS),
         Suite(dropin.dropin_sgd, MODELS, MODELS),
         Suite(dropin.dropin_rmsprop, MODELS, MODELS),
+        Suite(averages.average, MODELS, MODELS),
+        Suite(averages.average_bfloat16, LARGE, LARGE),
+        Suite(averages.schedule_free, MODELS, MODELS),
         Suite(dropin.dropin_clipping, MODELS, MODELS),
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
         # XLA compiles optax leaf by leaf, which is slow at the 20,000 of "tiny".
