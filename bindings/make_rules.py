@@ -26,17 +26,30 @@ MEANINGS = {
     "ema_decay": "the decay of a moving average of the values, which 0 turns off",
     "beta1": "the weight of the first moment against the new gradient",
     "beta2": "the decay of the second moment, or of Lion's only one",
-    "epsilon": "added to the denominator",
+    "epsilon": "added to the denominator, or for Muon the least that it can be",
     "amsgrad": "divides by the largest second moment so far",
     "dampening": "the share of each gradient that the momentum leaves out",
-    "nesterov": "looks ahead, which needs a momentum and no dampening",
+    "nesterov": "looks ahead, for which SGD needs a momentum and no dampening",
     "alpha": "the decay of the mean square",
     "centered": "divides by the gradient's standard deviation",
     "warmup_steps": "the steps over which the rate rises from 0",
     "r": "the power of the step count in the weights of Schedule-Free's average",
     "weight_lr_power": "the power of the rate in the weights of Schedule-Free's average",
+    "match_rms_adamw": "scales Muon's update to the usual size of AdamW's, so that its rate suits",
+    "stacked": "takes the last two axes for a matrix, and the others for a stack of them",
+    "outputs_last": "takes a matrix's last axis for its rows, and not its first",
+    "iterations": "the steps of the Newton-Schulz iteration",
+    "polar_express": "gives each of those steps its own coefficients, in place of the three",
+    "coefficient_a": "the coefficient of x in the iteration's polynomial",
+    "coefficient_b": "the coefficient of the cube",
+    "coefficient_c": "the coefficient of the fifth power",
 }
-GO_SPELLINGS = {"amsgrad": "AMSGrad", "ema_decay": "EMADecay", "weight_lr_power": "WeightLRPower"}
+GO_SPELLINGS = {
+    "match_rms_adamw": "MatchRMSAdamW",
+    "amsgrad": "AMSGrad",
+    "ema_decay": "EMADecay",
+    "weight_lr_power": "WeightLRPower",
+}
 RUST_SPELLINGS = {"AdamWScheduleFree": "adamw_schedule_free"}
 
 

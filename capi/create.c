@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "capi/matrices/directions.h"
 #include "capi/optimizer/binding.h"
 #include "capi/runtime.h"
 #include "capi/state/average.h"
@@ -37,6 +38,7 @@ static void destroy(rt_adam *optimizer) {
     if (optimizer->queue.context)
         (void)optimizer->queue.backend->finish(optimizer->queue.context);
     rt_release_stash(optimizer);
+    rt_directions_release(optimizer);
     rt_storage_release(&optimizer->storage, &optimizer->queue);
     rt_queue_close(&optimizer->queue);
     rt_start_release(optimizer);
@@ -125,6 +127,7 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
     RT_TRY(take_parameters(optimizer, list));
     RT_TRY(rt_queue_open(&optimizer->queue, list->items[0]->parameter.device, options->stream));
     RT_TRY(bind_as_added(optimizer));
+    RT_TRY(rt_directions_create(optimizer));
     if (!rt_has_bound_state(optimizer)) {
         if (optimizer->settings.validation == RT_VALIDATION_FULL)
             RT_TRY(check_finite(optimizer, "value", optimizer->values));
@@ -149,7 +152,7 @@ rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_opti
     rt_adam *made = calloc(1, sizeof *made);
     if (!made)
         return RT_OUT_OF_MEMORY();
-    pthread_mutex_init(&made->turn.mutex, NULL);
+    rt_turn_init(&made->turn);
 
     const rt_float_mode callers = rt_float_mode_enter();
     const rt_status status = build(made, parameters, &known);

@@ -36,6 +36,7 @@ const char *rt_status_string(rt_status status) {
     case RT_ERROR_BACKEND_UNAVAILABLE: return "backend unavailable";
     case RT_ERROR_DEVICE: return "device failure";
     case RT_ERROR_ELSEWHERE: return "another participant failed";
+    case RT_ERROR_PRODUCT: return "a matrix product failed";
     default: return "unknown status";
     }
 }

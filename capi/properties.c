@@ -84,7 +84,7 @@ rt_status rt_adam_set_guard(rt_adam *optimizer, const rt_guard *guard) {
 }
 
 static rt_status set_stream(rt_queue *queue, void *stream) {
-    queue->backend->set_stream(queue->context, stream);
+    rt_queue_set_stream(queue, stream);
     return RT_OK;
 }
 

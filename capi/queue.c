@@ -31,8 +31,13 @@ rt_status rt_queue_open(rt_queue *queue, rt_device device, void *stream) {
     *queue = (rt_queue){.device = device};
     RT_TRY(rt_find_backend(device.backend, &queue->backend));
     RT_TRY(rt_queue_report(queue, queue->backend->open(device.index, &queue->context)));
-    queue->backend->set_stream(queue->context, stream);
+    rt_queue_set_stream(queue, stream);
     return RT_OK;
+}
+
+void rt_queue_set_stream(rt_queue *queue, void *stream) {
+    queue->stream = stream;
+    queue->backend->set_stream(queue->context, stream);
 }
 
 void rt_queue_close(rt_queue *queue) {
@@ -60,7 +65,7 @@ rt_status rt_queue_borrow(rt_device device, void *stream, rt_queue **queue) {
     RT_TRY(rt_find_backend(device.backend, &backend));
     *queue = swap_spare(device, NULL);
     if (*queue && (*queue)->device.index == device.index && !(*queue)->write_lost) {
-        backend->set_stream((*queue)->context, stream);
+        rt_queue_set_stream(*queue, stream);
         return RT_OK;
     }
     discard(*queue);
@@ -227,4 +232,16 @@ rt_status rt_queue_apply(rt_queue *queue, rt_formula formula, const rt_constants
                                   .formula = formula,
                                   .constants = rows,
                                   .constants_count = row_count});
+}
+
+rt_status rt_queue_apply_to_scratch(rt_queue *queue, rt_formula formula, const rt_constants *rows,
+                                    uint64_t row_count) {
+    const bool was_in_flight = queue->write_in_flight;
+    RT_TRY(rt_queue_apply(queue, formula, rows, row_count));
+    queue->write_in_flight = was_in_flight;
+    return RT_OK;
+}
+
+rt_status rt_queue_run_matrices(rt_queue *queue, const rt_matrix_job *job) {
+    return rt_queue_report(queue, queue->backend->run_matrices(queue->context, job));
 }

@@ -8,7 +8,7 @@
 typedef struct rt_queue {
     rt_device device;
     const rt_backend_table *backend;
-    void *context;
+    void *context, *stream;
     rt_span *spans;
     uint64_t span_count, span_capacity;
     bool out_of_memory;   /* a push failed, which the next run reports */
@@ -24,6 +24,7 @@ typedef struct rt_misfit {
 
 rt_status rt_queue_open(rt_queue *queue, rt_device device, void *stream);
 void rt_queue_close(rt_queue *queue);
+void rt_queue_set_stream(rt_queue *queue, void *stream);
 
 /* A queue for one call. The latest ones are kept, since opening one on a GPU takes milliseconds. */
 rt_status rt_queue_borrow(rt_device device, void *stream, rt_queue **queue);
@@ -70,5 +71,10 @@ rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_consta
 
 rt_status rt_queue_apply(rt_queue *queue, rt_formula formula, const rt_constants *rows,
                          uint64_t row_count);
+
+/* These two write only scratch memory, so nothing is torn if the device fails meanwhile. */
+rt_status rt_queue_apply_to_scratch(rt_queue *queue, rt_formula formula, const rt_constants *rows,
+                                    uint64_t row_count);
+rt_status rt_queue_run_matrices(rt_queue *queue, const rt_matrix_job *job);
 
 #endif

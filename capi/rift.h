@@ -31,8 +31,9 @@ enum {
     RT_ERROR_OVERFLOW = 3,  /* a result, the norm or a counter does not fit its type */
     RT_ERROR_OUT_OF_MEMORY = 4,
     RT_ERROR_BACKEND_UNAVAILABLE = 5,
-    RT_ERROR_DEVICE = 6,   /* a launch or a copy failed */
-    RT_ERROR_ELSEWHERE = 7 /* another participant in a phased step failed */
+    RT_ERROR_DEVICE = 6,    /* a launch or a copy failed */
+    RT_ERROR_ELSEWHERE = 7, /* another participant in a phased step failed */
+    RT_ERROR_PRODUCT = 8    /* one of the caller's rt_products failed */
 };
 
 /* A few static words for any status. */
@@ -180,7 +181,8 @@ typedef struct rt_rule_info {
     int32_t
         decouples_decay; /* weight_decay acts on the values alone, and never reaches the state */
     uint64_t running_count;
-    int32_t has_modes; /* see rt_adam_set_mode */
+    int32_t has_modes;      /* see rt_adam_set_mode */
+    int32_t needs_products; /* see rt_adam_set_products */
 } rt_rule_info;
 
 rt_status rt_describe_rule(rt_rule rule, rt_rule_info *info);
@@ -619,6 +621,93 @@ rt_status rt_adam_agree(rt_adam *optimizer, rt_tally *tally);
 
 /* Writes, skips or fails, as every participant does. */
 rt_status rt_adam_apply(rt_adam *optimizer, const rt_tally *tally, rt_step_stats *stats);
+
+/* ---- Muon, and the caller's matrix products -------------------------------------------------- */
+
+/* Muon moves each matrix along its orthogonalised momentum; docs/muon.md has the equations. Its
+ * parameters need a shape of two axes or more. The first axis is the rows, or with the option
+ * "outputs_last" the last, and the others are the columns. With "stacked", only the last two axes
+ * are a matrix, and the others count the matrices. Metal does not run it.
+ *
+ * librift links no BLAS, so a step calls you for its products. Until they are all done it writes
+ * only scratch memory: a direction of 2 bytes per element (8 for float64), and a workspace. */
+
+/* Row-major matrices. Element (row, column) of matrix i is data[i * stride + row * leading +
+ * column], with `row` and `column` exchanged if `is_transposed`. */
+typedef struct rt_matrices {
+    void *data;
+    uint64_t leading, stride;
+    int64_t is_transposed;
+} rt_matrices;
+
+/* c = a b, for each of `count` matrices. a is rows x inner, and b is inner x columns. c is never
+ * transposed and overlaps neither. What it holds beforehand must not be read. */
+typedef struct rt_product {
+    uint64_t struct_size;
+    uint64_t count, rows, columns, inner; /* none is 0 */
+    rt_matrices a, b, c;
+    void *stream; /* on CUDA, queue the product here and return */
+    rt_dtype dtype;
+    int32_t reserved;
+} rt_product;
+
+/* The functions run on the thread that steps, in the default floating-point mode, and return 0 or
+ * else make the step fail with RT_ERROR_PRODUCT. They may read from the optimizer, which is as it
+ * was before the step. A call of theirs that would change it is refused. */
+typedef struct rt_products {
+    uint64_t struct_size;
+    void *context;
+    int32_t (*multiply)(void *context, const rt_product *product);
+    /* The float types that you multiply fast, each as 1 << its rt_dtype. librift takes the first of
+     * float16, bfloat16, float32 and float64, but for float64 parameters the most exact. */
+    uint64_t types;
+    /* Optional. Gives the workspace, in which all the products' matrices lie: memory on the device,
+     * aligned as by malloc. It is asked for in every step, and is yours again when that returns. */
+    int32_t (*reserve)(void *context, uint64_t bytes, void **memory);
+    /* Equal matrices are batched while the workspace stays within this, though one matrix may need
+     * more. 0 is 4 MiB on the CPU and 256 MiB on CUDA. */
+    uint64_t batch_bytes;
+    /* A symmetric product is asked for in panels of at least this many columns, each from its
+     * diagonal down, if it has room for three. 0 is 128 on the CPU and 1024 on CUDA. */
+    uint64_t least_panel;
+} rt_products;
+
+/* Copies `products`. Every kind of step then works with Muon. On CUDA it waits twice: for the norm,
+ * and to see that the directions are finite. In a phased step Muon always needs rt_adam_agree,
+ * which is where the products are taken. */
+rt_status rt_adam_set_products(rt_adam *optimizer, const rt_products *products);
+
+/* Ranks that hold shards of a matrix, or that share out the work, find the directions themselves:
+ *
+ *     rt_adam_measure(...), and sum the survey
+ *     rt_adam_look_ahead(optimizer, &tally, directions, count, &is_wanted);
+ *     if (is_wanted) {
+ *         send each matrix's parts to one rank
+ *         rt_adam_orthogonalize(optimizer, wholes, whole_count);
+ *         send the parts back into `directions`
+ *     }
+ *     rt_adam_agree(...), sum the verdict, and rt_adam_apply(...)
+ *
+ * This call writes the momentum that is to be orthogonalised, and no state. `directions` has an
+ * array for each parameter, which may be absent if its gradient is. It lists the elements as the
+ * value does, in RT_BFLOAT16, or RT_FLOAT64 for such a value. rt_adam_agree checks what the arrays
+ * hold by then, and rt_adam_apply moves along that. `is_wanted` follows from the survey alone: it
+ * is 0 if the step is already lost. A failure here is added to the verdict. After one of your own,
+ * add 1 to verdict[RT_TALLY_FAILED]. */
+rt_status rt_adam_look_ahead(rt_adam *optimizer, rt_tally *tally, const rt_array *directions,
+                             uint64_t count, int32_t *is_wanted);
+
+/* The fields are as in rt_parameter. Like rt_array, this struct never changes. */
+typedef struct rt_direction {
+    rt_array array; /* RT_BFLOAT16 or RT_FLOAT64 */
+    uint64_t group, rank;
+    const uint64_t *shape, *strides;
+} rt_direction;
+
+/* Orthogonalises whole matrices in place, and multiplies each by the learning rate's adjustment for
+ * its shape. The optimizer lends its device, stream, products and options, and is left as it was.
+ * The call does not wait. If a product fails, the arrays may be partly written. */
+rt_status rt_adam_orthogonalize(rt_adam *optimizer, const rt_direction *directions, uint64_t count);
 
 /* ---- Gradients without an optimizer (any thread) --------------------------------------------- */
 

@@ -7,6 +7,7 @@
 
 #include "kernels/batch.h"
 #include "kernels/losses/job.h"
+#include "kernels/matrices/job.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -54,6 +55,8 @@ typedef struct rt_backend_table {
     /* Only a survey may have no rows. It waits only if `total` is not NULL. A job with scratch of
      * its own is ordered by the stream alone. NULL in a backend that has no losses. */
     rt_outcome (*run_loss)(void *context, rt_loss_job job, rt_loss_tally *total);
+    /* May return before it is done. NULL in a backend that has no passes over matrices. */
+    rt_outcome (*run_matrices)(void *context, const rt_matrix_job *job);
 
     /* Only Metal's. */
     rt_outcome (*register_buffer)(void *buffer, void **contents);

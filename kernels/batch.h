@@ -23,7 +23,9 @@ enum {
     RT_USES_SLOT_1 = 2 << RT_SLOT,
     RT_USES_SLOT_2 = 4 << RT_SLOT,
     RT_CLEARS_GRADIENT = 1 << RT_OPERAND_COUNT,
-    RT_KEEPS_AVERAGE = 2 << RT_OPERAND_COUNT /* the new values advance the span's `average` */
+    RT_KEEPS_AVERAGE = 2 << RT_OPERAND_COUNT, /* the new values advance the span's `average` */
+    /* The last slot in use is an input, and its format need not be that of the others. */
+    RT_ONLY_READS_LAST_SLOT = 4 << RT_OPERAND_COUNT
 };
 
 /* What a measurement of the value operand finds besides the largest magnitude. */
@@ -73,6 +75,7 @@ enum {
     RT_FORMULA_CLAMP,
     RT_FORMULA_COPY_SQUARES,
     RT_FORMULA_MOMENT_RATIO,
+    RT_FORMULA_LOOK_AHEAD,
     RT_FORMULA_FIRST_RULE
 };
 

@@ -60,6 +60,16 @@ struct MomentRatio {
     }
 };
 
+// What Muon orthogonalises, from a gradient and the momentum, under the constants of its step.
+struct LookAhead {
+    RT_HELPER(RT_READS_GRADIENT | RT_USES_SLOT_0 | RT_ONLY_READS_LAST_SLOT, 0, applied_anywhere);
+
+    template <class T>
+    static RT_INLINE void apply(const RT_THREAD Constants<T> &k, unsigned, RT_THREAD T *x) {
+        x[RT_VALUE] = Muon::look_ahead(k, x[RT_SLOT], k.gradient_scale * x[RT_GRADIENT]);
+    }
+};
+
 // Calls `visit` with the formula that has this number.
 template <class Visitor> inline void with_formula(uint32_t formula, Visitor visit) {
     switch (formula) {
@@ -67,6 +77,7 @@ template <class Visitor> inline void with_formula(uint32_t formula, Visitor visi
     case RT_FORMULA_CLAMP: return visit(Clamp{});
     case RT_FORMULA_COPY_SQUARES: return visit(CopySquares{});
     case RT_FORMULA_MOMENT_RATIO: return visit(MomentRatio{});
+    case RT_FORMULA_LOOK_AHEAD: return visit(LookAhead{});
 #define RT_VISIT(Rule)                                                                             \
     case formula_of_##Rule: return visit(Stepping<Rule>{});
         RT_FOR_EACH_RULE(RT_VISIT)

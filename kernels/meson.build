@@ -19,9 +19,11 @@ foreach name, flags : instruction_sets
     'loops_' + name,
     'cpu/loops.cpp',
     'cpu/loss_loops.cpp',
+    'cpu/matrix_loops.cpp',
     cpp_args: flags + [
       '-DRT_RUN_TILES=rt_run_tiles_' + name,
       '-DRT_RUN_LOSS_TILES=rt_run_loss_tiles_' + name,
+      '-DRT_RUN_MATRIX_PARTS=rt_run_matrix_parts_' + name,
       '-fopenmp-simd',
       '-fno-math-errno',
       '-fno-trapping-math',
@@ -57,7 +59,7 @@ cpu_backend = declare_dependency(
 )
 
 cuda_rule_sources = files('cuda/apply.cu')
-cuda_other_sources = files('cuda/backend.cu', 'cuda/loss.cu', 'cuda/measure.cu')
+cuda_other_sources = files('cuda/backend.cu', 'cuda/loss.cu', 'cuda/matrices.cu', 'cuda/measure.cu')
 cuda_sources = cuda_rule_sources + cuda_other_sources
 no_cuda_backend = declare_dependency(sources: files('cuda/absent.c'))
 cuda_backend = no_cuda_backend

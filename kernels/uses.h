@@ -18,8 +18,13 @@ RT_PREDICATE is_used(unsigned uses, int operand) {
     return operand == RT_VALUE || is_read(uses, operand);
 }
 
+RT_PREDICATE is_input_slot(unsigned uses, int operand) {
+    return uses & RT_ONLY_READS_LAST_SLOT &&
+           (uses & ((1U << RT_OPERAND_COUNT) - 1)) >> operand == 1;
+}
+
 RT_PREDICATE holds_result(unsigned uses, int operand) {
-    return operand != RT_GRADIENT && is_used(uses, operand);
+    return operand != RT_GRADIENT && is_used(uses, operand) && !is_input_slot(uses, operand);
 }
 
 RT_PREDICATE is_written(unsigned uses, int operand) {

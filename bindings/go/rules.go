@@ -4,7 +4,7 @@ package rift
 
 // Rules returns the names of the rules, for [New].
 func Rules() []string {
-	return []string{"Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad", "AdamWScheduleFree"}
+	return []string{"Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad", "AdamWScheduleFree", "Muon"}
 }
 
 // NewAdam is [New] for Adam, whose weight decay reaches its state. It starts with learning_rate
@@ -59,11 +59,19 @@ func NewAdamWScheduleFree[T Float](parameters []Parameter[T], options ...Option)
 	return New("AdamWScheduleFree", parameters, options...)
 }
 
+// NewMuon is [New] for Muon, whose weight decay acts on the values alone. It starts with
+// learning_rate 0.001, weight_decay 0.1, momentum 0.95, nesterov on, epsilon 1e-7, iterations
+// 5, coefficient_a 3.4445, coefficient_b -4.775 and coefficient_c 2.0315, and its other options
+// at 0 or off. Its state is made of momentum_buffer and ema, as the options need.
+func NewMuon[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+	return New("Muon", parameters, options...)
+}
+
 // LearningRate sets "learning_rate". The size of a step; read from a group, it includes the
-// group's scale. Adam, AdamW and SGD: finite and at least 0, and 0.001 by default. RMSProp and
-// Adagrad: finite and at least 0, and 0.01 by default. Lion: finite and at least 0, and 0.0001
-// by default. AdamWScheduleFree: finite and at least 0, and 0.0025 by default. A group cannot
-// have its own.
+// group's scale. Adam, AdamW, SGD and Muon: finite and at least 0, and 0.001 by default.
+// RMSProp and Adagrad: finite and at least 0, and 0.01 by default. Lion: finite and at least 0,
+// and 0.0001 by default. AdamWScheduleFree: finite and at least 0, and 0.0025 by default. A
+// group cannot have its own.
 func LearningRate(value float64) Hyperparameter {
 	return Named("learning_rate", value)
 }
@@ -77,6 +85,7 @@ func LearningRateScale(value float64) Hyperparameter {
 
 // WeightDecay sets "weight_decay". Adam, SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree:
 // finite and at least 0, and 0 by default. AdamW: finite and at least 0, and 0.01 by default.
+// Muon: finite and at least 0, and 0.1 by default.
 func WeightDecay(value float64) Hyperparameter {
 	return Named("weight_decay", value)
 }
@@ -87,8 +96,8 @@ func Maximize(on bool) Hyperparameter {
 }
 
 // MaximumGradientNorm sets "maximum_gradient_norm". The L2 norm to which all gradients together
-// are clipped. Adam and AdamW: above 0, and 1 by default. SGD, RMSProp, Lion, Adagrad and
-// AdamWScheduleFree: above 0, and off by default. A group cannot have its own.
+// are clipped. Adam and AdamW: above 0, and 1 by default. SGD, RMSProp, Lion, Adagrad,
+// AdamWScheduleFree and Muon: above 0, and off by default. A group cannot have its own.
 func MaximumGradientNorm(value float64) Hyperparameter {
 	return Named("maximum_gradient_norm", value)
 }
@@ -111,8 +120,9 @@ func Beta2(value float64) Hyperparameter {
 	return Named("beta2", value)
 }
 
-// Epsilon sets "epsilon". Added to the denominator. Adam, AdamW, RMSProp and AdamWScheduleFree:
-// finite and above 0, and 1e-8 by default. Adagrad: finite and above 0, and 1e-10 by default.
+// Epsilon sets "epsilon". Added to the denominator, or for Muon the least that it can be. Adam,
+// AdamW, RMSProp and AdamWScheduleFree: finite and above 0, and 1e-8 by default. Adagrad:
+// finite and above 0, and 1e-10 by default. Muon: finite and above 0, and 1e-7 by default.
 func Epsilon(value float64) Hyperparameter {
 	return Named("epsilon", value)
 }
@@ -123,7 +133,8 @@ func AMSGrad(on bool) Hyperparameter {
 	return flag("amsgrad", on)
 }
 
-// Momentum sets "momentum". SGD and RMSProp: finite and at least 0, and 0 by default.
+// Momentum sets "momentum". SGD and RMSProp: finite and at least 0, and 0 by default. Muon:
+// finite and at least 0, and 0.95 by default.
 func Momentum(value float64) Hyperparameter {
 	return Named("momentum", value)
 }
@@ -134,8 +145,8 @@ func Dampening(value float64) Hyperparameter {
 	return Named("dampening", value)
 }
 
-// Nesterov sets "nesterov". Looks ahead, which needs a momentum and no dampening. SGD: off by
-// default.
+// Nesterov sets "nesterov". Looks ahead, for which SGD needs a momentum and no dampening. SGD:
+// off by default. Muon: on by default.
 func Nesterov(on bool) Hyperparameter {
 	return flag("nesterov", on)
 }
@@ -181,15 +192,63 @@ func WeightLRPower(value float64) Hyperparameter {
 	return Named("weight_lr_power", value)
 }
 
+// MatchRMSAdamW sets "match_rms_adamw". Scales Muon's update to the usual size of AdamW's, so
+// that its rate suits. Muon: off by default.
+func MatchRMSAdamW(on bool) Hyperparameter {
+	return flag("match_rms_adamw", on)
+}
+
+// Stacked sets "stacked". Takes the last two axes for a matrix, and the others for a stack of
+// them. Muon: off by default.
+func Stacked(on bool) Hyperparameter {
+	return flag("stacked", on)
+}
+
+// OutputsLast sets "outputs_last". Takes a matrix's last axis for its rows, and not its first.
+// Muon: off by default.
+func OutputsLast(on bool) Hyperparameter {
+	return flag("outputs_last", on)
+}
+
+// Iterations sets "iterations". The steps of the Newton-Schulz iteration. Muon: a whole number
+// in [0, 99], and 5 by default.
+func Iterations(value float64) Hyperparameter {
+	return Named("iterations", value)
+}
+
+// PolarExpress sets "polar_express". Gives each of those steps its own coefficients, in place
+// of the three. Muon: off by default.
+func PolarExpress(on bool) Hyperparameter {
+	return flag("polar_express", on)
+}
+
+// CoefficientA sets "coefficient_a". The coefficient of x in the iteration's polynomial. Muon:
+// finite, and 3.4445 by default.
+func CoefficientA(value float64) Hyperparameter {
+	return Named("coefficient_a", value)
+}
+
+// CoefficientB sets "coefficient_b". The coefficient of the cube. Muon: finite, and -4.775 by
+// default.
+func CoefficientB(value float64) Hyperparameter {
+	return Named("coefficient_b", value)
+}
+
+// CoefficientC sets "coefficient_c". The coefficient of the fifth power. Muon: finite, and
+// 2.0315 by default.
+func CoefficientC(value float64) Hyperparameter {
+	return Named("coefficient_c", value)
+}
+
 // rulesWith lists the rules that have an option, for the options that some rule lacks.
 var rulesWith = map[string][]string{
 	"beta1":                     {"Adam", "AdamW", "Lion", "AdamWScheduleFree"},
 	"beta2":                     {"Adam", "AdamW", "Lion", "AdamWScheduleFree"},
-	"epsilon":                   {"Adam", "AdamW", "RMSProp", "Adagrad", "AdamWScheduleFree"},
+	"epsilon":                   {"Adam", "AdamW", "RMSProp", "Adagrad", "AdamWScheduleFree", "Muon"},
 	"amsgrad":                   {"Adam", "AdamW"},
-	"momentum":                  {"SGD", "RMSProp"},
+	"momentum":                  {"SGD", "RMSProp", "Muon"},
 	"dampening":                 {"SGD"},
-	"nesterov":                  {"SGD"},
+	"nesterov":                  {"SGD", "Muon"},
 	"alpha":                     {"RMSProp"},
 	"centered":                  {"RMSProp"},
 	"learning_rate_decay":       {"Adagrad"},
@@ -197,4 +256,12 @@ var rulesWith = map[string][]string{
 	"warmup_steps":              {"AdamWScheduleFree"},
 	"r":                         {"AdamWScheduleFree"},
 	"weight_lr_power":           {"AdamWScheduleFree"},
+	"match_rms_adamw":           {"Muon"},
+	"stacked":                   {"Muon"},
+	"outputs_last":              {"Muon"},
+	"iterations":                {"Muon"},
+	"polar_express":             {"Muon"},
+	"coefficient_a":             {"Muon"},
+	"coefficient_b":             {"Muon"},
+	"coefficient_c":             {"Muon"},
 }

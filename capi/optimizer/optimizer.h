@@ -8,6 +8,7 @@
 
 #include "capi/arrays.h"
 #include "capi/error.h"
+#include "capi/multiplier.h"
 #include "capi/optimizer/options.h"
 #include "capi/optimizer/parameters.h"
 #include "capi/optimizer/plan.h"
@@ -55,6 +56,16 @@ typedef struct rt_stash {
     uint64_t bytes;
 } rt_stash;
 
+/* For a rule that takes directions: see capi/matrices/directions.h. */
+typedef struct rt_directions {
+    rt_multiplier multiplier;
+    void *memory; /* of the directions that are not the caller's; NULL until a step needs it */
+    /* One per tensor, for the step in hand. */
+    rt_array *arrays;
+    rt_extent *extents;
+    struct rt_stack *stacks;
+} rt_directions;
+
 #define RT_FOR_EACH_PIECE(piece, storage, tensor)                                                  \
     for (const rt_piece *(piece) = (storage)->pieces + (storage)->first_piece[tensor];             \
          (piece) < (storage)->pieces + (storage)->first_piece[(tensor) + 1]; (piece)++)
@@ -69,6 +80,7 @@ struct rt_adam {
     int64_t step_count, skipped_step_count, slow_step_count;
     int64_t is_evaluating; /* the state's "mode" */
     rt_stash stash;
+    rt_directions directions;
     rt_guard guard;
     rt_explanation latest_skip;
 
@@ -105,9 +117,15 @@ struct rt_adam {
         return status;                                                                             \
     } while (0)
 
+/* The same for a call that takes a step or a part of one, and so cannot run within a product. */
+#define RT_RETURN_STEPPING(optimizer, call)                                                        \
+    RT_RETURN_IN_TURN(optimizer, rt_turn_check_outermost(&(optimizer)->turn) == RT_OK              \
+                                     ? (call)                                                      \
+                                     : RT_ERROR_INVALID_ARGUMENT)
+
 /* The same for a call that abandons a phased step. */
 #define RT_RETURN_CHANGING(optimizer, call)                                                        \
-    RT_RETURN_IN_TURN(optimizer, ((optimizer)->step.phase = RT_PHASE_IDLE, (call)))
+    RT_RETURN_STEPPING(optimizer, ((optimizer)->step.phase = RT_PHASE_IDLE, (call)))
 
 static inline bool rt_is_checked(const rt_adam *optimizer) {
     return optimizer->settings.validation != RT_VALIDATION_NONE;
@@ -129,6 +147,21 @@ static inline rt_status rt_check_average_is_out(const rt_adam *optimizer) {
     if (optimizer->stash.memory)
         return RT_REFUSE("the average is swapped into the values; put them back first");
     return RT_OK;
+}
+
+static inline bool rt_takes_directions(const rt_adam *optimizer) {
+    return optimizer->settings.rule->takes_direction;
+}
+
+static inline rt_status rt_check_takes_directions(const rt_adam *optimizer) {
+    if (!rt_takes_directions(optimizer))
+        return RT_REFUSE("%s takes no matrix products", optimizer->settings.rule->name);
+    return RT_OK;
+}
+
+/* A formula has its direction in the place after its slots. */
+static inline int rt_direction_operand(const rt_adam *optimizer) {
+    return RT_SLOT + optimizer->settings.rule->slot_count;
 }
 
 static inline const rt_group *rt_group_of(const rt_adam *optimizer, uint64_t tensor) {

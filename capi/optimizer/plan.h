@@ -18,10 +18,16 @@ typedef struct rt_step {
     double gradient_scale;
     rt_step_stats stats;
     rt_extent *gradient_extents, *value_extents, *slot_extents;
+    const rt_extent *direction_extents; /* NULL until the directions have been measured */
+    bool has_callers_directions;
     uint64_t row_count;
     bool all_proved;
     rt_misfit misfit;
 } rt_step;
+
+#define FOR_EACH_STEPPED(i, step)                                                                  \
+    for (uint64_t(i) = 0; (i) < (step)->optimizer->count; (i)++)                                   \
+        if ((step)->gradients[i].data)
 
 /* The constants that a group's latest tensor took, for the next one with the same past. */
 typedef struct rt_group_plan {
@@ -33,7 +39,7 @@ typedef struct rt_group_plan {
 typedef struct rt_maxima {
     uint32_t count;
     bool is_proved;
-    double gradient, value;
+    double gradient, value, direction;
     rt_bounds bounds;
 } rt_maxima;
 

@@ -38,6 +38,7 @@ rt_status rt_describe_rule(rt_rule rule, rt_rule_info *info) {
                                     (uint64_t)definition->slot_count + 1, /* the average */
                                 .decouples_decay = definition->decouples_decay,
                                 .has_modes = rt_has_modes(definition),
+                                .needs_products = definition->takes_direction,
                                 .running_count = (uint64_t)definition->running_count};
     rt_write_struct(info, &found, sizeof found);
     return RT_OK;

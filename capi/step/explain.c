@@ -77,6 +77,10 @@ static rt_status fail_at_misfit(const rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     uint64_t element = 0;
     const uint64_t i = rt_find_value(optimizer, misfit.value, &element);
+    if (misfit.operand == rt_direction_operand(optimizer))
+        return RT_FAIL(RT_ERROR_OVERFLOW,
+                       "%s is not finite: its momentum would overflow, or the iteration diverged",
+                       rt_describe(rt_label_of(optimizer, "direction", i)).text);
     double gradient = 0;
     RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
     const char *role = misfit.operand == RT_VALUE

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "capi/matrices/directions.h"
 #include "capi/norm.h"
 #include "capi/optimizer/optimizer.h"
 #include "capi/structs.h"
@@ -30,6 +31,7 @@ rt_status rt_phase_measure(rt_adam *optimizer, const rt_array *gradients, uint64
     rt_step *step = &optimizer->step;
     RT_TRY(rt_step_begin(optimizer, gradients, count, gradient_scale));
     step->phase = RT_PHASE_MEASURED;
+    survey[RT_TALLY_UNPROVED] += rt_takes_directions(optimizer); /* they depend on the norm */
     if (!rt_is_checked(optimizer))
         return RT_OK;
     RT_TRY(rt_step_survey(step, true));
@@ -40,6 +42,8 @@ rt_status rt_phase_measure(rt_adam *optimizer, const rt_array *gradients, uint64
         survey[RT_TALLY_NONFINITE] += 1;
         return RT_OK;
     }
+    if (rt_takes_directions(optimizer))
+        return RT_OK;
     RT_TRY(rt_step_prove(step));
     survey[RT_TALLY_UNPROVED] += !step->all_proved;
     return RT_OK;
@@ -49,10 +53,10 @@ rt_status rt_adam_measure(rt_adam *optimizer, const rt_array *gradients, uint64_
                           double gradient_scale, rt_tally *tally) {
     RT_TRY(check_tally(tally));
     tally->survey[RT_TALLY_FAILED] += is_unusable(optimizer);
-    RT_RETURN_IN_TURN(optimizer, count_failure(optimizer,
-                                               rt_phase_measure(optimizer, gradients, count,
-                                                                gradient_scale, tally->survey),
-                                               tally->survey));
+    RT_RETURN_STEPPING(optimizer, count_failure(optimizer,
+                                                rt_phase_measure(optimizer, gradients, count,
+                                                                 gradient_scale, tally->survey),
+                                                tally->survey));
 }
 
 static rt_status check_measured(const rt_step *step) {
@@ -71,6 +75,37 @@ static bool take_norm(rt_step *step, const rt_tally *tally) {
     return isfinite(step->stats.gradient_norm) && tally->survey[RT_TALLY_NONFINITE] == 0;
 }
 
+static bool may_go_on(const rt_tally *tally) {
+    return tally->survey[RT_TALLY_FAILED] == 0 && tally->survey[RT_TALLY_NONFINITE] == 0 &&
+           isfinite(rt_norm_of_sums(tally->survey + RT_TALLY_SQUARES));
+}
+
+static rt_status look_ahead(rt_step *step, const rt_tally *tally, const rt_array *directions,
+                            uint64_t count) {
+    RT_TRY(check_measured(step));
+    RT_TRY(rt_check_takes_directions(step->optimizer));
+    if (step->phase != RT_PHASE_MEASURED)
+        return RT_REFUSE("rt_adam_look_ahead comes before rt_adam_agree");
+    take_norm(step, tally);
+    RT_TRY(rt_step_clip(step));
+    return rt_look_ahead_into(step, directions, count);
+}
+
+rt_status rt_adam_look_ahead(rt_adam *optimizer, rt_tally *tally, const rt_array *directions,
+                             uint64_t count, int32_t *is_wanted) {
+    RT_TRY(check_tally(tally));
+    RT_REQUIRE(is_wanted);
+    const rt_float_mode mode = rt_float_mode_enter();
+    *is_wanted = may_go_on(tally);
+    rt_float_mode_leave(mode);
+    tally->verdict[RT_TALLY_FAILED] += is_unusable(optimizer);
+    RT_RETURN_STEPPING(
+        optimizer,
+        count_failure(optimizer,
+                      *is_wanted ? look_ahead(&optimizer->step, tally, directions, count) : RT_OK,
+                      tally->verdict));
+}
+
 rt_status rt_phase_agree(rt_step *step, rt_tally *tally) {
     RT_TRY(check_measured(step));
     if (tally->survey[RT_TALLY_FAILED] != 0 || !take_norm(step, tally))
@@ -85,8 +120,8 @@ rt_status rt_phase_agree(rt_step *step, rt_tally *tally) {
 rt_status rt_adam_agree(rt_adam *optimizer, rt_tally *tally) {
     RT_TRY(check_tally(tally));
     tally->verdict[RT_TALLY_FAILED] += is_unusable(optimizer);
-    RT_RETURN_IN_TURN(optimizer, count_failure(optimizer, rt_phase_agree(&optimizer->step, tally),
-                                               tally->verdict));
+    RT_RETURN_STEPPING(optimizer, count_failure(optimizer, rt_phase_agree(&optimizer->step, tally),
+                                                tally->verdict));
 }
 
 bool rt_phase_is_refused(rt_step *step, const rt_tally *tally) {
@@ -127,5 +162,5 @@ static rt_status apply(rt_step *step, const rt_tally *tally, rt_step_stats *stat
 rt_status rt_adam_apply(rt_adam *optimizer, const rt_tally *tally, rt_step_stats *stats) {
     RT_TRY(check_tally(tally));
     RT_TRY(rt_check_stats(stats));
-    RT_RETURN_IN_TURN(optimizer, apply(&optimizer->step, tally, stats));
+    RT_RETURN_STEPPING(optimizer, apply(&optimizer->step, tally, stats));
 }

@@ -79,6 +79,8 @@ static rt_maxima own_maxima(const rt_step *step, uint64_t i, rt_bounds bounds) {
     return (rt_maxima){.count = 1,
                        .gradient = step->gradient_extents[i].largest,
                        .value = step->value_extents[i].largest,
+                       .direction =
+                           step->direction_extents ? step->direction_extents[i].largest : 0,
                        .bounds = bounds};
 }
 
@@ -94,6 +96,7 @@ static void include(rt_maxima *all, rt_maxima one) {
     }
     raise_to(&all->gradient, one.gradient);
     raise_to(&all->value, one.value);
+    raise_to(&all->direction, one.direction);
     raise_to(&all->bounds.ratio, one.bounds.ratio);
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
         raise_to(&all->bounds.of[slot], one.bounds.of[slot]);
@@ -102,8 +105,8 @@ static void include(rt_maxima *all, rt_maxima one) {
 /* Runs the rule's proof, which advances the bounds to those after the step. */
 static void prove(const rt_adam *optimizer, uint64_t index, bool is_float16, rt_maxima *maxima) {
     const rt_row *row = &optimizer->rows[index];
-    const rt_premises known = {row->uses, is_float16, optimizer->settings.state_precision,
-                               maxima->gradient, maxima->value};
+    const rt_premises known = {row->uses,        is_float16,    optimizer->settings.state_precision,
+                               maxima->gradient, maxima->value, maxima->direction};
     maxima->is_proved =
         maxima->count > 0 && row->suits_float &&
         optimizer->settings.rule->prove(&optimizer->constants[index], &known, &maxima->bounds);

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "capi/matrices/directions.h"
 #include "capi/norm.h"
 #include "capi/optimizer/binding.h"
 #include "capi/state/bind.h"
@@ -127,13 +128,26 @@ static void push_update(const rt_step *step, uint64_t i) {
         span.row = tensor->row;
         span.uses = (uint8_t)uses;
         span.exact = !tensor->proved;
+        if (rt_takes_directions(optimizer))
+            rt_add_direction(optimizer, i, piece, &span);
         rt_queue_push(&optimizer->queue, &span);
     }
 }
 
+/* Until now the proof has taken the directions for zeros. */
+static rt_status find_and_prove_directions(rt_step *step) {
+    RT_TRY(rt_find_directions(step));
+    if (!rt_is_checked(step->optimizer))
+        return RT_OK;
+    RT_TRY(rt_measure_directions(step));
+    return step->misfit.value ? RT_OK : rt_step_prove(step);
+}
+
 rt_status rt_step_rehearse(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
-    if (step->all_proved || !rt_is_checked(optimizer))
+    if (rt_takes_directions(optimizer))
+        RT_TRY(find_and_prove_directions(step));
+    if (step->all_proved || step->misfit.value || !rt_is_checked(optimizer))
         return RT_OK;
     FOR_EACH_STEPPED(i, step)
         if (!optimizer->tensors[i].proved)
@@ -227,13 +241,13 @@ static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, uint64
 }
 
 rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats *stats) {
-    RT_RETURN_IN_TURN(optimizer, take_step(optimizer, NULL, 0, gradient_scale, stats));
+    RT_RETURN_STEPPING(optimizer, take_step(optimizer, NULL, 0, gradient_scale, stats));
 }
 
 rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                             double gradient_scale, rt_step_stats *stats) {
     RT_REQUIRE(gradients);
-    RT_RETURN_IN_TURN(optimizer, take_step(optimizer, gradients, count, gradient_scale, stats));
+    RT_RETURN_STEPPING(optimizer, take_step(optimizer, gradients, count, gradient_scale, stats));
 }
 
 rt_status rt_adam_zero_gradients(rt_adam *optimizer) {

@@ -5,10 +5,6 @@
 
 #include "capi/optimizer/optimizer.h"
 
-#define FOR_EACH_STEPPED(i, step)                                                                  \
-    for (uint64_t(i) = 0; (i) < (step)->optimizer->count; (i)++)                                   \
-        if ((step)->gradients[i].data)
-
 /* `gradients` is NULL for the bound ones. */
 rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                         double gradient_scale);
@@ -28,7 +24,8 @@ bool rt_step_restarts_guard(const rt_step *step);
  * under it. */
 rt_status rt_step_clip(rt_step *step);
 
-/* Runs the unproved tensors in double without writing, and notes the first misfit. */
+/* Finds the directions, if the rule takes any. Then runs the unproved tensors in double without
+ * writing, and notes the first misfit. */
 rt_status rt_step_rehearse(rt_step *step);
 
 /* Skips or fails the step that these optimizers have in hand, because of a norm that is not finite

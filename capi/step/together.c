@@ -118,6 +118,8 @@ static rt_status take_phases(const joint_step *joint) {
 }
 
 static rt_status step_in_turn(const joint_step *joint, rt_step_stats *stats) {
+    for (uint64_t i = 0; i < joint->count; i++)
+        RT_TRY(rt_turn_check_outermost(&joint->optimizers[i]->turn));
     const rt_float_mode callers = rt_float_mode_enter();
     const rt_status status = take_phases(joint);
     rt_float_mode_leave(callers);

@@ -130,7 +130,8 @@ template <class Formula> void apply_float_tile(const rt_constants &constants, Ti
                                     span.formats[RT_SLOT] == RT_FORMAT_STOCHASTIC_BFLOAT16;
     const uint64_t whole = has_bfloat16_slots ? tile.size / RT_BLOCK_SIZE * RT_BLOCK_SIZE : 0;
     with_uses<Formula>(span.uses, [&]<unsigned Uses> {
-        if constexpr (is_read(Uses, RT_GRADIENT) && is_read(Uses, RT_SLOT))
+        if constexpr (is_read(Uses, RT_GRADIENT) && is_read(Uses, RT_SLOT) &&
+                      !(Uses & RT_ONLY_READS_LAST_SLOT))
             if (whole > 0) {
                 bfloat16_slots_loop<Formula, Uses>(constants, tile.part(0, whole));
                 tile.begin += whole, tile.size -= whole;

@@ -112,6 +112,13 @@ static rt_outcome run(void *context, rt_batch *batch) {
     return done;
 }
 
+static rt_outcome run_matrices(void *context, const rt_matrix_job *job) {
+    (void)context;
+    rt_parallel_for(rt_chosen_isa()->run_matrix_parts, job, job->count * rt_parts_per_matrix(job),
+                    job->count * job->size / ELEMENTS_PER_THREAD);
+    return done;
+}
+
 const rt_backend_table rt_cpu_backend = {
     .probe = probe,
     .apply_tile_size = 1 << 16,
@@ -127,4 +134,5 @@ const rt_backend_table rt_cpu_backend = {
     .copy = copy,
     .run = run,
     .run_loss = rt_cpu_run_loss,
+    .run_matrices = run_matrices,
 };

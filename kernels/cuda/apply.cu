@@ -36,6 +36,8 @@ template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot> st
     static RT_INLINE constexpr unsigned formats(int operand) {
         if (operand < RT_SLOT)
             return 1U << (operand == RT_VALUE ? Value : Gradient);
+        if (is_rule<Formula> && is_input_slot(Formula::always, operand)) // a direction
+            return Value == RT_FLOAT64 ? 1U << RT_FLOAT64 : 1U << RT_FORMAT_STOCHASTIC_BFLOAT16;
         return 1U << (Slot == RT_INT8 && is_read(Formula::squares, operand) ? rt_format(RT_UINT8)
                                                                             : Slot);
     }
@@ -125,10 +127,11 @@ template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot>
 RT_INLINE bool try_layout(const rt_constants &constants, const Tile &tile) {
     using Layout = FixedLayout<Formula, Value, Gradient, Slot>;
     const rt_span &span = tile.span;
+    constexpr bool has_slots = is_rule<Formula> || is_read(Formula::always, RT_SLOT);
     const bool suits =
         span.formats[RT_VALUE] == Value &&
         (span.formats[RT_GRADIENT] == Gradient || !is_read(span.uses, RT_GRADIENT)) &&
-        (!is_rule<Formula> || Layout::formats(RT_SLOT) >> span.formats[RT_SLOT] & 1);
+        (!has_slots || Layout::formats(RT_SLOT) >> span.formats[RT_SLOT] & 1);
     if (suits)
         apply_tile<Formula, Layout, Wide<typename Named<Value>::Format::Element>>(constants, tile);
     return suits;
@@ -147,6 +150,9 @@ template <class Formula> RT_INLINE bool try_usual_layouts(const rt_constants &k,
                try_precisions<Formula, RT_FORMAT_BFLOAT16_AND_INT16, RT_FORMAT_BFLOAT16_AND_INT8,
                               RT_BFLOAT16>(k, tile) ||
                try_layout<Formula, RT_FORMAT_FLOAT16_AND_INT16, RT_FLOAT16, RT_FLOAT32>(k, tile);
+    else if constexpr (is_read(Formula::always, RT_SLOT)) // the look-ahead
+        return try_precisions<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_FLOAT32>(k, tile) ||
+               try_precisions<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_BFLOAT16>(k, tile);
     else
         return try_layout<Formula, RT_FLOAT32, RT_FLOAT32, RT_FLOAT32>(k, tile) ||
                try_layout<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_FLOAT32>(k, tile);

@@ -8,6 +8,7 @@
 #include "kernels/cuda/devices.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/loss.hpp"
+#include "kernels/cuda/matrices.hpp"
 
 #define CUDA_TRY(call)                                                                             \
     do {                                                                                           \
@@ -289,6 +290,15 @@ rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
             "a CUDA graph can capture a loss only with wait=False (never_waits in C)"};
 }
 
+rt_outcome run_matrices(void *opaque, const rt_matrix_job *job) {
+    return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(context.follow_latest_work());
+        CUDA_TRY(rt_cuda_launch_matrix_job(*job, context.stream));
+        context.leave_running();
+        return cudaSuccess;
+    });
+}
+
 } // namespace
 
 extern "C" const rt_backend_table rt_cuda_backend = {
@@ -306,6 +316,7 @@ extern "C" const rt_backend_table rt_cuda_backend = {
     .copy = copy,
     .run = run,
     .run_loss = run_loss,
+    .run_matrices = run_matrices,
     .register_buffer = nullptr,
     .unregister_buffer = nullptr,
 };

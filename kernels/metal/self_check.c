@@ -116,7 +116,7 @@ static rt_outcome compare_steps(rt_metal_context *context, side *sides, const tr
     return RT_DONE;
 }
 
-/* Tries every rule, and every set of formats, at least once. */
+/* Tries every rule that Metal runs, and every set of formats, at least once. */
 static rt_outcome run_trials(rt_metal_context *context, side *sides) {
     const int32_t trial_count = sizeof trials / sizeof *trials;
     for (int32_t i = 0; i < trial_count || i < rt_rules.count; i++) {
@@ -124,7 +124,9 @@ static rt_outcome run_trials(rt_metal_context *context, side *sides) {
         RT_ATTEMPT(fill(context->cpu, &sides[0], trial));
         sides[1] = sides[0];
         RT_ATTEMPT(compare_extents(context, &sides[0], trial));
-        RT_ATTEMPT(compare_steps(context, sides, trial, rt_rules.of[i % rt_rules.count].formula));
+        const rt_rule_definition *rule = &rt_rules.of[i % rt_rules.count];
+        if (!rule->takes_direction)
+            RT_ATTEMPT(compare_steps(context, sides, trial, rule->formula));
     }
     return RT_DONE;
 }

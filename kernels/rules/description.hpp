@@ -6,6 +6,7 @@
 //   slots[]        its state: arrays with one number per element
 //   running_numbers[]  optional: the names of a few numbers per parameter, which `prepare` advances
 //   evaluation     optional: the point at which the model is evaluated, if it is not the values
+//   takes_direction  optional: `apply` finds, after its slots, an input from capi/matrices
 //   prepare        fills in its constants for one step
 //   find_conflict  optional: says what is wrong with a combination of options, or gives nullptr
 //   tighten        optional: bounds the quotient in divide_by_root better than intervals can
@@ -67,11 +68,16 @@ constexpr bool is_optional(Slot slot) { return slot.enabled_by != RT_NO_OPTION; 
 constexpr bool is_required(Slot slot) { return !is_optional(slot); }
 constexpr bool is_square(Slot slot) { return slot.is_square; }
 
+template <class Rule> constexpr bool has_direction = requires { Rule::takes_direction; };
+template <class Rule> constexpr int slot_count_of = sizeof Rule::slots / sizeof(Slot);
+
 // A rule's slots as RT_USES_SLOT bits.
 template <class Rule> struct SlotsOf {
     static constexpr unsigned always = slots_where<Rule>(is_required);
     static constexpr unsigned optional = slots_where<Rule>(is_optional);
     static constexpr unsigned squares = slots_where<Rule>(is_square);
+    static constexpr unsigned input =
+        has_direction<Rule> ? RT_USES_SLOT_0 << slot_count_of<Rule> | RT_ONLY_READS_LAST_SLOT : 0;
 };
 
 // For `tighten`: the most that |first moment| / sqrt(second moment) can be after a step, if it was

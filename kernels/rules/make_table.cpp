@@ -34,11 +34,12 @@ template <class Rule> const char *find_conflict([[maybe_unused]] const double *o
 
 template <class Rule> constexpr rt_rule_definition define(const Preset &preset, int formula) {
     static_assert(RT_FIRST_OWN_OPTION + length_of(Rule::options) <= RT_OPTION_LIMIT);
-    static_assert(length_of(Rule::slots) <= RT_SLOT_LIMIT);
+    static_assert(length_of(Rule::slots) + has_direction<Rule> <= RT_SLOT_LIMIT);
     rt_rule_definition rule = {};
     rule.name = preset.name;
     rule.formula = rt_formula(formula);
     rule.decouples_decay = preset.decouples_decay;
+    rule.takes_direction = has_direction<Rule>;
 
     rule.options[RT_LEARNING_RATE] = {"learning_rate", preset.learning_rate, nonnegative};
     rule.options[RT_LEARNING_RATE_SCALE] = {"learning_rate_scale", 1, nonnegative};

@@ -92,6 +92,8 @@ RT_INLINE bool prove(const rt_constants *exact, const rt_premises *known, rt_bou
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
         state[slot] =
             Interval::within(bounds->of[slot], !(SlotsOf<Rule>::squares & RT_USES_SLOT_0 << slot));
+    if constexpr (has_direction<Rule>)
+        state[slot_count_of<Rule>] = Interval::within(known->direction, true);
     if (!known->is_float16)
         bounds->ratio = INFINITY;
     Constants<Interval> k(*exact, Interval(FLT_MIN));

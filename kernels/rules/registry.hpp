@@ -4,12 +4,13 @@
 #include "kernels/rules/adagrad.hpp"
 #include "kernels/rules/adam.hpp"
 #include "kernels/rules/lion.hpp"
+#include "kernels/rules/muon.hpp"
 #include "kernels/rules/rmsprop.hpp"
 #include "kernels/rules/schedule_free.hpp"
 #include "kernels/rules/sgd.hpp"
 
 // Add at the end: the order gives the numbers in rt_rule.
-#define RT_FOR_EACH_RULE(X) X(Adam) X(Sgd) X(RmsProp) X(Lion) X(Adagrad) X(ScheduleFree)
+#define RT_FOR_EACH_RULE(X) X(Adam) X(Sgd) X(RmsProp) X(Lion) X(Adagrad) X(ScheduleFree) X(Muon)
 
 namespace {
 

@@ -87,7 +87,8 @@ template <class T> RT_INLINE T descend(const RT_THREAD Constants<T> &k, T value,
 template <class Rule> struct Stepping {
 #ifndef __METAL_VERSION__
     // Loops are built only for the combinations of operands that the rule's slots allow.
-    static constexpr unsigned always = RT_READS_VALUE | RT_READS_GRADIENT | SlotsOf<Rule>::always;
+    static constexpr unsigned always =
+        RT_READS_VALUE | RT_READS_GRADIENT | SlotsOf<Rule>::always | SlotsOf<Rule>::input;
     static constexpr unsigned optional = RT_CLEARS_GRADIENT | SlotsOf<Rule>::optional;
     static constexpr unsigned squares = SlotsOf<Rule>::squares;
     static constexpr bool may_flush_subnormals = true;

@@ -20,7 +20,7 @@ enum {
     RT_MAXIMUM_GRADIENT_NORM,
     RT_EMA_DECAY,
     RT_FIRST_OWN_OPTION,
-    RT_OPTION_LIMIT = RT_FIRST_OWN_OPTION + 8,
+    RT_OPTION_LIMIT = RT_FIRST_OWN_OPTION + 11,
     RT_NO_OPTION = -1
 };
 
@@ -71,6 +71,7 @@ typedef struct rt_premises {
     bool is_float16;
     rt_state_precision precision;
     double gradient, value; /* the largest magnitudes; the value's for coupled decay or float16 */
+    double direction;       /* the largest magnitude, for a rule that takes one */
 } rt_premises;
 
 /* What a parameter's constants depend on. */
@@ -86,7 +87,7 @@ typedef struct rt_occasion {
 typedef struct rt_rule_definition {
     const char *name;
     rt_formula formula;
-    bool decouples_decay;
+    bool decouples_decay, takes_direction;
     int option_count, slot_count, running_count;
     rt_option_definition options[RT_OPTION_LIMIT];
     rt_slot_definition slots[RT_SLOT_LIMIT];

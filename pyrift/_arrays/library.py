@@ -1,7 +1,8 @@
 """What pyrift needs from an array's own library, beyond the address that DLPack gives."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -111,6 +112,33 @@ class Library:
                 "MLX; give each gradient the layout of its value, as float32 or float64"
             )
         return np.empty(shape, numpy_type(dtype))
+
+    def allocate_scratch(self, size: int, device: Device) -> Any:
+        """At least so many bytes, for `strided` to make arrays of."""
+        return self.allocate([-(-size // 8)], "float64", device)
+
+    def strided(
+        self, scratch: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        """An array over a part of `scratch`. The offset and the strides are in elements."""
+        kind = numpy_type(dtype)
+        in_bytes = [stride * kind.itemsize for stride in strides]
+        return self._over(scratch, kind, offset * kind.itemsize, shape, in_bytes)
+
+    def _over(
+        self, array: Any, dtype: np.dtype, offset: int, shape: Sequence[int], strides: list[int]
+    ) -> Any:
+        return np.ndarray(tuple(shape), dtype, array, offset, strides)
+
+    def working_on(self, device: Device, stream: int) -> AbstractContextManager[object]:
+        """Within this, the library queues its work on that CUDA stream, and warns of no NaN."""
+        return np.errstate(all="ignore")
+
+    def multiply_stacks(self, a: Any, b: Any, out: Any) -> None:
+        if isinstance(out, np.ndarray):
+            np.matmul(a, b, out=out)
+        else:
+            out[...] = a @ b
 
     def assign(self, target: Any, source: Any) -> None:
         """Copies an array of the same shape, or the number 0."""

@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import mul
 from typing import Any
 
@@ -108,6 +109,27 @@ class Torch(Library):
     def allocate(self, shape: list[int], dtype: str, device: Device) -> Any:
         torch = self._torch
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device(device))
+
+    def allocate_scratch(self, size: int, device: Device) -> Any:
+        with self._torch.inference_mode(False):  # a later step may be outside that mode
+            return super().allocate_scratch(size, device)
+
+    def strided(
+        self, scratch: Any, dtype: str, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Any:
+        with self._torch.inference_mode(False):
+            return scratch.view(getattr(self._torch, dtype)).as_strided(shape, strides, offset)
+
+    def working_on(self, device: Device, stream: int) -> AbstractContextManager[object]:
+        if device == HOST or stream == self.current_stream(device):
+            return nullcontext()
+        cuda, ordinal = self._torch.cuda, device.ordinal
+        chosen = cuda.ExternalStream(stream, ordinal) if stream else cuda.default_stream(ordinal)
+        context: AbstractContextManager[object] = cuda.stream(chosen)
+        return context
+
+    def multiply_stacks(self, a: Any, b: Any, out: Any) -> None:
+        out.baddbmm_(a, b, beta=0)
 
     def assign(self, target: Any, source: Any) -> None:
         # Not under no_grad: Ctrl-C can leave that mode on.

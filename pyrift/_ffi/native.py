@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,9 @@ _ERRORS: dict[int, type[Exception]] = {
     lib.RT_ERROR_BACKEND_UNAVAILABLE: BackendUnavailableError,
     lib.RT_ERROR_DEVICE: DeviceError,
     lib.RT_ERROR_ELSEWHERE: RiftError,
+    lib.RT_ERROR_PRODUCT: RiftError,
 }
+_thread = threading.local()
 
 
 def decode(text: Any) -> str:
@@ -66,8 +69,15 @@ def path_of(value: object, what: str) -> Path:
     )
 
 
+def keep_error(_kind: object, error: BaseException, _traceback: object) -> None:
+    """For a callback's `onerror`. No exception can pass through librift, so `check` raises it."""
+    _thread.error = error
+
+
 def check(status: int) -> None:
     if status:
+        if status == lib.RT_ERROR_PRODUCT and "error" in vars(_thread):
+            raise vars(_thread).pop("error")
         raise _ERRORS[status](decode(lib.rt_last_error()))
 
 

@@ -4,11 +4,15 @@ librift defines each rule, and `@rule` gives the class of the same name its opti
 here only tell type checkers their names.
 """
 
+from typing import Any
+
 from pyrift._ffi.native import ffi, lib
+from pyrift._optimizer.multiplier import Multiplier
 from pyrift._optimizer.optimizer import Optimizer
+from pyrift._optimizer.parameters import Parameters
 from pyrift._optimizer.signatures import OPTION, rule
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "RMSProp"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "Muon", "RMSProp"]
 
 
 @rule
@@ -202,3 +206,58 @@ class Adagrad(Optimizer):
     learning_rate_decay: float = OPTION
     initial_accumulator_value: float = OPTION
     epsilon: float = OPTION
+
+
+class _Multiplying(Optimizer):
+    """An optimizer whose steps take matrix products, from the library of its first value."""
+
+    __slots__ = ("_multiplier",)
+
+    def __init__(self, parameters: Parameters, **options: Any) -> None:
+        super().__init__(parameters, **options)
+        binding = self._open()
+        self._multiplier = Multiplier(binding.values.libraries[0], binding.device)
+        self._multiplier.attach(self._handle)
+
+    def close(self) -> None:
+        super().close()
+        if not self._release.alive:  # else a step is still running, and has called this
+            self._multiplier.release_workspace()
+
+
+@rule
+class Muon(_Multiplying):
+    """Muon (Jordan et al., 2024), as in torch.optim.Muon. It steps only matrices.
+
+        m = momentum * m + (1 - momentum) * g
+        X = momentum * m + (1 - momentum) * g if nesterov else m
+        X /= max(norm(X), epsilon)
+        X = (a + b * X @ X.T + c * (X @ X.T)**2) @ X, `iterations` times
+        p -= learning_rate * (weight_decay * p + sqrt(max(1, rows / columns)) * X)
+
+    a, b and c are the three coefficients, or with `polar_express` those of Amsel et al. (2025),
+    which differ from step to step. With `match_rms_adamw`, 0.2 * sqrt(max(rows, columns)) takes the
+    place of the square root, so that AdamW's rate suits.
+
+    The rows are a value's first axis, or with `outputs_last` its last, and the columns are all the
+    others. With `stacked`, only the last two axes are a matrix, and the others count the matrices.
+
+    >>> import numpy as np
+    >>> w = np.zeros((2, 2))
+    >>> _ = Muon([w], learning_rate=1).step([np.diag([100.0, -1.0])])
+    >>> w.diagonal().round(1)
+    array([-0.7,  0.7])
+    """
+
+    __slots__ = ()
+    momentum: float = OPTION
+    nesterov: bool = OPTION
+    epsilon: float = OPTION
+    match_rms_adamw: bool = OPTION
+    stacked: bool = OPTION
+    outputs_last: bool = OPTION
+    iterations: float = OPTION
+    polar_express: bool = OPTION
+    coefficient_a: float = OPTION
+    coefficient_b: float = OPTION
+    coefficient_c: float = OPTION

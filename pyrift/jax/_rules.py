@@ -8,7 +8,7 @@ from typing import Any
 from pyrift._optimizer.signatures import OPTION
 from pyrift.jax._optimizer import Optimizer, rule
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "RMSProp"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "Muon", "RMSProp"]
 
 
 @rule
@@ -104,3 +104,21 @@ class Adagrad(Optimizer):
     learning_rate_decay: float = OPTION
     initial_accumulator_value: float = OPTION
     epsilon: float = OPTION
+
+
+@rule
+class Muon(Optimizer):
+    """`pyrift.Muon` over a pytree."""
+
+    __slots__ = ()
+    momentum: float = OPTION
+    nesterov: bool = OPTION
+    epsilon: float = OPTION
+    match_rms_adamw: bool = OPTION
+    stacked: bool = OPTION
+    outputs_last: bool = OPTION
+    iterations: float = OPTION
+    polar_express: bool = OPTION
+    coefficient_a: float = OPTION
+    coefficient_b: float = OPTION
+    coefficient_c: float = OPTION

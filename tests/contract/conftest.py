@@ -5,8 +5,8 @@ from tests.support.variants import CODED_FORMATS, RULES, VARIANTS
 
 
 def pytest_ignore_collect(collection_path, config):
-    has_no_losses = config.getoption("--device") == "metal"
-    return (has_no_losses and collection_path.name.startswith("test_loss")) or None
+    is_not_for_metal = collection_path.name.startswith(("test_loss", "test_muon"))
+    return (config.getoption("--device") == "metal" and is_not_for_metal) or None
 
 
 @pytest.fixture(params=VARIANTS, ids=str)

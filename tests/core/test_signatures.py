@@ -21,7 +21,7 @@ NAMES = list(map(name_of_rule, range(query("int32_t", lib.rt_rule_count))))
 @pytest.mark.parametrize("name", NAMES)
 def test_signature_docstring_and_repr_show_every_option(name):
     rule = getattr(pyrift, name)
-    optimizer = rule([np.ones(1)])
+    optimizer = rule([np.ones((1, 1))])
     parameters, *keywords = inspect.signature(rule).parameters.values()
     assert name in pyrift.__all__ and parameters.name == "parameters"
     assert {each.name: each.default for each in keywords} == optimizer.options | {"stream": None}

@@ -15,6 +15,7 @@ pub const RT_ERROR_OUT_OF_MEMORY: i32 = 4;
 pub const RT_ERROR_BACKEND_UNAVAILABLE: i32 = 5;
 pub const RT_ERROR_DEVICE: i32 = 6;
 pub const RT_ERROR_ELSEWHERE: i32 = 7;
+pub const RT_ERROR_PRODUCT: i32 = 8;
 
 pub const RT_ABI_VERSION: i32 = 1;
 
@@ -95,6 +96,7 @@ pub struct rt_rule_info {
     pub decouples_decay: i32,
     pub running_count: u64,
     pub has_modes: i32,
+    pub needs_products: i32,
 }
 
 #[repr(C)]
@@ -254,6 +256,56 @@ pub struct rt_tally {
     pub struct_size: u64,
     pub survey: [f64; RT_SURVEY_LENGTH as usize],
     pub verdict: [f64; RT_VERDICT_LENGTH as usize],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_matrices {
+    pub data: *mut c_void,
+    pub leading: u64,
+    pub stride: u64,
+    pub is_transposed: i64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_product {
+    pub struct_size: u64,
+    pub count: u64,
+    pub rows: u64,
+    pub columns: u64,
+    pub inner: u64,
+    pub a: rt_matrices,
+    pub b: rt_matrices,
+    pub c: rt_matrices,
+    pub stream: *mut c_void,
+    pub dtype: rt_dtype,
+    pub reserved: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_products {
+    pub struct_size: u64,
+    pub context: *mut c_void,
+    pub multiply:
+        Option<unsafe extern "C" fn(context: *mut c_void, product: *const rt_product) -> i32>,
+    pub types: u64,
+    pub reserve: Option<
+        unsafe extern "C" fn(context: *mut c_void, bytes: u64, memory: *mut *mut c_void) -> i32,
+    >,
+    pub batch_bytes: u64,
+    pub least_panel: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_direction {
+    pub array: rt_array,
+    pub group: u64,
+    pub rank: u64,
+    pub shape: *const u64,
+    pub strides: *const u64,
 }
 
 #[repr(C)]
@@ -506,6 +558,20 @@ unsafe extern "C" {
         optimizer: *mut rt_adam,
         tally: *const rt_tally,
         stats: *mut rt_step_stats,
+    ) -> rt_status;
+    pub fn rt_adam_set_products(optimizer: *mut rt_adam, products: *const rt_products)
+    -> rt_status;
+    pub fn rt_adam_look_ahead(
+        optimizer: *mut rt_adam,
+        tally: *mut rt_tally,
+        directions: *const rt_array,
+        count: u64,
+        is_wanted: *mut i32,
+    ) -> rt_status;
+    pub fn rt_adam_orthogonalize(
+        optimizer: *mut rt_adam,
+        directions: *const rt_direction,
+        count: u64,
     ) -> rt_status;
     pub fn rt_global_gradient_norm(gradients: *const rt_gradients, norm: *mut f64) -> rt_status;
     pub fn rt_clip_gradient_norm(

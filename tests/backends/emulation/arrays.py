@@ -176,6 +176,11 @@ class EmulatedLibrary(Library):
     def allocate(self, shape, dtype, device):
         return empty(shape, views.numpy_type(dtype), device.ordinal)
 
+    def _over(self, array, dtype, offset, shape, strides):
+        return DeviceArray(
+            super()._over(array._addresses, dtype, offset, shape, strides), array.dlpack_device
+        )
+
     def assign(self, target, source):
         target.set(source)
 

@@ -85,7 +85,8 @@ static void check_fields_of(const char *name, rt_rule rule, rt_dtype type,
             enabled[options.override_count++] =
                 for_optimizer(slot.enabled_by, strcmp(slot.name, "ema") ? 1 : 0.5);
     double value[SIZE] = {0};
-    const rt_parameter parameter = {sizeof parameter, "w", .value = {value, SIZE, type}};
+    const rt_parameter parameter = {sizeof parameter, "w", .value = {value, SIZE, type}, .rank = 2,
+                                    .shape = (uint64_t[]){1, SIZE}};
     rt_adam *optimizer = NULL;
     OK(create_optimizer(&parameter, 1, &options, &optimizer));
 

@@ -6,6 +6,7 @@
 
 #include "capi/optimizer/fields.h"
 #include "capi/state/convert.h"
+#include "tests/native/c/products.h"
 
 enum { TENSORS = 3, SIZE = 70, RUNS_PER_FORMAT = 25, STEPS = 40 };
 
@@ -112,10 +113,15 @@ static rt_adam *create(const rt_rule_definition *rule, rt_state_precision precis
         OK(rt_parameter_list_add(list, &(rt_parameter){.struct_size = sizeof(rt_parameter),
                                                        .name = (char[]){(char)('a' + i), 0},
                                                        .value = values[i],
+                                                       .rank = 2,
+                                                       .shape = (uint64_t[]){2, SIZE / 2},
                                                        .group = i == 0}));
     rt_adam *optimizer = NULL;
     OK(rt_adam_create(list, &options, &optimizer));
     OK(rt_parameter_list_release(list));
+    const rt_products products = plain_products();
+    if (rule->takes_direction)
+        OK(rt_adam_set_products(optimizer, &products));
     return optimizer;
 }
 

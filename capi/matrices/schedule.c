@@ -1,0 +1,63 @@
+#include "capi/matrices/schedule.h"
+
+#include <math.h>
+
+/* From "The Polar Express" (Amsel, Persson, Musco and Gower, 2025). The last repeats for ever. */
+static const rt_polynomial polar_express[] = {
+    {8.28721201814563, -23.595886519098837, 17.300387312530933},
+    {4.107059111542203, -2.9478499167379106, 0.5448431082926601},
+    {3.9486908534822946, -2.908902115962949, 0.5518191394370137},
+    {3.3184196573706015, -2.488488024314874, 0.51004894012372},
+    {2.300652019954817, -1.6689039845747493, 0.4188073119525673},
+    {1.891301407787398, -1.2679958271945868, 0.37680408948524835},
+    {1.8750014808534479, -1.2500016453999487, 0.3750001645474248},
+    {1.875, -1.25, 0.375},
+};
+
+/* As in the paper, the argument of each is shrunk by this much, to leave room for rounding. */
+static const double polar_margin = 1 / 1.01;
+
+static rt_polynomial polynomial_at(const double *options, int step) {
+    const int last = sizeof polar_express / sizeof *polar_express - 1;
+    if (options[RT_MUON_POLAR_EXPRESS] == 0)
+        return (rt_polynomial){options[RT_MUON_COEFFICIENT_A], options[RT_MUON_COEFFICIENT_B],
+                               options[RT_MUON_COEFFICIENT_C]};
+    if (step >= last)
+        return polar_express[last];
+    const rt_polynomial p = polar_express[step];
+    const double cube = polar_margin * polar_margin * polar_margin;
+    return (rt_polynomial){p.a * polar_margin, p.b * cube,
+                           p.c * cube * polar_margin * polar_margin};
+}
+
+/* Rounding shifts the eigenvalues of R, and makes small ones negative. A round magnifies that by
+ * the square of its gain, the product of its a's, and so a singular value overshoots. After the
+ * last round that is only an error, but a later step would make it diverge. These limits hold it in
+ * bfloat16. They give the usual five steps one restart, after the second. */
+enum { MOST_GAIN = 16, MOST_GAIN_OF_LAST_ROUND = 41, MOST_STEPS_PER_ROUND = 3 };
+
+void rt_plan_schedule(const double *options, uint64_t short_side, uint64_t long_side,
+                      rt_schedule *schedule) {
+    schedule->first_factor = options[RT_MUON_POLAR_EXPRESS] != 0 ? polar_margin : 1;
+    schedule->step_count = (int)options[RT_MUON_ITERATIONS];
+    schedule->has_long_rounds = false;
+    /* Joining a step to a round saves two products with X, and costs three of squares. */
+    const bool is_worth_joining = 2 * long_side > 3 * short_side;
+    double gain = 1, most_gain = MOST_GAIN_OF_LAST_ROUND;
+    int length = 0;
+    for (int step = schedule->step_count - 1; step >= 0; step--) {
+        const rt_polynomial polynomial = polynomial_at(options, step);
+        const bool joins = is_worth_joining && length > 0 && length < MOST_STEPS_PER_ROUND &&
+                           gain * fabs(polynomial.a) <= most_gain;
+        if (!joins) {
+            most_gain = length > 0 ? MOST_GAIN : most_gain;
+            gain = 1;
+            length = 0;
+        }
+        gain *= fabs(polynomial.a);
+        length++;
+        schedule->steps[step].polynomial = polynomial;
+        schedule->steps[step].ends_round = !joins;
+        schedule->has_long_rounds |= joins;
+    }
+}
