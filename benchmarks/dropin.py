@@ -52,8 +52,9 @@ def _clipped(bench: Bench, workload: str, rule: str) -> Result:
     names = list(field.contenders)
     field.add_torch(name, _ours(rule, max_grad_norm=1), clips=False, zeroes=False)
     field.race(traffic := Traffic(surveyed=1, slots=RULES[rule][1], clears=False))
-    targets = (4, 2.7, 1.7) if bench.device == "cpu" else (4, 4, 1.25)
-    return field.result(name, _fastest(field.times, names), target_for(workload, *targets), traffic)
+    targets = (8, 3.5 if rule == "AdamW" else 3, 1.7) if bench.device == "cpu" else (5, 5, 1.5)
+    target = 8 if workload == "small" else target_for(workload, *targets)
+    return field.result(name, _fastest(field.times, names), target, traffic)
 
 
 def dropin_adamw(bench: Bench, workload: str) -> Iterator[Result]:
@@ -113,7 +114,7 @@ def dropin_unclipped(bench: Bench, workload: str) -> Iterator[Result]:
     two_passes, one_pass = (Traffic(surveyed, slots=2, clears=False) for surveyed in (1, 0))
     field.race(two_passes, one_pass)
     # Checking reads 32 bytes an element where torch reads 28, so on a GPU that is the target.
-    target = target_for(workload, 2, 1.5, 0.9) if on_cpu else 28 / 32
+    target = target_for(workload, 4, 2.2, 0.9) if on_cpu else 28 / 32
     yield field.result(checked, "torch fused", target, two_passes)
     target = target_for(workload, 1.5, 1.6, 1.1) if on_cpu else 1
     yield field.result(unchecked, _fastest(field.times, list(peers)), target, one_pass)

@@ -70,4 +70,4 @@ def accumulation(bench: Bench, workload: str) -> Iterator[Result]:
     times = race(bench, {"ours": Contender(ours), "theirs": Contender(theirs)} | floor.contenders)
     name, once = f"GradientAccumulator, {batches} batches", floor.seconds(ADDING, times)
     least = once and batches * once
-    yield Result(name, workload, times["ours"], "torch foreach add", times["theirs"], 1, least)
+    yield Result(name, workload, times["ours"], "torch foreach add", times["theirs"], 1.5, least)

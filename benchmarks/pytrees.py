@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import pyrift.jax
-from harness import Bench, Contender, Result, check_agreement, race
+from harness import Bench, Contender, Result, check_agreement, race, target_for
 from workloads import WORKLOADS
 
 
@@ -44,4 +44,4 @@ def jax_adamw(bench: Bench, workload: str) -> Iterator[Result]:
     name, peer = "jax.AdamW", "optax clip + adamw, jitted and donated"
     times = race(bench, {name: Contender(step_ours), peer: Contender(step_theirs)})
     check_agreement(list(map(np.array, ours)), list(map(np.array, theirs)), 1e-3)
-    yield Result(name, workload, times[name], peer, times[peer])
+    yield Result(name, workload, times[name], peer, times[peer], target_for(workload, 2, 2, 2))

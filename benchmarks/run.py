@@ -38,8 +38,8 @@ class Suite(NamedTuple):
 
 MODELS = ("mlp", "lora", "resnet50", "gpt2")
 LARGE = MODELS[2:]
-SMALL = ("mlp", "lora", "tiny")
-UNTUNED = ("odd", "tiny", "huge")
+SMALL = ("mlp", "lora", "small", "tiny")
+UNTUNED = ("odd", "small", "tiny", "huge")
 SUITES = {
     suite.run.__name__: suite
     for suite in (
@@ -55,6 +55,9 @@ SUITES = {
         Suite(unusual.float64, MODELS[:3], MODELS),
         Suite(unusual.channels_last, ["resnet50"], ["resnet50"]),
         Suite(unusual.moving_gradients, SMALL, SMALL),
+        Suite(unusual.late_gradients, ["250", "1000"], ["250"]),
+        Suite(unusual.held_state, (*SMALL, "resnet50"), MODELS[:3]),
+        Suite(unusual.torch_tensors, SMALL, SMALL),
         Suite(unusual.one_tensor, ["500M"], ["500M"]),
         Suite(lifecycle.lifecycle, (*SMALL, "resnet50")),
         Suite(lifecycle.growth, ["100M"]),
@@ -72,8 +75,8 @@ SUITES = {
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
         # XLA compiles optax leaf by leaf, which is slow at the 20,000 of "tiny".
         Suite(pytrees.jax_adamw, (*MODELS, "odd", "huge")),
-        Suite(helpers.clipping, MODELS, MODELS),
-        Suite(helpers.accumulation, MODELS, MODELS),
+        Suite(helpers.clipping, (*MODELS, "small"), MODELS),
+        Suite(helpers.accumulation, (*MODELS, "small"), MODELS),
         Suite(losses.cross_entropy, list(losses.LOGITS), list(losses.LOGITS)),
         Suite(losses.cross_entropy_bfloat16, ["2048x50257"], ["2048x50257"]),
         Suite(losses.other_losses, list(losses.SIZES), list(losses.SIZES)),

@@ -12,7 +12,7 @@ import pyrift
 import pyrift.torch
 from harness import Bench, Contender, Result, check_agreement, race
 from steps import Field
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Shapes
 
 PEER = "torch clip + fused"
 _fused = partial(torch.optim.AdamW, fused=True)
@@ -82,6 +82,55 @@ def moving_gradients(bench: Bench, workload: str) -> Iterator[Result]:
         check_agreement(values, theirs, 1e-3)
     for name in contenders:
         yield Result(name, workload, times[name], PEER, times[PEER])
+
+
+def late_gradients(bench: Bench, workload: str) -> Iterator[Result]:
+    """A whole run, in which each step brings the first gradient of one more parameter."""
+    shapes: Shapes = [(64, 64)] * int(workload)
+    start, gradients = bench.random(shapes, seed=1), bench.random(shapes, seed=2)
+    for habit, keeps in ("and keeps it", True), ("for that step", False):
+        ours, theirs = ([torch.nn.Parameter(each.clone()) for each in start] for _ in range(2))
+
+        def run(parameters: list[Any], make: Any, clips: bool, keeps: bool = keeps) -> None:
+            optimizer = make(parameters)
+            optimizer.zero_grad()
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient.clone()
+                _clip_and_step(parameters, optimizer) if clips else optimizer.step()
+                parameter.grad = parameter.grad if keeps else None
+
+        contenders = {
+            "ours": Contender(partial(run, ours, _dropin, False)),
+            PEER: Contender(partial(run, theirs, _fused, True)),
+        }
+        times = race(bench, contenders)
+        name = f"torch.AdamW, each gets a gradient late, {habit}"
+        yield Result(name, workload, times["ours"], PEER, times[PEER])
+
+
+def held_state(bench: Bench, workload: str) -> Iterator[Result]:
+    """While the caller could write to the state unseen, each step reads it once more."""
+    field, held, name = Field(bench, workload), [], "torch.AdamW, its state held"
+
+    def holding(parameters: list[Any]) -> Any:
+        optimizer = _dropin(parameters)
+        held.append(optimizer.state)
+        return optimizer
+
+    field.add_torch("not held", _dropin, clips=False, zeroes=False)
+    field.add_torch(name, holding, clips=False, zeroes=False)
+    field.race()
+    yield field.result(name, "not held", 32 / 40)  # the bytes that each moves per element
+
+
+def torch_tensors(bench: Bench, workload: str) -> Iterator[Result]:
+    """The core on a torch model's parameters, which it has to watch and tell autograd of."""
+    field, name, peer = Field(bench, workload), "AdamW on torch's tensors", f"{PEER} + zero"
+    field.add_torch(peer, _fused)
+    core = lambda tensors: pyrift.AdamW(list(map(pyrift.Parameter, tensors)))  # noqa: E731
+    field.add_torch(name, core, clips=False, zeroes=False)
+    field.race()
+    yield field.result(name, peer, field.target(15, 3, 1.7))
 
 
 def one_tensor(bench: Bench, workload: str) -> Iterator[Result]:

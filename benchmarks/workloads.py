@@ -48,6 +48,7 @@ WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "gpt2": lambda: _transformer(768, 12),
     "billion": lambda: _transformer(2048, 18),
     "odd": lambda: [(1 + 7919 * n % 100_003,) for n in range(1, 201)],
+    "small": lambda: [(1 + n % 61,) for n in range(3_000)],
     "tiny": lambda: [(1 + n % 61,) for n in range(20_000)],
     "huge": lambda: [(60_000_001,)],
 }

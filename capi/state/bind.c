@@ -41,6 +41,17 @@ static rt_status take_entry(const candidate *candidate, const char *text, uint64
                            rt_state_label(optimizer, *key));
 }
 
+/* The check has just measured the slots that were given, so the next step need not. */
+static rt_bounds measured_bounds(const candidate *candidate, uint64_t tensor) {
+    rt_bounds bounds = RT_UNKNOWN_BOUNDS;
+    for (int slot = 0; rt_is_checked(candidate->optimizer) && slot < RT_SLOT_LIMIT; slot++) {
+        const uint64_t row = tensor * RT_SLOT_LIMIT + slot;
+        if (candidate->measurable[row].data || !candidate->pieces[tensor].fields[slot])
+            bounds.of[slot] = candidate->optimizer->extents[row].largest;
+    }
+    return bounds;
+}
+
 static void commit(const candidate *candidate) {
     rt_adam *optimizer = candidate->optimizer;
     memcpy(optimizer->storage.pieces, candidate->pieces, optimizer->count * sizeof(rt_piece));
@@ -49,7 +60,7 @@ static void commit(const candidate *candidate) {
         if (rt_is_number_field(key.field))
             memcpy(rt_number_of(optimizer, key), candidate->arrays[i].data, RT_NUMBER_BYTES);
         else
-            optimizer->tensors[key.tensor].bounds = RT_UNKNOWN_BOUNDS;
+            optimizer->tensors[key.tensor].bounds = measured_bounds(candidate, key.tensor);
     }
     rt_forget_listing(optimizer);
 }

@@ -39,6 +39,7 @@ _function_base = _find("torch._C:_FunctionBase")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
 _copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
+_zero_each = _find("torch:_foreach_zero_")
 _sees_observers = None not in (_is_profiling, _global_pre_hooks, _global_post_hooks)
 _new_numbers = itertools.count()
 _MOST_HEADER_WORDS = 32
@@ -190,6 +191,14 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
         return
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+def zero_each(tensors: list[Tensor]) -> None:
+    if _zero_each and tensors:
+        _zero_each(tensors)
+        return
+    for tensor in tensors:
+        tensor.zero_()
 
 
 def scale_each(tensors: list[Tensor], factor: float) -> None:

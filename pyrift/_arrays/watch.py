@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from operator import call
+from operator import add, call
 from typing import Any
 
 from pyrift._arrays.reader import describe, have_headers, indices_left, record_headers
@@ -27,6 +27,16 @@ class TensorWatch:
         self._forms, self._addresses = _look_at(tensors)
         self._headers = record_headers(tensors)
 
+    def extend(self, tensors: list[Any]) -> None:
+        """These will follow the others in the list."""
+        forms, addresses = _look_at(tensors)
+        old, new = self._headers, record_headers(tensors)
+        self._headers = None if old is None or new is None else old + new
+        self._forms, self._addresses = (
+            tuple(map(add, self._forms, forms)),
+            self._addresses + addresses,
+        )
+
     def change_in(self, tensors: list[Any]) -> Change:
         """Since the watch began."""
         if self._headers is not None and have_headers(tensors, self._headers, False):
@@ -48,11 +58,11 @@ class TensorWatch:
         return self.change_in(tensors) if is_whole else Change.REFORMED
 
 
-def _look_at(tensors: list[Any]) -> tuple[object, bytes]:
+def _look_at(tensors: list[Any]) -> tuple[tuple[Any, ...], bytes]:
     """Their forms, and their addresses."""
     statuses, forms, addresses = describe(tensors)
-    others = (_form_of(tensors[index]) for index in indices_left(statuses))
-    return (statuses, forms, *others), addresses
+    others = [_form_of(tensors[index]) for index in indices_left(statuses)]
+    return (statuses, forms, others), addresses
 
 
 def _form_of(tensor: Any) -> tuple[object, ...]:

@@ -23,20 +23,20 @@ TYPE_CODES = REAL_TYPES | {
     pair: REAL_TYPES[pair.to_real()] for pair in (torch.complex64, torch.complex128)
 }
 _ROW_TYPES = TYPE_CODES | {getattr(torch, name): code for name, code in STATE_TYPES.items()}
-_PLAIN_CLASSES = {Tensor, torch.nn.Parameter}
+PLAIN_CLASSES = {Tensor, torch.nn.Parameter}
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
     """The module is slow to import, and whoever has a DTensor has imported it."""
-    return type(tensor) not in _PLAIN_CLASSES and isinstance(
+    return type(tensor) not in PLAIN_CLASSES and isinstance(
         tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     )
 
 
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this process holds."""
-    if type(tensor) in _PLAIN_CLASSES or not is_distributed(tensor):
+    if type(tensor) in PLAIN_CLASSES or not is_distributed(tensor):
         return tensor
     return local_part(tensor)
 

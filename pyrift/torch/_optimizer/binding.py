@@ -1,14 +1,14 @@
 """Ties an optimizer's groups and state, as they are now, to librift's handles.
 
 Anything may change between two steps. Addresses, gradients and numbers are followed in place. For
-every other change the binding is made anew, which costs one read of the state.
+every other change the binding is made anew, which costs one read of the state. Once a parameter has
+got its first gradient late, the new binding is made ready for the others to do the same.
 """
 
-import functools
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from itertools import groupby, repeat
+from itertools import compress, count, groupby, repeat
 from typing import Any
 
 import torch
@@ -16,34 +16,17 @@ from torch.autograd.graph import increment_version
 
 from pyrift._arrays.watch import Change, TensorWatch
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._optimizer.enlisting import enlist, enlist_latecomers
 from pyrift.torch._optimizer.gradients import Gradients
 from pyrift.torch._optimizer.groups import Group
 from pyrift.torch._optimizer.handle import Handle, placeholder
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
-from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._ranks.ranks import Placed, Ranks
-from pyrift.torch._settings import ParamGroup, Rule, Setting
-from pyrift.torch._state.bound import BoundState, has_slots
+from pyrift.torch._settings import Rule
+from pyrift.torch._state.bound import BoundState
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import State, state_for_step
+from pyrift.torch._state.watch import state_for_step
 from pyrift.torch._tensors import local
-
-
-def _enlist(
-    groups: Sequence[ParamGroup],
-    settings: list[Setting],
-    state: State,
-    names: Mapping[int, str],
-    stepped: Collection[int],
-) -> Iterator[Member]:
-    """Those that have a gradient, and those that had one before and are ready for another."""
-    listed = ((each, index) for index, group in enumerate(groups) for each in group["params"])
-    for position, (parameter, group) in enumerate(listed):
-        if parameter.grad is not None:
-            yield Member(parameter, names[id(parameter)], position, group)
-        elif id(parameter) in stepped and has_slots(state.get(parameter), settings[group]):
-            with suppress(InvalidArgumentError):
-                yield Member(parameter, names[id(parameter)], position, group)
 
 
 class Binding:
@@ -68,22 +51,30 @@ class Binding:
         self._groups = [Group(rule, each, n, optimizer.defaults) for n, each in enumerate(groups)]
         settings = [group.setting for group in self._groups]
 
-        @functools.cache
-        def handle_key(member: Member) -> tuple[bool, str, str, str]:
+        listed = [(each, index) for index, group in enumerate(groups) for each in group["params"]]
+
+        def handle_key(member: Member) -> tuple[bool, int, str, str]:
             native, precision = settings[member.group].native, maker.precision_of(member.parameter)
-            return member.is_empty, str(member.device), native.__name__, precision
+            return member.is_empty, member.ordinal, native.__name__, precision
 
-        members = sorted(_enlist(groups, settings, state, names, stepped), key=handle_key)
-        self._state = BoundState(rule, maker, state, members, settings)
-        self._gradients = Gradients(members, parameters_in(groups), rule.takes_sparse)
-        self._gradients.read(placed)
+        def bind(members: list[Member]) -> None:
+            keyed = sorted((handle_key(each), each.position, each) for each in members)
+            members = [member for *_, member in keyed]
+            self._state = BoundState(rule, maker, state, members, settings)
+            self._gradients = Gradients(members, [each for each, _ in listed], rule.takes_sparse)
+            self._gradients.read(placed)
+            # Running numbers have to advance in an empty shard too: a checkpoint takes any rank's.
+            has_numbers = self._state.has_running_numbers
+            self._members = [each for each in members if has_numbers or not each.is_empty]
+            self.handles: list[Handle] = []
+            begin = 0
+            for (*_, precision), run in groupby(key for key, _, _ in keyed[: len(self._members)]):
+                own = members[begin : begin + len(list(run))]
+                add_handle(own, begin, {**extras, "state_precision": precision})
+                begin += len(own)
+            self._watch_values(members)
 
-        # Running numbers have to advance in an empty shard too: a checkpoint takes any rank's.
-        self._members = [m for m in members if not m.is_empty or self._state.has_running_numbers]
-        self.handles: list[Handle] = []
-        begin = 0
-        for (*_, precision), run in groupby(self._members, handle_key):
-            own, options = list(run), {**extras, "state_precision": precision}
+        def add_handle(own: list[Member], begin: int, options: Mapping[str, Any]) -> None:
             replicas = [ranks.is_replica(member.parameter, member.name) for member in own]
             handle = Handle(own, {m.group: settings[m.group] for m in own}, options, replicas)
             self._state.bind(handle, begin, begin + len(own))
@@ -91,11 +82,23 @@ class Binding:
                 handle.mark_stepped([id(member.parameter) in stepped for member in own])
             handle.gradients = self._gradients.table + begin
             self.handles.append(handle)
-            begin += len(own)
+
+        members = list(enlist(listed, settings, state, names, stepped))
+        is_bound = False
+        if stepped and not all(id(member.parameter) in stepped for member in members):
+            keys = {handle_key(member) for member in members if not member.is_empty}
+            late = enlist_latecomers(listed, settings, state, names, members)
+            # librift may refuse one that would never be stepped, as when it overlaps another.
+            with suppress(InvalidArgumentError):
+                bind(members + [member for member in late if handle_key(member) in keys])
+                is_bound = True
+        if not is_bound:
+            bind(members)
         if not self.handles:
             self.handles.append(Handle([placeholder()], {0: settings[0]}, extras, [False]))
         self._on_gpus = [handle for handle in self.handles if handle.gpu is not None]
 
+    def _watch_values(self, members: list[Member]) -> None:
         self._watched = [member.parameter for member in members]
         self._is_sharded = any(local(each) is not each for each in self._watched)
         self._with_stand_ins = [member for member in members if member.stand_in is not None]
@@ -106,13 +109,17 @@ class Binding:
     def follow(self, placed: Placed) -> bool:
         optimizer: Any = self._optimizer()
         groups = optimizer.param_groups
-        return (
+        is_current = (
             len(groups) == len(self._groups)
             and all(map(Group.follow, self._groups, groups, repeat(self.handles)))
             and self._follow_values()
             and self._state.is_current(state_for_step(optimizer))
             and self._gradients.read(placed)
         )
+        if is_current and (waiting := self._state.waiting):
+            present = compress(count(), self._gradients.statuses)
+            self._state.admit(sorted(waiting.intersection(present)))
+        return is_current
 
     def _follow_values(self) -> bool:
         values = list(map(local, self._watched)) if self._is_sharded else self._watched

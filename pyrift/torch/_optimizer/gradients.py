@@ -32,7 +32,7 @@ class Gradients:
         self._layouts = b"".join(map(Member.gradient_layout, members))
         self.table = ffi.new("rt_array[]", len(parameters))
         self._buffer = ffi.buffer(self.table)
-        self._statuses: bytes | None = None
+        self._note_presence(bytes(len(parameters)))
         # Gradients and their copies, until the step has been queued: a thread may clear a .grad.
         self.held: list[Any] = []
 
@@ -43,25 +43,21 @@ class Gradients:
             gradients = list(map(placed.get, map(id, self._parameters), gradients))
         self.held = gradients
         statuses, _ = locate(gradients, self._layouts, self._buffer, False)
-        if statuses != self._statuses and not self._note_presence(statuses):
+        if statuses != self.statuses and not self._note_presence(statuses):
             return False
         if LEFT in statuses:
             for row in indices_left(statuses):
                 flat = self._members[row].flat_gradient(gradients[row], self._takes_sparse)
-                self.table[row] = row_of(flat)
+                self.table[row] = row_of(flat) if flat.numel() else _EMPTY
                 self.held.append(flat)
-        for row in self._empty_rows:
-            self.table[row] = _EMPTY
         return True
 
     def _note_presence(self, statuses: bytes) -> bool:
         own = statuses[: len(self._members)]
         if LEFT in statuses[len(own) :]:
             return False
-        self._statuses = None
         self.stepped = (np.frombuffer(own, np.uint8) != ABSENT).astype(np.float32)
         self.stepped_members = list(compress(self._members, own))
         self.stepped_parameters = list(compress(self._parameters, own))
-        self._empty_rows = [n for n, m in enumerate(self._members) if m.is_empty and own[n]]
-        self._statuses = statuses
+        self.statuses: bytes = statuses  # 0 for a parameter that has no gradient
         return True

@@ -7,7 +7,7 @@ import torch
 
 import pyrift
 from pyrift._arrays.views import ABSENT, Row
-from pyrift._ffi.native import check, encode, ffi, lib
+from pyrift._ffi.native import check, ffi, lib
 from pyrift._optimizer.binding import Shape, create_native
 from pyrift._optimizer.options import NativeOptions
 from pyrift.errors import InvalidArgumentError
@@ -91,8 +91,7 @@ class Handle:
         self._hand_over(lib.rt_adam_load_state, rows)
 
     def _hand_over(self, function: Any, rows: Mapping[str, Row]) -> None:
-        keys = [encode(key, "a parameter's name") for key in rows]
-        check(function(self.pointer, keys, ffi.new("rt_array[]", list(rows.values())), len(keys)))
+        check(function(self.pointer, *state_arguments(rows)))
 
     def finish(self) -> None:
         """torch reads a host tensor at once, whatever the GPU has yet to write to it."""
@@ -119,6 +118,12 @@ class Handle:
         if torch.cuda.is_current_stream_capturing():
             raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
         return ffi.cast("void*", TORCH.current_stream(self.gpu))
+
+
+def state_arguments(rows: Mapping[str, Row]) -> tuple[Any, Any, int]:
+    """The keys, arrays and count that librift takes. It has already checked the names."""
+    keys = list(map(ffi.from_buffer, map(str.encode, rows)))  # bytes end in a hidden NUL
+    return keys, ffi.new("rt_array[]", list(rows.values())), len(keys)
 
 
 def _shape_of(member: Member) -> Shape:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from pyrift._arrays.overlap import find_overlap
-from pyrift._arrays.reader import NO_LAYOUT, pack_layout
+from pyrift._arrays.reader import NO_LAYOUT, locate_plain, pack_layout
 from pyrift._arrays.torch import has_memory
+from pyrift._arrays.views import HOST
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import (
     TYPE_CODES,
@@ -28,9 +29,21 @@ from pyrift.torch._tensors import (
 class Member:
     """Holds the parameter but not its memory, which the caller may move or free between steps."""
 
+    is_empty = False
+    is_waiting = False  # for its first gradient, and with no state until then
+    # A value that librift cannot write in place is stepped in a copy, which has memory only during
+    # a step.
+    stand_in: Tensor | None = None
+
     def __init__(self, parameter: Tensor, name: str, position: int, group: int) -> None:
         self.parameter, self.name, self.position, self.group = parameter, name, position, group
-        value, label = local(parameter), f"the value of {name!r}"
+        if locate_plain(parameter) and parameter.dtype in TYPE_CODES:
+            self.device, self.strides = parameter.device, parameter.stride()
+        else:
+            self._examine(local(parameter), f"the value of {name!r}")
+        self.ordinal = local(parameter).get_device()  # -1 on the CPU
+
+    def _examine(self, value: Tensor, label: str) -> None:
         if value.dtype not in TYPE_CODES:
             raise InvalidArgumentError(
                 f"{label} is {value.dtype}; it must be bfloat16, float16, float32, float64, "
@@ -45,9 +58,6 @@ class Member:
             raise InvalidArgumentError(f"{label} is on {value.device}, not the cpu or a CUDA GPU")
         self.is_empty = value.numel() == 0
         self.device, self.strides = value.device, dense_strides(value)
-        # A value that librift cannot write in place is stepped in a copy, which has memory only
-        # during a step.
-        self.stand_in: Tensor | None = None
         is_direct = not is_wrapped and is_laid_out(value, self.strides, at_any_address=value.is_cpu)
         if not (self.is_empty or is_direct):
             if is_broadcast(value):
@@ -83,7 +93,7 @@ class Member:
         """What the reader is to require of a gradient that need not go through `flat_gradient`."""
         if is_distributed(value := self.parameter):
             return NO_LAYOUT
-        device = native_device(self.device)
+        device = HOST if self.ordinal < 0 else native_device(self.device)
         return pack_layout(device, value.shape, self.strides, is_complex=value.is_complex())
 
     def flat_gradient(self, gradient: Tensor, takes_sparse: bool) -> Tensor:

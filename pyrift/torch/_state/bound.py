@@ -1,17 +1,19 @@
 """Optimizer state as ordinary tensors under torch's names, which callers may edit or replace."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyrift._arrays.torch_private import zero_each
 from pyrift._arrays.views import Row
-from pyrift._ffi.native import check, encode, ffi, lib
+from pyrift._ffi.native import lib
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.handle import Handle, state_arguments
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Rule, Setting
 from pyrift.torch._state.counters import Counters, count_in, new_counter
@@ -76,6 +78,15 @@ def _is_part_of_more(tensor: Tensor) -> bool:
     return 0 not in tensor.stride() and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
+class _Lent:
+    """The arrays that a handle has been given for the members from `begin` to `end`."""
+
+    def __init__(self, handle: Handle, begin: int, end: int) -> None:
+        self.handle, self.begin, self.end = handle, begin, end
+        self.rows: dict[str, Row] = {}
+        self.arguments: tuple[Any, Any, int] | None = None  # for binding them all again
+
+
 class BoundState:
     """The members' state as librift was given it.
 
@@ -92,22 +103,34 @@ class BoundState:
         settings: Sequence[Setting],
     ) -> None:
         self._members, self._maker, self._least_count = members, maker, int(not rule.keeps_count)
-        self._unpublished: list[Entry] | None = []
+        self._settings = settings
+        self.waiting = {index for index, member in enumerate(members) if member.is_waiting}
+        self._unpublished: dict[int, Entry] = {}  # the fields of a member
         self._stand_ins: set[tuple[int, str]] = set()  # by member and key
-        self._bindings: list[tuple[Handle, list[Any], Any]] = []
-        counts, steps, running = [], [], []
+        self._lent: list[_Lent] = []
+        self._watch: Watch | None = None
+        counts, steps, entries, unzeroed = [], [], [], list[Tensor]()
         for index, member in enumerate(members):
             parameter, name, setting = member.parameter, member.name, settings[member.group]
-            entry = state.get(parameter) or {}
-            _check_complete(rule, entry, name)
-            fields = maker.fit(parameter, name, entry, setting, is_saved=False)
-            self._unpublished.append(fields)
-            if entry:
+            if entry := state.get(parameter) or {}:
+                _check_complete(rule, entry, name)
+                fields = maker.fit(parameter, name, entry, setting, is_saved=False)
+                self._unpublished[index] = fields
                 self._stand_ins |= {(index, key) for key in self._to_copy_back(entry, fields, name)}
+            elif not member.is_waiting:
+                self._unpublished[index] = maker.new(parameter, setting, unzeroed)
             counts.append(_first_count(rule, entry, setting, name))
             steps.append(entry.get("step"))
-            running.append(running_in(rule, entry, name))
-        has_running = rule.running[1:] or any(AVERAGE in fields for fields in self._unpublished)
+            entries.append(entry)
+        zero_each(unzeroed)
+        has_running = (
+            rule.running[1:]
+            or any(AVERAGE in fields for fields in self._unpublished.values())
+            or any(AVERAGE in settings[members[index].group].slots for index in self.waiting)
+        )
+        names = (member.name for member in members)
+        running = list(map(running_in, repeat(rule), entries, names)) if has_running else []
+        self._first_counts = counts
         self._running = RunningNumbers(rule, running) if has_running else None
         self._running_keys, self.has_running_numbers = rule.running, bool(has_running)
         self._counts = np.array(counts, np.int64)  # librift reads them from here
@@ -134,45 +157,71 @@ class BoundState:
         return keys
 
     def bind(self, handle: Handle, begin: int, end: int) -> None:
-        """Gives a handle the state of its members."""
-        assert self._unpublished is not None
-        counts = self._counts
-        first_count = counts.ctypes.data
-        count_rows: dict[str, Row] = {}
-        rows: dict[str, Row] = {}
-        for index in range(begin, end):
-            name = self._members[index].name
-            count_rows[f"step.{name}"] = first_count + index * counts.itemsize, 1, lib.RT_INT64
-            rows |= rows_of(self._unpublished[index], name)
+        """Gives a new handle the state of its members."""
+        lent, members = _Lent(handle, begin, end), range(begin, end)
+        self._lent.append(lent)
         if self._running:
-            rows |= self._running.follow(handle, begin, handle.names)
-        keys = [encode(key, "a parameter's name") for key in (*rows, *count_rows)]
-        arrays = ffi.new("rt_array[]", [*rows.values(), *count_rows.values()])
-        check(lib.rt_adam_bind_state(handle.pointer, keys, arrays, len(keys)))
-        # Without counters, only librift goes on counting.
-        self._bindings.append((handle, keys if self._counters else keys[: len(rows)], arrays))
+            lent.rows = self._running.follow(handle, begin, handle.names)
+        lent.rows |= self._field_rows(members)
+        has_counts = self._counts[begin:end].any()
+        handle.bind_state(lent.rows | self._count_rows(members) if has_counts else lent.rows)
+
+    def admit(self, indices: list[int]) -> None:
+        """Makes the state of waiting members that have got a gradient, and binds only that."""
+        if not indices:
+            return
+        unzeroed: list[Tensor] = []
+        for index in indices:
+            member = self._members[index]
+            setting = self._settings[member.group]
+            self._unpublished[index] = self._maker.new(member.parameter, setting, unzeroed)
+            self._counts[index] = self._first_counts[index]
+        zero_each(unzeroed)
+        self.waiting.difference_update(indices)
+        for lent in self._lent:
+            if own := [index for index in indices if lent.begin <= index < lent.end]:
+                rows, lent.arguments = self._field_rows(own), None
+                lent.rows |= rows
+                lent.handle.follow_stream()
+                lent.handle.bind_state(rows | self._count_rows(own) if self._counters else rows)
+
+    def _field_rows(self, indices: Iterable[int]) -> dict[str, Row]:
+        rows: dict[str, Row] = {}
+        for index in indices:
+            if fields := self._unpublished.get(index):
+                rows |= rows_of(fields, self._members[index].name)
+        return rows
+
+    def _count_rows(self, indices: Iterable[int]) -> dict[str, Row]:
+        first, size, members = self._counts.ctypes.data, self._counts.itemsize, self._members
+        return {f"step.{members[n].name}": (first + n * size, 1, lib.RT_INT64) for n in indices}
 
     def is_current(self, state: State) -> bool:
         """False if the next step takes a new binding, which also says what is wrong."""
-        if self._unpublished is not None or self._stand_ins or not self._watch.is_in_place(state):
+        watch, counters = self._watch, self._counters
+        if not watch or self._unpublished or self._stand_ins or not watch.is_in_place(state):
             return False
         if self._running and not self._running.are_as_left():
             return False
-        counters = self._counters
-        if self._watch.needs_check or (counters and not counters.are_as_left()):
-            return self._check_again()
+        if watch.needs_check or (counters and not counters.are_as_left()):
+            if not self._check_again():
+                return False
+            watch.needs_check = watch.is_within_reach
         return True
 
     def _check_again(self) -> bool:
-        """Has librift read the counts, check the slots' numbers and forget its bounds on them."""
+        """Has librift read the counts, and check and measure the slots' numbers."""
         if self._counters and not self._counters.read_into(self._counts):
             return False
         np.maximum(self._counts, self._least_count, out=self._counts)
-        for handle, keys, arrays in self._bindings:
-            handle.follow_stream()
-            if keys and lib.rt_adam_bind_state(handle.pointer, keys, arrays, len(keys)):
+        for lent in self._lent:
+            if lent.arguments is None:
+                # Without counters, only librift goes on counting.
+                counted = range(lent.begin, lent.end) if self._counters else ()
+                lent.arguments = state_arguments(lent.rows | self._count_rows(counted))
+            lent.handle.follow_stream()
+            if lib.rt_adam_bind_state(lent.handle.pointer, *lent.arguments):
                 return False
-        self._watch.needs_check = self._watch.is_within_reach
         return True
 
     def begin_step(self) -> None:
@@ -181,25 +230,30 @@ class BoundState:
 
     def record_step(self, state: State, stepped: np.ndarray) -> None:
         """`stepped` is 1 for each member that had a gradient. Doing it again changes nothing."""
-        if self._unpublished is not None:
-            self._publish(state, self._unpublished, stepped)
+        watch = self._watch
+        if not watch or self._unpublished:
+            watch = self._publish(state, stepped)
         if self._running:
             self._running.read()
         if self._counters:
             self._counters.advance(stepped)
-        self._watch.announce_write()
+        watch.announce_write()
 
-    def _publish(self, state: State, entries: list[Entry], stepped: np.ndarray) -> None:
+    def _publish(self, state: State, stepped: np.ndarray) -> Watch:
         maker = self._maker
         slots: dict[int, Tensor] = {}  # by id
         counters = self._counters.tensors if self._counters else []
-        numbers = list(counters)
-        for index, (member, fields) in enumerate(zip(self._members, entries, strict=True)):
+        numbers, entries = [], {}
+        for index, fields in self._unpublished.items():
+            member = self._members[index]
             if not (fields or counters or member.parameter in state):
                 continue
             entry = state.setdefault(member.parameter, {})
+            if self._watch:
+                entries[member.parameter] = entry
             if counters:
                 entry["step"] = counters[index]
+                numbers.append(counters[index])
             if self._running:
                 running = self._running.tensors_of(index, has_average=AVERAGE in fields)
                 entry.update(running)
@@ -223,15 +277,16 @@ class BoundState:
                     entry[key] = new
                 slots[id(entry[key])] = entry[key]
             name_coded_slots(member.parameter, entry)
-        has_float16 = any(member.parameter.dtype == torch.float16 for member in self._members)
-        keys = {"step", *maker.keys, *self._running_keys}
-        self._watch = Watch(
+        watch = self._watch or self._new_watch(state)
+        watch.add(entries if self._watch else state, [*slots.values()], numbers)
+        self._watch, self._unpublished = watch, {}
+        return watch
+
+    def _new_watch(self, state: State) -> Watch:
+        return Watch(
             state,
-            keys,
-            [*slots.values()],
-            numbers,
-            maker.witness,
-            has_float16=has_float16,
+            {"step", *self._maker.keys, *self._running_keys},
+            self._maker.witness,
+            has_float16=any(member.parameter.dtype is torch.float16 for member in self._members),
             has_shared_counter=bool(self._counters and self._counters.has_shared),
         )
-        self._unpublished = None

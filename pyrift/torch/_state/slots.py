@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from pyrift.torch._state.portable import narrowed, remainder_in
 from pyrift.torch._state.spill import Spill, is_spilled_to
 from pyrift.torch._state.watch import Entry
 from pyrift.torch._tensors import (
+    PLAIN_CLASSES,
     TYPE_CODES,
     check_memory,
     dense_strides,
@@ -60,6 +62,9 @@ def decoded(entry: Entry, slot: str) -> Tensor:
 class _Form(NamedTuple):
     dtype: torch.dtype
     length: int | None = None  # of a flat field; the others are laid out as the parameter is
+
+
+_length_of = attrgetter("length")
 
 
 def _form_of(field: Field, parameter: Tensor) -> _Form:
@@ -123,6 +128,20 @@ class SlotMaker:
         if self._spill:
             for device in [device for device in sizes if sizes[device]] or sizes:
                 self._spill.reserve(device, sizes[device])
+
+    def new(self, parameter: Tensor, setting: Setting, unzeroed: list[Tensor]) -> Entry:
+        """`fit` for an empty entry. It may leave the caller to zero fields, by listing them."""
+        forms = self._forms(parameter, setting.slots)
+        is_usual = type(parameter) in PLAIN_CLASSES and parameter.numel() < WORTH_HUGE_PAGES
+        is_like_value = is_usual and not any(map(_length_of, forms.values()))
+        if not is_like_value or ORDER in forms or self._spill or torch.is_inference_mode_enabled():
+            return self.fit(parameter, "", {}, setting, is_saved=False)
+        fields = {}
+        for key, (dtype, _) in forms.items():
+            field = fields[key] = self.witness.detach()
+            field.data = torch.empty_like(parameter, dtype=dtype)
+        unzeroed += fields.values()
+        return fields
 
     def fit(
         self, parameter: Tensor, name: str, entry: Entry, setting: Setting, *, is_saved: bool

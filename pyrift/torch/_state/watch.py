@@ -7,8 +7,8 @@ that it was asked for, and the state is checked at each step until nobody else r
 
 import weakref
 from collections.abc import Collection, Iterable, Sequence
-from itertools import chain, repeat
-from operator import call
+from itertools import chain, compress, repeat
+from operator import call, eq, is_
 from typing import Any
 
 from torch import Tensor
@@ -104,14 +104,14 @@ def _contents_of(state: State, entries: Collection[Entry]) -> tuple[list[int], l
     return list(map(id, chain(state, items))), list(chain.from_iterable(entries))
 
 
-def _places_of(state: State, keys: Collection[str]) -> list[tuple[int, str, int]]:
-    return [
+def _places_of(state: State, keys: Collection[str]) -> set[tuple[int, str, int]]:
+    return {
         (id(parameter), key, id(item))
         for parameter, entry in state.items()
         if isinstance(parameter, Tensor) and isinstance(entry, dict)
         for key, item in entry.items()
         if key in keys
-    ]
+    }
 
 
 class Watch:
@@ -128,38 +128,41 @@ class Watch:
         self,
         state: State,
         keys: Collection[str],
-        slots: Sequence[Tensor],
-        counters: Sequence[Tensor],
         witness: Tensor,
         *,
         has_float16: bool,
         has_shared_counter: bool,
     ) -> None:
         """`keys` are those of an entry that a step may read."""
-        self._state_id, self._has_float16 = id(state), has_float16
-        self._keys, self._places = keys, _places_of(state, keys)
+        self._state_id, self._keys, self._has_float16 = id(state), keys, has_float16
+        self._places: set[tuple[int, str, int]] = set()
         self._contents: object = None
-        parts = list(map(local, slots))
-        self._is_sharded = any(part is not slot for part, slot in zip(parts, slots, strict=True))
-        self._is_public = has_shared_counter or any(map(_is_public, parts))
+        self._is_sharded, self._is_public = False, has_shared_counter
         # An id stands for its object only as long as that lives.
         self._dead: list[object] = []
-        on_death = repeat(self._dead.append)
-        self._slots = list(map(weakref.ref, slots, on_death))
-        self._tensors = self._slots + list(map(weakref.ref, counters, on_death))
-        self._watch = TensorWatch([*parts, *counters])
+        self._slots: list[weakref.ref[Tensor]] = []
+        self._tensors: list[weakref.ref[Tensor]] = []
+        self._witnesses: list[Any] = [weakref.ref(witness, self._dead.append)]
+        self._watch = TensorWatch([])
+        _watches[id(state)] = self
+
+    def add(self, entries: State, slots: Sequence[Tensor], numbers: Sequence[Tensor]) -> None:
+        """Takes in more of the state. If this is cut short, the state is found to have changed."""
+        self._places |= _places_of(entries, self._keys)
+        parts, on_death = list(map(local, slots)), repeat(self._dead.append)
+        self._is_sharded |= not all(map(is_, parts, slots))
+        self._is_public |= any(map(_is_public, parts))
+        references = list(map(weakref.ref, slots, on_death))
+        self._slots += references
+        self._tensors += [*references, *map(weakref.ref, numbers, on_death)]
+        self._watch.extend([*parts, *numbers])
 
         # Slots that the caller made have version counters of their own.
         versioned = [*slots, *parts] if self._is_sharded else parts
         before = list(map(version_of, versioned))
-        increment_version(witness)
-        independent = (
-            each for each, old in zip(versioned, before, strict=True) if version_of(each) == old
-        )
-        self._witnesses: list[Any] = [
-            weakref.ref(each, self._dead.append) for each in (witness, *independent)
-        ]
-        _watches[id(state)] = self
+        increment_version(self._witnesses[0]())
+        independent = compress(versioned, map(eq, map(version_of, versioned), before))
+        self._witnesses += map(weakref.ref, independent, on_death)
 
     def _local_parts(self, references: Iterable[Any]) -> Iterable[Tensor]:
         tensors: Iterable[Any] = map(call, references)
