@@ -21,7 +21,7 @@ static rt_status take_entry(const candidate *candidate, const char *text, uint64
     rt_adam *optimizer = candidate->optimizer;
     const rt_array *array = &candidate->arrays[entry];
     rt_state_key *key = &candidate->keys[entry];
-    RT_TRY(rt_parse_state_key(optimizer, text, key));
+    RT_TRY(rt_parse_state_key(optimizer, text, entry ? key[-1].tensor : 0, key));
     if (rt_is_number_field(key->field))
         return rt_check_number(text, *key, array);
     if (!(rt_possible_fields(optimizer, key->tensor) >> key->field & 1))
@@ -39,6 +39,15 @@ static rt_status take_entry(const candidate *candidate, const char *text, uint64
     return rt_check_memory(&optimizer->queue, array, shape.size,
                            optimizer->storage.spilling_process != 0,
                            rt_state_label(optimizer, *key));
+}
+
+static bool has_moved(const candidate *candidate) {
+    const rt_adam *optimizer = candidate->optimizer;
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        for (int field = 0; field < RT_ARRAY_FIELDS; field++)
+            if (candidate->pieces[i].fields[field] != optimizer->storage.pieces[i].fields[field])
+                return true;
+    return false;
 }
 
 /* The check has just measured the slots that were given, so the next step need not. */
@@ -74,7 +83,9 @@ static rt_status check_and_bind(const candidate *candidate, const char *const *k
         RT_TRY(take_entry(candidate, keys[i], i));
     if (rt_is_checked(optimizer))
         RT_TRY(rt_check_slot_numbers(optimizer, &optimizer->queue, candidate->measurable));
-    RT_TRY(rt_hold_regions(optimizer, optimizer->values, optimizer->gradients, candidate->pieces));
+    if (has_moved(candidate))
+        RT_TRY(
+            rt_hold_regions(optimizer, optimizer->values, optimizer->gradients, candidate->pieces));
     commit(candidate);
     for (uint64_t i = 0; i < candidate->count; i++)
         if (candidate->keys[i].field < RT_REMAINDER_FIELD)

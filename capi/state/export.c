@@ -101,7 +101,7 @@ static rt_status read_entry(rt_adam *optimizer, const char *text, const rt_array
     RT_REQUIRE(destination);
     RT_REQUIRE(destination->data || destination->size == 0);
     rt_state_key key;
-    RT_TRY(rt_parse_state_key(optimizer, text, &key));
+    RT_TRY(rt_parse_state_key(optimizer, text, 0, &key));
     RT_TRY(rt_check_average_is_out(optimizer));
     if (!rt_is_number_field(key.field) && !rt_has_field(optimizer, key.tensor, key.field))
         return rt_refuse_state_key(text);

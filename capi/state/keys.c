@@ -10,13 +10,17 @@ rt_status rt_refuse_state_key(const char *text) {
 }
 
 /* The index of the tensor with this name, or `count` if there is none. */
-static uint64_t find_tensor(const rt_adam *optimizer, const char *name) {
+static uint64_t find_tensor(const rt_adam *optimizer, const char *name, uint64_t likely) {
+    for (uint64_t i = likely; i < likely + 2 && i < optimizer->count; i++)
+        if (strcmp(name, optimizer->names[i]) == 0)
+            return i;
     const rt_named_tensor *found = bsearch(&(rt_named_tensor){name, 0}, optimizer->by_name,
                                            optimizer->count, sizeof *found, rt_compare_names);
     return found ? found->index : optimizer->count;
 }
 
-rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key) {
+rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, uint64_t likely,
+                             rt_state_key *key) {
     RT_REQUIRE(text);
     const size_t length = strcspn(text, ".");
     *key = (rt_state_key){optimizer->count, RT_STEP_FIELD};
@@ -27,7 +31,7 @@ rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_stat
         return RT_OK;
     }
     if (text[length] == '.')
-        key->tensor = find_tensor(optimizer, text + length + 1);
+        key->tensor = find_tensor(optimizer, text + length + 1, likely);
     for (key->field = 0; key->tensor < optimizer->count && key->field < RT_FIELD_COUNT;
          key->field++) {
         const char *name = rt_field_name(optimizer->settings.rule, key->field);

@@ -10,8 +10,9 @@ typedef struct rt_state_key {
 } rt_state_key;
 
 /* Accepts any field of the rule for any of the optimizer's tensors, even one that the tensor lacks.
- */
-rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, rt_state_key *key);
+ * It is quickest for the tensor `likely` and the one after it. */
+rt_status rt_parse_state_key(const rt_adam *optimizer, const char *text, uint64_t likely,
+                             rt_state_key *key);
 rt_status rt_refuse_state_key(const char *text);
 
 /* Counts, the mode and running numbers are one int64 or float64 each. */

@@ -46,7 +46,7 @@ static rt_status match_entry(const load *load, const char *text, rt_array array)
     static int64_t nowhere;
     const rt_adam *optimizer = load->optimizer;
     rt_state_key key;
-    RT_TRY(rt_parse_state_key(optimizer, text, &key));
+    RT_TRY(rt_parse_state_key(optimizer, text, 0, &key));
     const int slot = rt_is_scale_field(key.field) ? key.field - RT_SCALE_FIELD : key.field;
     if ((slot < RT_SLOT_LIMIT || slot == RT_AVERAGE_FIELD) &&
         !rt_has_field(optimizer, key.tensor, slot))

@@ -13,6 +13,8 @@
 
 enum { ABSENT, LOCATED, LEFT }; /* what `locate` says of an array */
 enum { NOWHERE = 8 };           /* an empty array's address, since librift takes 0 to mean absent */
+/* A step pushes torch's objects out of the caches, so they are fetched this many arrays ahead. */
+enum { AHEAD = 8, LINE_WORDS = 8 };
 
 /* What `pack_layout` in Python writes. */
 typedef struct layout {
@@ -82,6 +84,26 @@ static const layout *next_layout(const layout *layout) {
     return layout->rank < 0 ? layout : (const void *)(layout->shape_and_strides + 2 * layout->rank);
 }
 
+/* Any number may be passed, since prefetching cannot fault. */
+static void prefetch(uint64_t address) {
+    __builtin_prefetch((const void *)address); // NOLINT(performance-no-int-to-ptr)
+}
+
+static void prefetch_header(const header_map *map, uint64_t header, uint64_t storage) {
+    for (uint64_t word = map->storage; word < map->keys + LINE_WORDS; word += LINE_WORDS)
+        prefetch(header + 8 * (word < map->keys ? word : map->keys));
+    prefetch(storage + 8 * map->data);
+    prefetch(storage + 8 * map->capacity);
+}
+
+static void prefetch_tensor(const viewer *viewer, PyObject *array) {
+    PyObject *class = PyObject_Type(array);
+    const uint64_t *header = class == viewer->class ? header_of(viewer->map, array) : NULL;
+    if (header)
+        prefetch_header(viewer->map, (uintptr_t)header, header[viewer->map->storage]);
+    Py_DecRef(class);
+}
+
 static outcome locate_like(viewer *viewer, PyObject *array, const layout *layout, bool is_written,
                            rt_array *row) {
     view view;
@@ -116,6 +138,8 @@ static PyObject *locate_into(viewer *viewer, PyObject *arrays, Py_ssize_t count,
     PyObject *noted = NULL;
     for (Py_ssize_t index = 0; status && index < count; index++) {
         PyObject *array = PyList_GetItem(arrays, index);
+        if (viewer->map && index + AHEAD < count)
+            prefetch_tensor(viewer, PyList_GetItem(arrays, index + AHEAD));
         const bool is_expected = (const char *)layout < layouts + length;
         outcome result = DECLINED;
         rows[index] = (rt_array){0};
@@ -213,9 +237,38 @@ FUNCTION(describe) {
     return result;
 }
 
-/* A record is a tensor's header from its storage to its keys, and then the storage's own. */
-static size_t header_bytes(const header_map *map) { return 8 * (map->keys + 1 - map->storage); }
-static size_t storage_bytes(const header_map *map) { return 8 * (map->capacity + 1 - map->data); }
+/* A record has a tensor's header from its storage to its keys, then the storage's own header, and
+ * then the address of the first. */
+static size_t header_words(const header_map *map) { return map->keys + 1 - map->storage; }
+static size_t storage_words(const header_map *map) { return map->capacity + 1 - map->data; }
+static size_t record_words(const header_map *map) {
+    return header_words(map) + storage_words(map) + 1;
+}
+
+static void write_record(const header_map *map, PyObject *tensor, uint64_t *record) {
+    const uint64_t *header = header_of(map, tensor);
+    memcpy(record, header + map->storage, 8 * header_words(map));
+    memcpy(record + header_words(map), storage_of(map, header) + map->data, 8 * storage_words(map));
+    record[record_words(map) - 1] = (uintptr_t)header;
+}
+
+/* The first comparison shows that the tensor still has a storage. */
+static bool matches_record(const header_map *map, PyObject *tensor, const uint64_t *record) {
+    const uint64_t *header = header_of(map, tensor);
+    return header && !memcmp(record, header + map->storage, 8 * header_words(map)) &&
+           !memcmp(record + header_words(map), storage_of(map, header) + map->data,
+                   8 * storage_words(map));
+}
+
+/* A header begins with pointers, among them those to its Python object and its gradient's holder.
+ */
+static void prefetch_recorded(const header_map *map, const uint64_t *record) {
+    enum { POINTERS = 5 };
+    prefetch_header(map, record[record_words(map) - 1], record[0]);
+    for (int word = 1; word < POINTERS; word++)
+        if (record[word])
+            prefetch(record[word]);
+}
 
 FUNCTION(record_headers) {
     TAKES(1);
@@ -231,34 +284,31 @@ FUNCTION(record_headers) {
             records = result == FAILED ? NULL : none();
             break;
         }
-        const header_map *map = viewer.map;
-        const size_t own = header_bytes(map), size = own + storage_bytes(map);
-        records = records ? records : PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)size);
+        const Py_ssize_t size = 8 * (Py_ssize_t)record_words(viewer.map);
+        records = records ? records : PyBytes_FromStringAndSize(NULL, count * size);
         if (!records)
             break;
-        const uint64_t *header = header_of(map, tensor);
-        char *record = PyBytes_AsString(records) + index * size;
-        memcpy(record, header + map->storage, own);
-        memcpy(record + own, storage_of(map, header) + map->data, size - own);
+        write_record(viewer.map, tensor, (void *)(PyBytes_AsString(records) + index * size));
     }
     close_viewer(&viewer);
     return records;
 }
 
-static outcome match_record(viewer *viewer, PyObject *tensor, const char **record,
-                            const char *end) {
+/* Compares a tensor with the next record, and moves past that. */
+static outcome match_next(viewer *viewer, PyObject *tensor, const uint64_t **next,
+                          const uint64_t *end) {
     const outcome result = choose_way(viewer, tensor);
     const header_map *map = viewer->map;
     if (result != VIEWED || !map)
         return result == FAILED ? FAILED : DECLINED;
-    const uint64_t *header = header_of(map, tensor);
-    const char *own = *record, *storage = own + header_bytes(map);
-    *record = storage + storage_bytes(map);
-    /* The first comparison shows that the tensor still has a storage. */
-    return header && *record <= end && !memcmp(own, header + map->storage, header_bytes(map)) &&
-                   !memcmp(storage, storage_of(map, header) + map->data, storage_bytes(map))
-               ? VIEWED
-               : DECLINED;
+    const uint64_t *record = *next;
+    const size_t words = record_words(map), left = (size_t)(end - record);
+    if (left < words)
+        return DECLINED;
+    if (left >= (AHEAD + 1) * words)
+        prefetch_recorded(map, record + AHEAD * words);
+    *next += words;
+    return matches_record(map, tensor, record) ? VIEWED : DECLINED;
 }
 
 FUNCTION(have_headers) {
@@ -269,13 +319,15 @@ FUNCTION(have_headers) {
     const int are_weak = count < 0 ? -1 : PyObject_IsTrue(arguments[2]);
     if (are_weak < 0 || PyBytes_AsStringAndSize(arguments[1], &records, &length))
         return NULL;
-    const char *record = records, *end = records + length;
+    const uint64_t *record = (const void *)records, *end = record + length / 8;
     viewer viewer = {.ways = ways};
     outcome result = VIEWED;
     for (Py_ssize_t index = 0; index < count && result == VIEWED; index++) {
+        if (index + AHEAD < count)
+            prefetch((uintptr_t)PyList_GetItem(arguments[0], index + AHEAD));
         PyObject *item = PyList_GetItem(arguments[0], index);
         PyObject *tensor = are_weak ? PyObject_CallNoArgs(item) : item;
-        result = tensor ? match_record(&viewer, tensor, &record, end) : FAILED;
+        result = tensor ? match_next(&viewer, tensor, &record, end) : FAILED;
         if (are_weak)
             Py_DecRef(tensor);
     }

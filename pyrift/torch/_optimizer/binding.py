@@ -153,7 +153,7 @@ class Binding:
         gradients = self._gradients
         self._state.record_step(vars(self._optimizer())["state"], gradients.stepped)
         if self._with_stand_ins:
-            for member in gradients.stepped_members:
+            for member in compress(self._members, gradients.statuses):
                 member.write_stand_in_back()
         written = gradients.stepped_parameters
         increment_version(written)

@@ -57,7 +57,6 @@ class Gradients:
         if LEFT in statuses[len(own) :]:
             return False
         self.stepped = (np.frombuffer(own, np.uint8) != ABSENT).astype(np.float32)
-        self.stepped_members = list(compress(self._members, own))
         self.stepped_parameters = list(compress(self._parameters, own))
         self.statuses: bytes = statuses  # 0 for a parameter that has no gradient
         return True

@@ -134,6 +134,7 @@ class BoundState:
         self._running = RunningNumbers(rule, running) if has_running else None
         self._running_keys, self.has_running_numbers = rule.running, bool(has_running)
         self._counts = np.array(counts, np.int64)  # librift reads them from here
+        self._first_address = self._counts.ctypes.data
         self._counters = Counters(steps, self._counts) if maker.keeps_count else None
 
     def _to_copy_back(self, entry: Entry, fields: Entry, name: str) -> list[str]:
@@ -193,7 +194,7 @@ class BoundState:
         return rows
 
     def _count_rows(self, indices: Iterable[int]) -> dict[str, Row]:
-        first, size, members = self._counts.ctypes.data, self._counts.itemsize, self._members
+        first, size, members = self._first_address, self._counts.itemsize, self._members
         return {f"step.{members[n].name}": (first + n * size, 1, lib.RT_INT64) for n in indices}
 
     def is_current(self, state: State) -> bool:
