@@ -53,7 +53,7 @@ func NewAdagrad[T Float](parameters []Parameter[T], options ...Option) (*Optimiz
 
 // NewAdamWScheduleFree is [New] for AdamWScheduleFree, whose weight decay reaches its state. It
 // starts with learning_rate 0.0025, beta1 0.9, beta2 0.999, epsilon 1e-8 and weight_lr_power 2,
-// and its other options at 0 or off. Its state is made of z_offset, exp_avg_sq and ema, as the
+// and its other options at 0 or off. Its state is made of exp_avg_sq, z_offset and ema, as the
 // options need.
 func NewAdamWScheduleFree[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("AdamWScheduleFree", parameters, options...)

@@ -55,10 +55,17 @@ static inline const char *rt_field_name(const rt_rule_definition *rule, int fiel
     return slot->name && rt_is_scale_field(field) ? slot->scale_name : slot->name;
 }
 
+/* A bit for each slot that is stored in 8-bit blocks. The one that eval mode adds to the values
+ * never is: it forgets nothing, so such coarse rounding would pile up until it outgrew the slot. */
+static inline unsigned rt_slots_in_blocks(rt_layout layout) {
+    const int exempt = layout.rule->evaluation.slot;
+    return layout.precision != RT_PRECISION_INT8 ? 0 : exempt < 0 ? ~0U : ~(1U << exempt);
+}
+
 /* A bit for each array that a tensor with these RT_USES_SLOT and RT_KEEPS_AVERAGE bits has. */
 static inline unsigned rt_fields_for(rt_layout layout, unsigned slots) {
     const unsigned fields = (slots & ~(unsigned)RT_KEEPS_AVERAGE) >> RT_SLOT;
-    return fields | (layout.precision == RT_PRECISION_INT8 ? fields << RT_SCALE_FIELD : 0) |
+    return fields | (fields & rt_slots_in_blocks(layout)) << RT_SCALE_FIELD |
            (rt_dtype_size(layout.value_type) == 2 ? 1U << RT_REMAINDER_FIELD : 0) |
            (slots & RT_KEEPS_AVERAGE ? 1U << RT_AVERAGE_FIELD : 0);
 }
@@ -71,9 +78,9 @@ static inline rt_dtype rt_field_type(rt_layout layout, int field) {
         return wide;
     if (field >= RT_SCALE_FIELD)
         return field == RT_REMAINDER_FIELD && is_int8 ? RT_INT8 : RT_INT16;
-    if (is_int8)
+    if (rt_slots_in_blocks(layout) >> field & 1)
         return rt_is_square(layout.rule, field) ? RT_UINT8 : RT_INT8;
-    return layout.precision == RT_PRECISION_BFLOAT16 ? RT_BFLOAT16 : wide;
+    return layout.precision == RT_PRECISION_FLOAT32 ? wide : RT_BFLOAT16;
 }
 
 /* The array to measure for a bound on a slot. For int8 it is the scales, labelled with the slot's

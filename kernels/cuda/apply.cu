@@ -14,6 +14,12 @@ template <class Formula> RT_INLINE unsigned uses_of(const rt_span &span) {
 
 template <class Formula> constexpr bool is_rule = Formula::optional & RT_CLEARS_GRADIENT;
 
+// The slot that eval mode adds to the values, which is bfloat16 where the others are int8.
+template <class Formula> constexpr int evaluated_operand = -1;
+template <class Rule>
+    requires requires { Rule::evaluation; }
+constexpr int evaluated_operand<Stepping<Rule>> = RT_SLOT + Rule::evaluation.slot;
+
 // A layout says which formats each operand may be in. This one takes any span. A helper may be
 // given a value with its remainder, and a slot in the gradient's place.
 template <class Formula> struct AnyLayout {
@@ -38,6 +44,8 @@ template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot> st
             return 1U << (operand == RT_VALUE ? Value : Gradient);
         if (is_rule<Formula> && is_input_slot(Formula::always, operand)) // a direction
             return Value == RT_FLOAT64 ? 1U << RT_FLOAT64 : 1U << RT_FORMAT_STOCHASTIC_BFLOAT16;
+        if (Slot == RT_INT8 && operand == evaluated_operand<Formula>)
+            return 1U << RT_FORMAT_STOCHASTIC_BFLOAT16;
         return 1U << (Slot == RT_INT8 && is_read(Formula::squares, operand) ? rt_format(RT_UINT8)
                                                                             : Slot);
     }
@@ -122,7 +130,7 @@ RT_INLINE bool has_whole_warps(const Tile &tile) {
     return addresses % 16 == 0 && tile.size % elements_per_warp == 0;
 }
 
-// A span's slots are all of one precision.
+// The first slot tells the precision of all.
 template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot>
 RT_INLINE bool try_layout(const rt_constants &constants, const Tile &tile) {
     using Layout = FixedLayout<Formula, Value, Gradient, Slot>;

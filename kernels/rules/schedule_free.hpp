@@ -10,7 +10,8 @@
 namespace {
 
 struct ScheduleFree {
-    enum { z_offset, exp_avg_sq };
+    // Loops tell int8 state by the first slot, and z_offset is bfloat16 even then.
+    enum { exp_avg_sq, z_offset };
     enum { offset_rate, value_rate, share_of_z };
 
     template <class T>
@@ -40,8 +41,8 @@ struct ScheduleFree {
     };
 
     static constexpr Slot slots[] = {
-        {.name = "z_offset"},
         {.name = "exp_avg_sq", .is_square = true},
+        {.name = "z_offset"},
     };
 
     enum { weight_sum, lr_max, x_share };

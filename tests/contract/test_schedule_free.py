@@ -54,6 +54,17 @@ def test_a_change_of_mode_rounds_once_and_leaves_the_slots_alone(device, format)
     assert all(key.startswith("remainder") for key in changed)
 
 
+def test_under_int8_the_offset_is_bfloat16(device):
+    """In int8, its rounding errors wreck a run within some 50,000 steps."""
+    state = Model(device, RULE, {"p": np.ones(3)}, state_precision="int8").optimizer.state()
+    slots = {key: array.dtype.name for key, array in state.items() if array.ndim}
+    assert slots == {
+        "exp_avg_sq.p": "uint8",
+        "z_offset.p": "bfloat16",
+        "exp_avg_sq_scale.p": "int16",
+    }
+
+
 def test_a_step_in_eval_mode_is_refused(device):
     model = Model(device, RULE, on_nonfinite="skip")
     model.optimizer.eval()

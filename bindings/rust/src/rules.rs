@@ -54,7 +54,7 @@ impl Options {
 
     /// AdamWScheduleFree, whose weight decay reaches its state. It starts with learning_rate
     /// 0.0025, beta1 0.9, beta2 0.999, epsilon 1e-8 and weight_lr_power 2, and its other options at
-    /// 0 or off. Its state is made of z_offset, exp_avg_sq and ema, as the options need.
+    /// 0 or off. Its state is made of exp_avg_sq, z_offset and ema, as the options need.
     pub fn adamw_schedule_free() -> Self {
         Self::for_rule("AdamWScheduleFree")
     }
