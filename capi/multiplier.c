@@ -29,7 +29,7 @@ rt_status rt_take_products(rt_multiplier *multiplier, const rt_products *product
 
 rt_status rt_check_has_products(const rt_multiplier *multiplier) {
     if (!multiplier->products.multiply)
-        return RT_REFUSE("Muon needs matrix products: call rt_adam_set_products first");
+        return RT_REFUSE("Muon needs matrix products, and has been given none");
     return RT_OK;
 }
 

@@ -11,8 +11,7 @@ import (
 	"unsafe"
 )
 
-// A Parameter is a tensor to train. Its shape is the caller's business: Value and Gradient only
-// have to list their elements in the same order.
+// A Parameter is a tensor to train. Value and Gradient list their elements in the same order.
 type Parameter[T Float] struct {
 	// Name appears in errors and in the keys of a [State]. The default is the parameter's index.
 	Name string
@@ -23,6 +22,8 @@ type Parameter[T Float] struct {
 	Gradient []T
 	// Group names the parameters that share the hyperparameters of an [InGroup].
 	Group string
+	// Shape is row-major, and nil for a vector. Only rules that work on matrices, such as Muon, read it.
+	Shape []int
 }
 
 // NewParameter returns a parameter over value, which it does not copy, with a gradient of zeros.
@@ -48,6 +49,8 @@ type native struct {
 	names  []string
 	groups groupNumbers
 
+	multiplier *multiplier // nil without [Products]
+
 	// The call of Step with its argument and result, kept here so that a step allocates nothing.
 	step  func() C.go_outcome
 	scale C.double
@@ -70,7 +73,7 @@ func New[T Float](rule string, parameters []Parameter[T], options ...Option) (*O
 	var err error
 	for i := 0; i < len(parameters) && err == nil; i++ {
 		p := parameters[i]
-		err = n.add(list, cmp.Or(p.Name, strconv.Itoa(i)), p.Group, floats(p.Value), floats(p.Gradient))
+		err = n.add(list, cmp.Or(p.Name, strconv.Itoa(i)), p.Group, p.Shape, floats(p.Value), floats(p.Gradient))
 	}
 	if err == nil {
 		err = n.create(list, rule, options)
@@ -85,7 +88,7 @@ func New[T Float](rule string, parameters []Parameter[T], options ...Option) (*O
 	return &Optimizer[T]{h}, nil
 }
 
-func (n *native) add(list *C.rt_parameter_list, name, group string, value, gradient C.rt_array) error {
+func (n *native) add(list *C.rt_parameter_list, name, group string, shape []int, value, gradient C.rt_array) error {
 	var l loan
 	defer l.Unpin()
 	text, err := l.text("the name", name)
@@ -97,12 +100,19 @@ func (n *native) add(list *C.rt_parameter_list, name, group string, value, gradi
 	}
 	n.names = append(n.names, name)
 	n.size += int(value.size)
+	lengths := make([]C.uint64_t, len(shape)+1)
+	for axis, length := range shape {
+		lengths[axis] = C.uint64_t(length)
+	}
+	l.Pin(&lengths[0])
 	parameter := &C.rt_parameter{
 		struct_size: C.sizeof_rt_parameter,
 		name:        text,
 		value:       n.bound.array(value),
 		gradient:    n.bound.array(gradient),
 		group:       C.uint64_t(n.groups[group]),
+		rank:        C.uint64_t(len(shape)),
+		shape:       &lengths[0],
 	}
 	return check(C.go_parameter_list_add(list, parameter))
 }
@@ -132,9 +142,16 @@ func (n *native) create(list *C.rt_parameter_list, rule string, options []Option
 
 	n.stats.struct_size = C.sizeof_rt_step_stats
 	n.step = func() C.go_outcome { return C.go_adam_step(n.adam, n.scale, &n.stats) }
-	return run(n.bound.elements, func() C.go_outcome {
+	err = run(n.bound.elements, func() C.go_outcome {
 		return C.go_adam_create(list, s.options, &n.adam)
 	})
+	if err == nil && s.multiplier != nil {
+		n.multiplier = s.multiplier
+		if err = n.multiplier.attach(n.adam); err != nil {
+			_ = n.release()
+		}
+	}
+	return err
 }
 
 // use gives f its turn with an optimizer that is open, and stays so meanwhile.
@@ -163,6 +180,9 @@ func (o *Optimizer[T]) Close() error { return o.use((*native).release) }
 func (n *native) release() error {
 	err := check(C.go_adam_release(n.adam))
 	n.adam = nil
+	if n.multiplier != nil {
+		n.multiplier.handle.Delete()
+	}
 	n.bound.Unpin()
 	return err
 }

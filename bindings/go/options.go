@@ -8,10 +8,11 @@ type Option interface{ apply(*settings) error }
 
 // settings collects what a constructor hands to librift.
 type settings struct {
-	rule      string
-	options   *C.rt_adam_options
-	overrides []C.rt_override
-	groups    groupNumbers
+	rule       string
+	options    *C.rt_adam_options
+	overrides  []C.rt_override
+	groups     groupNumbers
+	multiplier *multiplier
 	loan
 }
 

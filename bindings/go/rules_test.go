@@ -37,10 +37,9 @@ func TestEachConstructorHasItsRule(t *testing.T) {
 
 func TestRulesAndOptionsByName(t *testing.T) {
 	for _, rule := range rift.Rules() {
-		if rule == "Muon" { // which needs shapes
-			continue
-		}
-		o := must(rift.New(rule, one(1), rift.Named("learning_rate", 0.5)))
+		w := one(1)
+		w[0].Shape = []int{1, 1}
+		o := must(rift.New(rule, w, rift.Named("learning_rate", 0.5)))
 		wantEqual(t, must(o.Get("learning_rate")), 0.5)
 		succeed(o.Close())
 	}

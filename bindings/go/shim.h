@@ -57,6 +57,7 @@ SHIM(adam_step_together, (adams, count, gradients, gradient_count, scale, stats)
      double scale, rt_step_stats *stats)
 SHIM(adam_rebind, (adam, values, gradients, count), rt_adam *adam, go_arrays values,
      go_arrays gradients, uint64_t count)
+SHIM(adam_set_products, (adam, products), rt_adam *adam, const rt_products *products)
 SHIM(adam_zero_gradients, (adam), rt_adam *adam)
 SHIM(adam_get_option, (adam, group, name, value), rt_adam *adam, int64_t group, const char *name,
      double *value)

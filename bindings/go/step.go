@@ -24,7 +24,7 @@ func (o *Optimizer[T]) StepScaled(scale float64) (stats StepStats, err error) {
 	err = o.use(func(n *native) error {
 		n.scale = C.double(scale)
 		stats, err = takeStep(n.size, &n.stats, n.step)
-		return err
+		return n.multiplier.explain(err)
 	})
 	return stats, err
 }
@@ -39,7 +39,7 @@ func (o *Optimizer[T]) StepWith(gradients [][]T, scale float64) (stats StepStats
 		stats, err = takeStep(n.size, &n.stats, func() C.go_outcome {
 			return C.go_adam_step_with(n.adam, table, count, C.double(scale), &n.stats)
 		})
-		return err
+		return n.multiplier.explain(err)
 	})
 	return stats, err
 }

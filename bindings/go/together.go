@@ -69,10 +69,14 @@ func stepTogether(
 		handles[i], size = n.adam, size+n.size
 	}
 	stats := &C.rt_step_stats{struct_size: C.sizeof_rt_step_stats}
-	return takeStep(size, stats, func() C.go_outcome {
+	taken, err := takeStep(size, stats, func() C.go_outcome {
 		return C.go_adam_step_together(&handles[0], C.uint64_t(len(natives)), gradients,
 			C.uint64_t(gradientCount), C.double(scale), stats)
 	})
+	for _, n := range natives {
+		err = n.multiplier.explain(err)
+	}
+	return taken, err
 }
 
 func byAddress(a, b *native) int {

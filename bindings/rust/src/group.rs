@@ -1,6 +1,6 @@
 //! Parameters that share options.
 
-use crate::Slice;
+use crate::Shaped;
 use crate::setting::Setting;
 
 /// Named values, with the options in which they differ from the optimizer.
@@ -23,14 +23,14 @@ use crate::setting::Setting;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Group<'a> {
-    pub(crate) values: Vec<(String, Slice<'a>)>,
+    pub(crate) values: Vec<(String, Shaped<'a>)>,
     pub(crate) overrides: Vec<(String, f64)>,
 }
 
 impl<'a> Group<'a> {
     /// A group that follows the optimizer's options.
     pub fn new(
-        values: impl IntoIterator<Item = (impl Into<String>, impl Into<Slice<'a>>)>,
+        values: impl IntoIterator<Item = (impl Into<String>, impl Into<Shaped<'a>>)>,
     ) -> Self {
         let values = values.into_iter().map(|(name, value)| (name.into(), value.into()));
         Self { values: values.collect(), overrides: Vec::new() }

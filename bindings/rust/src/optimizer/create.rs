@@ -3,18 +3,18 @@
 use std::{iter, ptr};
 
 use crate::error::{Result, c_string, call, query};
-use crate::{Group, Optimizer, Options, Slice, sys};
+use crate::{Group, Optimizer, Options, Shaped, sys};
 
 impl Optimizer {
     /// An optimizer for these named values, with fresh state. The values are checked, and
-    /// their lengths and types noted, but they are not kept.
+    /// their shapes and types noted, but they are not kept.
     ///
     /// # Errors
     ///
     /// Refuses an empty list; a name that is empty, repeated or holds a NUL; values that overlap or
     /// are not finite; and options that are out of range.
     pub fn new<'a>(
-        values: impl IntoIterator<Item = (impl Into<String>, impl Into<Slice<'a>>)>,
+        values: impl IntoIterator<Item = (impl Into<String>, impl Into<Shaped<'a>>)>,
         options: &Options,
     ) -> Result<Self> {
         Self::with_groups([Group::new(values)], options)
@@ -33,7 +33,7 @@ impl Optimizer {
         let (mut group_count, mut names) = (0, Vec::new());
         for group in groups {
             for (name, value) in group.values {
-                list.add(&name, value, group_count)?;
+                list.add(&name, &value, group_count)?;
                 names.push(name);
             }
             given.extend(group.overrides.into_iter().map(|option| (group_count, option)));
@@ -61,7 +61,14 @@ impl Optimizer {
         // points at is alive.
         let handle = query(|handle| unsafe { sys::rt_adam_create(list.0, &raw, handle) })?;
         let table = || vec![sys::rt_array::default(); names.len()].into_boxed_slice();
-        Ok(Self { handle, values: table(), gradients: table(), absent: table(), names })
+        Ok(Self {
+            handle,
+            values: table(),
+            gradients: table(),
+            absent: table(),
+            names,
+            products: None,
+        })
     }
 }
 
@@ -73,16 +80,18 @@ impl ParameterList {
         query(|list| unsafe { sys::rt_parameter_list_create(list) }).map(Self)
     }
 
-    fn add(&self, name: &str, value: Slice<'_>, group: u64) -> Result<()> {
+    fn add(&self, name: &str, value: &Shaped<'_>, group: u64) -> Result<()> {
         let name = c_string("the name", name.as_bytes())?;
         let parameter = sys::rt_parameter {
             struct_size: size_of::<sys::rt_parameter>() as u64,
             name: name.as_ptr(),
-            value: value.0,
+            value: value.elements.0,
+            rank: value.shape.len() as u64,
+            shape: value.shape.as_ptr(),
             group,
             ..Default::default()
         };
-        // SAFETY: the list is alive. It copies the name, and does not read the value.
+        // SAFETY: the list is alive. It copies the name and the shape, and does not read the value.
         call(|| unsafe { sys::rt_parameter_list_add(self.0, &parameter) })
     }
 }

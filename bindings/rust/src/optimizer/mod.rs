@@ -6,6 +6,7 @@
 
 mod create;
 mod evaluate;
+mod products;
 mod properties;
 mod together;
 
@@ -17,6 +18,7 @@ use crate::sys::{self, rt_array};
 use crate::{GradientUse, Parameter};
 
 pub use evaluate::Mode;
+pub use products::{Factor, Product};
 
 /// A rule, and its state for a fixed list of parameters.
 ///
@@ -29,10 +31,11 @@ pub struct Optimizer {
     values: Box<[rt_array]>,
     gradients: Box<[rt_array]>,
     absent: Box<[rt_array]>,
+    products: Option<products::Closure>,
 }
 
 // SAFETY: the library ties an optimizer to no thread, and makes calls on it take turns. The tables
-// are used only through `&mut self`.
+// and the closure, which is `Send`, are used only through `&mut self`.
 thread_safe!(Optimizer);
 
 /// What a step did.
@@ -144,7 +147,7 @@ fn check_none_left(mut parameters: impl Iterator, count: usize) -> Result<()> {
 fn take_step(step: impl FnOnce(&mut sys::rt_step_stats) -> sys::rt_status) -> Result<StepStats> {
     let struct_size = size_of::<sys::rt_step_stats>() as u64;
     let mut stats = sys::rt_step_stats { struct_size, ..Default::default() };
-    call(|| step(&mut stats))?;
+    call(|| step(&mut stats)).inspect_err(|_| products::resume_any_panic())?;
     Ok(StepStats {
         step: stats.step as u64,
         gradient_norm: stats.gradient_norm,

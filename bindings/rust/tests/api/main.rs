@@ -6,6 +6,7 @@ mod evaluate;
 mod guard;
 mod helpers;
 mod losses;
+mod muon;
 mod optimizer;
 mod rules;
 mod state;
