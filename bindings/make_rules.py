@@ -190,7 +190,7 @@ def go_source(rules: list[Rule]) -> Iterator[str]:
     yield f"func Rules() []string {{ return []string{{{quoted(rule.name for rule in rules)}}} }}\n"
     for rule in rules:
         yield comment("//", f"New{rule.name} is [New] for {rule.description()}")
-        yield f"func New{rule.name}[T Float](parameters []Parameter[T], options ...Option) " + (
+        yield f"func New{rule.name}[T Element](parameters []Parameter[T], options ...Option) " + (
             f'(*Optimizer[T], error) {{\nreturn New("{rule.name}", parameters, options...)\n}}\n'
         )
     for option in options:

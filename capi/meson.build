@@ -38,6 +38,7 @@ portable_core = declare_dependency(
     'state/bind.c',
     'state/convert.c',
     'state/export.c',
+    'state/full.c',
     'state/keys.c',
     'state/load.c',
     'state/modes.c',

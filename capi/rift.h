@@ -554,6 +554,16 @@ rt_status rt_adam_load_state(rt_adam *optimizer, const char *const *keys, const 
  */
 rt_status rt_decode_state(const rt_array *slot, const rt_array *scales, const rt_array *numbers);
 
+/* Copies the values as training follows them: a 16-bit one with its remainder added, which float32
+ * holds exactly. While the average is swapped in, it gives that, not rounded to 16 bits. `full` has
+ * an RT_FLOAT32 or RT_FLOAT64 array for each parameter, on their device; an absent one is passed
+ * over. On CUDA the call returns with the copies queued on the stream. */
+rt_status rt_adam_full_values(rt_adam *optimizer, const rt_array *full, uint64_t count);
+
+/* The same without an optimizer, for one 16-bit value and its remainder, which may be spilled. */
+rt_status rt_join_remainder(rt_device device, void *stream, const rt_array *value,
+                            const rt_array *remainder, const rt_array *full);
+
 /* Zeroed host memory that `device` can step in. For the CPU, `place` is a directory, where a file
  * is reserved in full and mapped; it has no name, so it is gone when the process is. For a GPU,
  * `place` is "host", for pinned memory. Such memory may be bound if state_spill is set. */

@@ -9,8 +9,18 @@ import (
 	"unsafe"
 )
 
-// Float is the type of values, gradients and the inputs of losses.
+// Float is what losses and the helpers for gradients take.
 type Float interface{ ~float32 | ~float64 }
+
+// Element is the type of an optimizer's values and gradients.
+type Element interface{ Float | Bf16 | F16 }
+
+// Bf16 is the bits of a bfloat16. An optimizer keeps what rounding leaves out of such a value, so
+// small updates add up, and [Optimizer.FullValues] gives the sum.
+type Bf16 uint16
+
+// F16 is the bits of an IEEE float16, used as [Bf16] is.
+type F16 uint16
 
 // arrayOf describes a slice. A nil one is absent, and an empty one is not.
 func arrayOf[E any](slice []E, dtype C.rt_dtype) C.rt_array {
@@ -18,7 +28,13 @@ func arrayOf[E any](slice []E, dtype C.rt_dtype) C.rt_array {
 	return C.rt_array{data: data, size: C.uint64_t(len(slice)), dtype: dtype}
 }
 
-func floats[T Float](slice []T) C.rt_array {
+func floats[T Element](slice []T) C.rt_array {
+	switch any(T(0)).(type) {
+	case Bf16:
+		return arrayOf(slice, C.RT_BFLOAT16)
+	case F16:
+		return arrayOf(slice, C.RT_FLOAT16)
+	}
 	if unsafe.Sizeof(T(0)) == 4 {
 		return arrayOf(slice, C.RT_FLOAT32)
 	}
@@ -47,7 +63,7 @@ func (l *loan) pointerTo(array C.rt_array) *C.rt_array {
 }
 
 // lendAll returns a table of the slices, which is not nil even if there are none.
-func lendAll[T Float](l *loan, slices [][]T) *C.rt_array {
+func lendAll[T Element](l *loan, slices [][]T) *C.rt_array {
 	table := make([]C.rt_array, len(slices)+1)
 	for i, slice := range slices {
 		table[i] = l.array(floats(slice))

@@ -12,7 +12,7 @@ import (
 )
 
 // A Parameter is a tensor to train. Value and Gradient list their elements in the same order.
-type Parameter[T Float] struct {
+type Parameter[T Element] struct {
 	// Name appears in errors and in the keys of a [State]. The default is the parameter's index.
 	Name string
 	// Value is updated in place.
@@ -27,13 +27,13 @@ type Parameter[T Float] struct {
 }
 
 // NewParameter returns a parameter over value, which it does not copy, with a gradient of zeros.
-func NewParameter[T Float](name string, value []T) Parameter[T] {
+func NewParameter[T Element](name string, value []T) Parameter[T] {
 	return Parameter[T]{Name: name, Value: value, Gradient: make([]T, len(value))}
 }
 
 // An Optimizer updates a fixed list of parameters. It borrows their slices until [Optimizer.Close],
 // and the caller reads and writes them between calls. Goroutines may share one: calls take turns.
-type Optimizer[T Float] struct {
+type Optimizer[T Element] struct {
 	handle *handle
 }
 
@@ -46,6 +46,7 @@ type native struct {
 	adam   *C.rt_adam // nil once closed
 	bound  *loan      // the values and gradients
 	size   int        // elements in the values
+	sizes  []int      // in each
 	names  []string
 	groups groupNumbers
 
@@ -62,7 +63,7 @@ type native struct {
 //
 // It refuses an empty list, a repeated name, a gradient of another length, slices that overlap or
 // are not finite, and options out of range.
-func New[T Float](rule string, parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func New[T Element](rule string, parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	var list *C.rt_parameter_list
 	if err := run(0, func() C.go_outcome { return C.go_parameter_list_create(&list) }); err != nil {
 		return nil, err
@@ -99,6 +100,7 @@ func (n *native) add(list *C.rt_parameter_list, name, group string, shape []int,
 		n.groups[group] = C.int64_t(len(n.groups))
 	}
 	n.names = append(n.names, name)
+	n.sizes = append(n.sizes, int(value.size))
 	n.size += int(value.size)
 	lengths := make([]C.uint64_t, len(shape)+1)
 	for axis, length := range shape {

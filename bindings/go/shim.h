@@ -83,6 +83,7 @@ SHIM(adam_state_payload_bytes, (adam, bytes), rt_adam *adam, uint64_t *bytes)
 SHIM(adam_state_entry_count, (adam, count), rt_adam *adam, uint64_t *count)
 SHIM(adam_state_entry, (adam, index, entry), rt_adam *adam, uint64_t index, rt_state_entry *entry)
 SHIM(adam_read_state, (adam, key, to), rt_adam *adam, const char *key, go_arrays to)
+SHIM(adam_full_values, (adam, full, count), rt_adam *adam, go_arrays full, uint64_t count)
 SHIM(adam_load_state, (adam, keys, arrays, count), rt_adam *adam, const char *const *keys,
      go_arrays arrays, uint64_t count)
 

@@ -20,6 +20,7 @@ import (
 //	"<slot>.<name>"        []float32 or []float64; []uint16 for the bits of BFloat16;
 //	                       []int8 for Int8, or []uint8 if the slot is a second moment
 //	"<slot>_scale.<name>"  []int16, one per block of Int8
+//	"remainder.<name>"     for a 16-bit value: []int16, or []int8 with Int8
 //
 // Each rule's constructor names its slots. To resume exactly, save the [Guard] too.
 type State map[string]any

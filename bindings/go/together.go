@@ -10,7 +10,7 @@ import (
 	"unsafe"
 )
 
-// An AnyOptimizer is an [Optimizer] of either float type.
+// An AnyOptimizer is an [Optimizer] of any element type.
 type AnyOptimizer interface{ sharedHandle() *handle }
 
 func (o *Optimizer[T]) sharedHandle() *handle {
@@ -36,7 +36,7 @@ func StepTogetherScaled(scale float64, optimizers ...AnyOptimizer) (StepStats, e
 
 // StepTogetherWith is [StepTogetherScaled] with gradients as for [Optimizer.StepWith]: the first
 // optimizer's, then the second's, and so on.
-func StepTogetherWith[T Float](
+func StepTogetherWith[T Element](
 	gradients [][]T, scale float64, optimizers ...AnyOptimizer,
 ) (StepStats, error) {
 	var l loan

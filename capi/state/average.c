@@ -7,12 +7,15 @@
 #include "capi/optimizer/fields.h"
 #include "capi/state/spill.h"
 
-/* The bytes of a value that the average replaces: none, if it has taken in no step. */
+bool rt_has_average(const rt_adam *optimizer, uint64_t tensor) {
+    return optimizer->tensors[tensor].running.of[RT_EMA_COUNT] > 0 &&
+           rt_has_field(optimizer, tensor, RT_AVERAGE_FIELD);
+}
+
+/* The bytes of a value that the average replaces. */
 static uint64_t replaced_bytes(const rt_adam *optimizer, uint64_t tensor) {
     const rt_array *value = &optimizer->values[tensor];
-    const bool has_average = optimizer->tensors[tensor].running.of[RT_EMA_COUNT] > 0 &&
-                             rt_has_field(optimizer, tensor, RT_AVERAGE_FIELD);
-    return has_average ? value->size * rt_dtype_size(value->dtype) : 0;
+    return rt_has_average(optimizer, tensor) ? value->size * rt_dtype_size(value->dtype) : 0;
 }
 
 static rt_status open_stash(rt_adam *optimizer) {

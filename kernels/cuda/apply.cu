@@ -21,7 +21,7 @@ template <class Rule>
 constexpr int evaluated_operand<Stepping<Rule>> = RT_SLOT + Rule::evaluation.slot;
 
 // A layout says which formats each operand may be in. This one takes any span. A helper may be
-// given a value with its remainder, and a slot in the gradient's place.
+// given a value with its remainder, and that or a slot in the gradient's place.
 template <class Formula> struct AnyLayout {
     using Place = AnyPlace;
 
@@ -29,7 +29,7 @@ template <class Formula> struct AnyLayout {
         if (operand == RT_VALUE)
             return (is_rule<Formula> ? wide_formats : float_formats) | remainder_formats;
         if (operand == RT_GRADIENT)
-            return is_rule<Formula> ? float_formats : float_formats | slot_formats;
+            return is_rule<Formula> ? float_formats : all_formats;
         return slot_formats;
     }
 };
@@ -124,7 +124,7 @@ __device__ __noinline__ void apply_tile(const rt_constants &constants, const Til
 }
 
 RT_INLINE bool has_whole_warps(const Tile &tile) {
-    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]) | uintptr_t(tile.span.average);
+    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]) | uintptr_t(tile.span.extras[RT_GRADIENT]) | uintptr_t(tile.span.average);
     for (const void *operand : tile.span.operands)
         addresses |= uintptr_t(operand);
     return addresses % 16 == 0 && tile.size % elements_per_warp == 0;
@@ -163,7 +163,8 @@ template <class Formula> RT_INLINE bool try_usual_layouts(const rt_constants &k,
                try_precisions<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_BFLOAT16>(k, tile);
     else
         return try_layout<Formula, RT_FLOAT32, RT_FLOAT32, RT_FLOAT32>(k, tile) ||
-               try_layout<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_FLOAT32>(k, tile);
+               try_layout<Formula, RT_BFLOAT16, RT_BFLOAT16, RT_FLOAT32>(k, tile) ||
+               try_layout<Formula, RT_FLOAT32, RT_FORMAT_BFLOAT16_AND_INT16, RT_FLOAT32>(k, tile);
 }
 
 template <class Formula>

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
+from pyrift._arrays.libraries import library_of
 from pyrift._arrays.library import Library
 from pyrift._arrays.streams import Ordered, handle_of
 from pyrift._arrays.tables import GradientTable
@@ -169,6 +170,30 @@ class Optimizer(Keywords):
             finally:
                 for note_write, arrays in binding.values.writes:
                     note_write(arrays)
+
+    def full_values(self) -> dict[str, Any]:
+        """Copies of the values as training follows them: 16-bit ones with their remainders added.
+
+        They are float32, or float64 for such a value, in the value's library and on its device.
+        Inside `averaged_parameters` they are the average, before it was rounded to 16 bits.
+
+        >>> import ml_dtypes, numpy as np, pyrift
+        >>> w = np.ones(1, ml_dtypes.bfloat16)
+        >>> optimizer = pyrift.SGD({"w": w}, learning_rate=1e-3)
+        >>> _ = optimizer.step([np.ones(1)])
+        >>> float(w[0]), optimizer.full_values()
+        (1.0, {'w': array([0.999], dtype=float32)})
+        """
+        with self._lock:
+            binding = self._refreshed()
+            names, layouts = binding.names, binding.layouts
+            copies = [
+                library_of(value).empty(view, "float64" if view.item_size > 4 else "float32")
+                for value, view in zip(binding.values.arrays, layouts.views, strict=True)
+            ]
+            made = GradientTable(names, copies, binding.device, layouts, written=True)
+            self._run(binding, made.libraries, lib.rt_adam_full_values, made.table, len(names))
+            return dict(zip(names, copies, strict=True))
 
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each parameter's gradient in the latest step, before clipping.

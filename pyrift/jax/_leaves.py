@@ -47,6 +47,10 @@ class Leaf:
         """A leaf like the original, which nothing that the optimizer does later can change."""
         return self._kept
 
+    def publish_like(self, array: np.ndarray) -> Any:
+        """A leaf of the original's kind with this array's type and numbers. It may keep the array."""
+        return array
+
     def frozen(self) -> "Leaf":
         """A leaf with the present contents, which training does not change."""
         return self if self.value is None else HostLeaf(self.value)
@@ -89,6 +93,9 @@ class DeviceLeaf(HostLeaf):
         if self._snapshots is None:
             return self._placement.place(self._kept, True)
         return self._placement.place(self._snapshots.take(), False)
+
+    def publish_like(self, array: np.ndarray) -> Any:
+        return self._placement.place_any_type(array)
 
 
 class KeyLeaf(DeviceLeaf):

@@ -109,6 +109,15 @@ class Mirror:
         """A pytree of what the values hold for the moment, which is not remembered."""
         return self._structure.unflatten([leaf.publish() for leaf in self._leaves])
 
+    def publish_widened(self, full: dict[str, np.ndarray]) -> Any:
+        """A pytree in which each 16-bit leaf that is trained has given way to its `full` array."""
+        return self._structure.unflatten(
+            leaf.publish_like(full[name])
+            if leaf.value is not None and leaf.value.itemsize == 2
+            else leaf.publish()
+            for name, leaf in zip(self.names, self._leaves, strict=True)
+        )
+
     def overwrite(self, tree: Any) -> None:
         """Takes every leaf of `tree`, or none."""
         self._take(self._edits_in(tree))

@@ -100,6 +100,11 @@ class Optimizer(TreeKeywords):
                 averaged = mirror.publish_apart()
         yield averaged
 
+    def full_values(self) -> Any:
+        """The pytree as training follows it: 16-bit leaves in float32, with their remainders."""
+        with self._lock:
+            return self._open().publish_widened(self._core.full_values())
+
     def save_checkpoint(
         self,
         path: str | os.PathLike[str],

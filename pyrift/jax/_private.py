@@ -67,10 +67,13 @@ class Placement:
                 enable_x64=True,
             )
         except TypeError:  # it has gone, or takes other arguments
-            return self._place_publicly(whole.copy() if copy else whole)
+            return self.place_any_type(whole.copy() if copy else whole)
 
-    def _place_publicly(self, whole: np.ndarray) -> Any:
-        """Only a Python number gives a weak type, so a weak array of several elements loses it."""
+    def place_any_type(self, whole: np.ndarray) -> Any:
+        """The slower, public way, which keeps the array's own type.
+
+        Only a Python number gives a weak type, so a weak array of several elements loses it.
+        """
         source = whole.item() if self._type.weak_type and not whole.ndim else whole
         with jax.enable_x64(whole.itemsize > 4):
             if self._is_committed:

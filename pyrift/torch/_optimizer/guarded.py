@@ -107,6 +107,9 @@ class Guarded(Guarding):
         for each in self.optimizers:
             getattr(each, "eval", lambda: None)()
 
+    def _own_optimizers(self) -> list[Optimizer]:
+        return self._own
+
     def _groups_with_keywords(self) -> Sequence[dict[str, Any]]:
         """Some optimizers have a `max_grad_norm` of their own, which is left to them."""
         plain = (each for each in self.optimizers if has_no_keyword(each.defaults))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+from torch.nn import Module
 
 from pyrift._arrays.torch_private import may_be_observed, scale_each
 from pyrift._ffi.native import lib
@@ -17,6 +18,7 @@ from pyrift.torch._compiling import outside_graphs
 from pyrift.torch._optimizer import deepspeed
 from pyrift.torch._optimizer.base import Base
 from pyrift.torch._optimizer.buffers import Buffers
+from pyrift.torch._optimizer.full_values import full_values
 from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
 from pyrift.torch._optimizer.plan import Part, Plan
@@ -41,6 +43,30 @@ class Guarding(Base):
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
     ) -> Sequence[Part]:
         raise NotImplementedError
+
+    def _own_optimizers(self) -> Sequence[Any]:
+        """The optimizers of pyrift's that this one is, or steps."""
+        raise NotImplementedError
+
+    def full_values(
+        self, model: Module | None = None, *, device: torch.device | str | None = None
+    ) -> dict[str, Any]:
+        """Copies of the parameters by name, with 16-bit ones in float32 and their remainders added.
+
+        Given a `model`, this is its whole `state_dict`, ready for a float32 copy of it to load.
+        A DTensor gives a DTensor. Each tensor moves to `device` before the next one is made.
+
+        >>> import torch, pyrift.torch
+        >>> weight = torch.ones(1, dtype=torch.bfloat16)
+        >>> weight.grad = torch.ones_like(weight)
+        >>> optimizer = pyrift.torch.SGD([("weight", weight)], lr=1e-3)
+        >>> optimizer.step()
+        >>> weight.item(), optimizer.full_values()
+        (1.0, {'weight': tensor([0.9990])})
+        """
+        by_id = {id(parameter): parameter for parameter in self._parameters()}
+        names = names_in_model_order(self.param_groups, self.model)
+        return full_values(self._own_optimizers(), {names[i]: by_id[i] for i in names}, model, device)
 
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each gradient in the last step, before clipping; 0 where there was none.

@@ -89,6 +89,9 @@ class Optimizer(Guarding):
         """
         return averaged([self], self.model)
 
+    def _own_optimizers(self) -> list["Optimizer"]:
+        return [self]
+
     def _join(self, zero: Any) -> None:
         """ZeroRedundancyOptimizer gives each rank's optimizer a share of the parameters."""
         self._zero = weakref.ref(zero)
@@ -146,7 +149,8 @@ class Optimizer(Guarding):
         return Binding(self, self._rule, maker, extras, ranks, names, placed, history.stepped)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = save_state(self, self._rule, self.state_spill, self._history.step_count)
+        spill = self._maker.options[1] if self._maker else None  # a new one may not be valid
+        saved = save_state(self, self._rule, spill, self._history.step_count)
         return self._with_history(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ c_tests = declare_dependency(
     'test_evaluate.c',
     'test_explanations.c',
     'test_formats.c',
+    'test_full_values.c',
     'test_guard.c',
     'test_losses.c',
     'test_phases.c',

@@ -76,11 +76,18 @@ impl Optimizer {
         if trains { Mode::Train } else { Mode::Eval }
     }
 
-    /// Replaces every pointer that the library holds: with these values, and no gradients.
     fn point_at<'a>(&mut self, values: impl IntoIterator<Item: Into<SliceMut<'a>>>) -> Result<()> {
-        let (mut values, count) = (values.into_iter(), self.parameter_count());
+        self.point_at_arrays(values.into_iter().map(|value| value.into().0))
+    }
+
+    /// Replaces every pointer that the library holds: with these values, and no gradients.
+    pub(super) fn point_at_arrays(
+        &mut self,
+        mut values: impl Iterator<Item = sys::rt_array>,
+    ) -> Result<()> {
+        let count = self.parameter_count();
         for (index, entry) in self.values.iter_mut().enumerate() {
-            *entry = values.next().ok_or_else(|| wrong_count(count, index))?.into().0;
+            *entry = values.next().ok_or_else(|| wrong_count(count, index))?;
         }
         check_none_left(values, count)?;
         let (values, absent) = (self.values.as_ptr(), self.absent.as_ptr());

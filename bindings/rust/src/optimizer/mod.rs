@@ -6,6 +6,7 @@
 
 mod create;
 mod evaluate;
+mod full_values;
 mod products;
 mod properties;
 mod together;
