@@ -19,6 +19,9 @@ rt_label_text rt_describe(rt_label label) {
 }
 
 rt_status rt_check_array(rt_queue *queue, const rt_array *array, uint64_t size, rt_label label) {
+    if (array->data && array->dtype == RT_SPARSE_ROWS)
+        return RT_REFUSE("%s is a list of rows, which can only be passed to a step",
+                         rt_describe(label).text);
     if (array->data && !rt_is_float_type(array->dtype))
         return RT_REFUSE("%s must be float32, float64, bfloat16 or float16",
                          rt_describe(label).text);
@@ -114,8 +117,9 @@ rt_status rt_read_element(rt_queue *queue, const rt_array *array, uint64_t index
     return fetch(queue, rt_slice(array, index, 1), element);
 }
 
-rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
-                                 bool nonnegative, rt_label label, rt_status status) {
+rt_status rt_find_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
+                              bool nonnegative, rt_bad_element *bad) {
+    *bad = (rt_bad_element){0};
     const double threshold = rt_overflow_threshold(type);
     /* A binary search on the device, so that the whole array need not be fetched. */
     uint64_t begin = 0, size = array->size;
@@ -130,16 +134,30 @@ rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtyp
     }
     double numbers[FETCH_SIZE];
     RT_TRY(fetch(queue, rt_slice(array, begin, size), numbers));
-    for (uint64_t i = 0; i < size; i++) {
+    for (uint64_t i = 0; i < size && !bad->is_found; i++) {
         const double x = numbers[i];
-        if (!(fabs(x) < threshold) || (nonnegative && x < 0))
-            return RT_FAIL(status, "element %" PRIu64 " of %s is %.9g%s", begin + i,
-                           rt_describe(label).text, isnan(x) ? NAN : x,
-                           !isfinite(x)          ? ""
-                           : fabs(x) < threshold ? ", but cannot be negative"
-                                                 : ", which does not fit float32");
+        const bool is_too_large = !(fabs(x) < threshold);
+        *bad = (rt_bad_element){is_too_large || (nonnegative && x < 0), is_too_large, begin + i, x};
     }
-    return RT_FAIL(status, "%s changed while it was being checked", rt_describe(label).text);
+    return RT_OK;
+}
+
+rt_status rt_fail_at_element(rt_bad_element bad, rt_label label, rt_status status) {
+    if (!bad.is_found)
+        return RT_FAIL(status, "%s changed while it was being checked", rt_describe(label).text);
+    const double x = bad.number;
+    return RT_FAIL(status, "element %" PRIu64 " of %s is %.9g%s", bad.index,
+                   rt_describe(label).text, isnan(x) ? NAN : x,
+                   !isfinite(x)       ? ""
+                   : bad.is_too_large ? ", which does not fit float32"
+                                      : ", but cannot be negative");
+}
+
+rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
+                                 bool nonnegative, rt_label label, rt_status status) {
+    rt_bad_element bad;
+    RT_TRY(rt_find_bad_element(queue, array, type, nonnegative, &bad));
+    return rt_fail_at_element(bad, label, status);
 }
 
 rt_status rt_zero_arrays(rt_queue *queue, const rt_array *arrays, uint64_t count) {

@@ -57,8 +57,20 @@ rt_status rt_check_overlap(rt_region *regions, uint64_t count);
 /* Refuses a region that overlaps one of `held`, which are sorted, disjoint and not empty. */
 rt_status rt_check_clear_of(rt_region region, const rt_region *held, uint64_t count);
 
-/* Fails with `status`, naming the first element that is not finite in `type` or, if `nonnegative`,
- * is below zero. */
+typedef struct rt_bad_element {
+    bool is_found, is_too_large;
+    uint64_t index;
+    double number;
+} rt_bad_element;
+
+/* The first element that is not finite in `type` or, if `nonnegative`, is below zero. */
+rt_status rt_find_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
+                              bool nonnegative, rt_bad_element *bad);
+
+/* Fails with `status`, naming the element. */
+rt_status rt_fail_at_element(rt_bad_element bad, rt_label label, rt_status status);
+
+/* Both of those. */
 rt_status rt_fail_at_bad_element(rt_queue *queue, const rt_array *array, rt_dtype type,
                                  bool nonnegative, rt_label label, rt_status status);
 

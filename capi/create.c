@@ -9,6 +9,7 @@
 #include "capi/state/average.h"
 #include "capi/state/start.h"
 #include "capi/state/storage.h"
+#include "capi/step/sparse.h"
 #include "capi/structs.h"
 
 static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
@@ -38,6 +39,7 @@ static void destroy(rt_adam *optimizer) {
     if (optimizer->queue.context)
         (void)optimizer->queue.backend->finish(optimizer->queue.context);
     rt_release_stash(optimizer);
+    rt_release_sparse(optimizer);
     rt_directions_release(optimizer);
     rt_storage_release(&optimizer->storage, &optimizer->queue);
     rt_queue_close(&optimizer->queue);

@@ -48,6 +48,7 @@ portable_core = declare_dependency(
     'step/explain.c',
     'step/phases.c',
     'step/plan.c',
+    'step/sparse.c',
     'step/step.c',
     'step/together.c',
   ),

@@ -378,6 +378,23 @@ rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats 
 rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
                             double gradient_scale, rt_step_stats *stats);
 
+/* A gradient that is zero but for some rows, as that of an embedding table is. To pass one, here or
+ * to the calls below, give the rt_array {&rows, the parameter's size, RT_SPARSE_ROWS}.
+ *
+ * Repeated rows are summed, and the step is the one that the dense gradient would give. Under SGD
+ * and Adagrad with no momentum, weight_decay or ema_decay, the other rows are not even read, nor
+ * checked, so the time follows `count`. Otherwise the optimizer makes the gradient dense. Either
+ * way it keeps the memory for the next step. */
+enum { RT_SPARSE_ROWS = 64 };
+
+typedef struct rt_sparse_rows {
+    uint64_t struct_size;
+    const int64_t *indices; /* on the host, in any order */
+    uint64_t count;
+    uint64_t width;  /* row i is the parameter's elements from i * width on, in memory order */
+    rt_array values; /* count * width floats, on the parameter's device; only read */
+} rt_sparse_rows;
+
 /* One step of several optimizers of this process, with one norm and one verdict: all are stepped,
  * or none is, unless a GPU fails or runs out of memory while they are written. Refuses optimizers
  * that share memory, or differ in maximum_gradient_norm, spike_factor, max_consecutive_skips,

@@ -1,6 +1,7 @@
 """Optimizer steps that are all or nothing, and fast."""
 
 from pyrift import losses, schedules
+from pyrift._arrays.sparse import SparseRows
 from pyrift._checkpoint.checkpoint import TrainingCheckpoint, load_checkpoint, save_checkpoint
 from pyrift._ffi import native as _native
 from pyrift._ffi.runtime import backend_available, instruction_set, set_thread_count, thread_count
@@ -35,6 +36,7 @@ __all__ = [
     "Optimizer",
     "Parameter",
     "RiftError",
+    "SparseRows",
     "StepStats",
     "TrainingCheckpoint",
     "backend_available",

@@ -11,7 +11,7 @@ func Rules() []string {
 // 0.001, maximum_gradient_norm 1, beta1 0.9, beta2 0.999 and epsilon 1e-8, and its other
 // options at 0 or off. Its state is made of exp_avg, exp_avg_sq, max_exp_avg_sq and ema, as the
 // options need.
-func NewAdam[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewAdam[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("Adam", parameters, options...)
 }
 
@@ -19,35 +19,35 @@ func NewAdam[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[
 // learning_rate 0.001, weight_decay 0.01, maximum_gradient_norm 1, beta1 0.9, beta2 0.999 and
 // epsilon 1e-8, and its other options at 0 or off. Its state is made of exp_avg, exp_avg_sq,
 // max_exp_avg_sq and ema, as the options need.
-func NewAdamW[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewAdamW[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("AdamW", parameters, options...)
 }
 
 // NewSGD is [New] for SGD, whose weight decay reaches its state. It starts with learning_rate
 // 0.001, and its other options at 0 or off. Its state is made of momentum_buffer and ema, as
 // the options need.
-func NewSGD[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewSGD[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("SGD", parameters, options...)
 }
 
 // NewRMSProp is [New] for RMSProp, whose weight decay reaches its state. It starts with
 // learning_rate 0.01, alpha 0.99 and epsilon 1e-8, and its other options at 0 or off. Its state
 // is made of square_avg, momentum_buffer, grad_avg and ema, as the options need.
-func NewRMSProp[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewRMSProp[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("RMSProp", parameters, options...)
 }
 
 // NewLion is [New] for Lion, whose weight decay acts on the values alone. It starts with
 // learning_rate 0.0001, beta1 0.9 and beta2 0.99, and its other options at 0 or off. Its state
 // is made of exp_avg and ema, as the options need.
-func NewLion[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewLion[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("Lion", parameters, options...)
 }
 
 // NewAdagrad is [New] for Adagrad, whose weight decay reaches its state. It starts with
 // learning_rate 0.01 and epsilon 1e-10, and its other options at 0 or off. Its state is made of
 // sum and ema, as the options need.
-func NewAdagrad[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewAdagrad[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("Adagrad", parameters, options...)
 }
 
@@ -55,7 +55,7 @@ func NewAdagrad[T Float](parameters []Parameter[T], options ...Option) (*Optimiz
 // starts with learning_rate 0.0025, beta1 0.9, beta2 0.999, epsilon 1e-8 and weight_lr_power 2,
 // and its other options at 0 or off. Its state is made of exp_avg_sq, z_offset and ema, as the
 // options need.
-func NewAdamWScheduleFree[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewAdamWScheduleFree[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("AdamWScheduleFree", parameters, options...)
 }
 
@@ -63,7 +63,7 @@ func NewAdamWScheduleFree[T Float](parameters []Parameter[T], options ...Option)
 // learning_rate 0.001, weight_decay 0.1, momentum 0.95, nesterov on, epsilon 1e-7, iterations
 // 5, coefficient_a 3.4445, coefficient_b -4.775 and coefficient_c 2.0315, and its other options
 // at 0 or off. Its state is made of momentum_buffer and ema, as the options need.
-func NewMuon[T Float](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+func NewMuon[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
 	return New("Muon", parameters, options...)
 }
 

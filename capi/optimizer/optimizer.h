@@ -91,6 +91,7 @@ struct rt_adam {
     rt_array *values, *gradients;
     double *gradient_norms;      /* as the latest survey found them */
     rt_array *checked_gradients; /* the latest passed ones, which need no second check */
+    struct rt_sparse *sparse;    /* NULL until a gradient is a list of rows */
     struct rt_listing *listing;  /* the state's keys, or NULL */
 
     rt_region *held; /* the values and any bound state, by address */

@@ -12,7 +12,7 @@ typedef struct rt_step {
     rt_adam *optimizer;
     rt_phase phase;
     const rt_array *gradients;
-    bool clears_gradients;
+    bool clears_gradients, has_sparse;
     bool has_other_participants; /* which this call cannot see */
     rt_guard guard; /* a copy, so that a step that fails leaves the optimizer's alone */
     double gradient_scale;

@@ -68,7 +68,8 @@ static rt_status join(rt_queue *queue, const rt_array *value, const rt_array *re
                       const rt_array *full) {
     if ((value->dtype != RT_BFLOAT16 && value->dtype != RT_FLOAT16) ||
         (remainder->dtype != RT_INT16 && remainder->dtype != RT_INT8))
-        return RT_REFUSE("joining takes a bfloat16 or float16 value, and an int16 or int8 remainder");
+        return RT_REFUSE(
+            "joining takes a bfloat16 or float16 value, and an int16 or int8 remainder");
     if (value->size == 0 && remainder->size == 0 && full->size == 0)
         return RT_OK;
     RT_REQUIRE(value->data && remainder->data && full->data);

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "capi/optimizer/optimizer.h"
+#include "capi/step/sparse.h"
 
 static _Thread_local rt_explanation handed_out;
 
@@ -82,7 +82,8 @@ static rt_status fail_at_misfit(const rt_step *step) {
                        "%s is not finite: its momentum would overflow, or the iteration diverged",
                        rt_describe(rt_label_of(optimizer, "direction", i)).text);
     double gradient = 0;
-    RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i], element, &gradient));
+    RT_TRY(rt_read_element(&optimizer->queue, &step->gradients[i],
+                           rt_place_in_gradient(step, i, element), &gradient));
     const char *role = misfit.operand == RT_VALUE
                            ? "value"
                            : rt_field_name(optimizer->settings.rule, misfit.operand - RT_SLOT);
@@ -104,9 +105,12 @@ static rt_status fail_at_gradient(rt_adam *const *optimizers, uint64_t count, rt
     if (!finds_element)
         return RT_FAIL(RT_ERROR_NONFINITE, "%s", describe(&found).text);
     const rt_array *gradient = &culprit->step.gradients[tensor];
+    rt_bad_element bad;
+    RT_TRY(rt_find_bad_element(&culprit->queue, gradient, gradient->dtype, false, &bad));
+    if (bad.is_found)
+        bad.index = rt_place_in_tensor(&culprit->step, tensor, bad.index);
     const rt_status status =
-        rt_fail_at_bad_element(&culprit->queue, gradient, gradient->dtype, false,
-                               rt_label_of(culprit, "gradient", tensor), RT_ERROR_NONFINITE);
+        rt_fail_at_element(bad, rt_label_of(culprit, "gradient", tensor), RT_ERROR_NONFINITE);
     if (found.count == 1)
         return status;
     return RT_FAIL(status, "%s; %s", rt_latest_explanation().text, describe(&found).text);

@@ -6,10 +6,10 @@
 
 #include "capi/matrices/directions.h"
 #include "capi/norm.h"
-#include "capi/optimizer/binding.h"
 #include "capi/state/bind.h"
 #include "capi/state/storage.h"
 #include "capi/step/explain.h"
+#include "capi/step/sparse.h"
 #include "capi/structs.h"
 
 static rt_status check_ready(const rt_step *step) {
@@ -45,7 +45,7 @@ rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t 
         .slot_extents = optimizer->extents + 2 * optimizer->count,
     };
     if (gradients)
-        RT_TRY(rt_take_passed_gradients(optimizer, gradients, count));
+        RT_TRY(rt_take_any_gradients(&optimizer->step, gradients, count));
     if (rt_has_bound_state(optimizer))
         FOR_EACH_STEPPED(i, &optimizer->step)
             RT_TRY(rt_check_state_is_bound(optimizer, i));
@@ -66,7 +66,7 @@ rt_status rt_step_survey(rt_step *step, bool is_shared) {
     FOR_EACH_STEPPED(i, step)
         /* float16's range is so small that the proof needs the largest value, checked or not. */
         if (checks_value(optimizer, i) || optimizer->values[i].dtype == RT_FLOAT16)
-            rt_queue_push_measurement(queue, &optimizer->values[i], RT_MEASURE_LARGEST, count + i);
+            rt_push_stepped_values(step, i, count + i);
     int shift = 0;
     RT_TRY(
         rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count, &shift));
@@ -123,14 +123,13 @@ static void push_update(const rt_step *step, uint64_t i) {
                           (step->clears_gradients ? RT_CLEARS_GRADIENT : 0);
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
         rt_span span = rt_span_of_piece(optimizer, i, piece);
-        span.operands[RT_GRADIENT] = rt_slice(gradient, piece->begin, piece->size).data;
         span.formats[RT_GRADIENT] = (rt_format)gradient->dtype;
         span.row = tensor->row;
         span.uses = (uint8_t)uses;
         span.exact = !tensor->proved;
         if (rt_takes_directions(optimizer))
             rt_add_direction(optimizer, i, piece, &span);
-        rt_queue_push(&optimizer->queue, &span);
+        rt_push_with_gradient(step, i, piece, &span);
     }
 }
 

@@ -124,7 +124,8 @@ __device__ __noinline__ void apply_tile(const rt_constants &constants, const Til
 }
 
 RT_INLINE bool has_whole_warps(const Tile &tile) {
-    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]) | uintptr_t(tile.span.extras[RT_GRADIENT]) | uintptr_t(tile.span.average);
+    uintptr_t addresses = uintptr_t(tile.span.extras[RT_VALUE]) |
+                          uintptr_t(tile.span.extras[RT_GRADIENT]) | uintptr_t(tile.span.average);
     for (const void *operand : tile.span.operands)
         addresses |= uintptr_t(operand);
     return addresses % 16 == 0 && tile.size % elements_per_warp == 0;

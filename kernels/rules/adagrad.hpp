@@ -17,6 +17,7 @@ struct Adagrad {
 
 #ifndef __METAL_VERSION__
     static constexpr Preset presets[] = {{.name = "Adagrad", .learning_rate = 1e-2}};
+    static constexpr bool can_rest = true;
 
     enum { learning_rate_decay, initial_accumulator_value, epsilon };
     static constexpr Option options[] = {

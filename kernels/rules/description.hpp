@@ -6,6 +6,8 @@
 //   slots[]        its state: arrays with one number per element
 //   running_numbers[]  optional: the names of a few numbers per parameter, which `prepare` advances
 //   evaluation     optional: the point at which the model is evaluated, if it is not the values
+//   can_rest       optional: without its optional slots, a gradient of 0 changes nothing, so a
+//                  step may pass over the rows that a sparse gradient leaves out
 //   takes_direction  optional: `apply` finds, after its slots, an input from capi/matrices
 //   prepare        fills in its constants for one step
 //   find_conflict  optional: says what is wrong with a combination of options, or gives nullptr

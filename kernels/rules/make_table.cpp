@@ -40,6 +40,7 @@ template <class Rule> constexpr rt_rule_definition define(const Preset &preset, 
     rule.formula = rt_formula(formula);
     rule.decouples_decay = preset.decouples_decay;
     rule.takes_direction = has_direction<Rule>;
+    rule.can_rest = requires { Rule::can_rest; };
 
     rule.options[RT_LEARNING_RATE] = {"learning_rate", preset.learning_rate, nonnegative};
     rule.options[RT_LEARNING_RATE_SCALE] = {"learning_rate_scale", 1, nonnegative};

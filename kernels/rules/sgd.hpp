@@ -22,6 +22,7 @@ struct Sgd {
 
 #ifndef __METAL_VERSION__
     static constexpr Preset presets[] = {{.name = "SGD", .learning_rate = 1e-3}};
+    static constexpr bool can_rest = true;
 
     enum { momentum, dampening, nesterov };
     static constexpr Option options[] = {

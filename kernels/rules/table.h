@@ -87,7 +87,7 @@ typedef struct rt_occasion {
 typedef struct rt_rule_definition {
     const char *name;
     rt_formula formula;
-    bool decouples_decay, takes_direction;
+    bool decouples_decay, takes_direction, can_rest;
     int option_count, slot_count, running_count;
     rt_option_definition options[RT_OPTION_LIMIT];
     rt_slot_definition slots[RT_SLOT_LIMIT];

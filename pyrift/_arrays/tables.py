@@ -1,5 +1,6 @@
 """Turns gradients, as users bring them, into the tables of flat arrays that librift takes."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from pyrift._arrays.libraries import as_array, is_array, library_of, library_of_
 from pyrift._arrays.library import Library
 from pyrift._arrays.overlap import find_overlap
 from pyrift._arrays.reader import ABSENT, LEFT, indices_left, locate, pack_any_layout, pack_layout
+from pyrift._arrays.sparse import SparseRows, checked_indices, row_of_sparse, view_of_rows
 from pyrift._arrays.views import NATIVE_TYPES, Device, Row, View
 from pyrift._ffi.native import ffi, shown
 from pyrift.errors import InvalidArgumentError
@@ -82,7 +84,7 @@ class GradientTable:
     ) -> None:
         self.gradients = gradients
         self.converted: list[Converted] = []
-        self._held: list[View] = []
+        self._held: list[object] = []
         self._written = written
         table = self.table = ffi.new(_TABLE, len(gradients))
         packed = layouts.packed if layouts else pack_any_layout(device)
@@ -91,13 +93,32 @@ class GradientTable:
         if LEFT in statuses:
             for index in indices_left(statuses):
                 value = layouts.views[index] if layouts else None
-                table[index] = self._examine(index, names[index], device, value)
-                classes.append(type(gradients[index]))
+                label, gradient = f"the gradient of {names[index]!r}", gradients[index]
+                if isinstance(gradient, SparseRows):
+                    table[index] = self._examine_rows(gradient, label, device, value)
+                    classes.append(type(gradient.values))
+                else:
+                    table[index] = self._examine(gradient, label, device, value)
+                    classes.append(type(gradient))
         self.libraries: list[Library] = list(dict.fromkeys(map(library_of_class, classes)))
 
-    def _examine(self, index: int, name: str, device: Device, value: View | None) -> Row:
-        label, written = f"the gradient of {name!r}", self._written
-        gradient = self.gradients[index] if written else _readable(self.gradients[index], label)
+    def _examine_rows(
+        self, rows: SparseRows, label: str, device: Device, value: View | None
+    ) -> Row:
+        if self._written or value is None:
+            raise InvalidArgumentError(
+                f"{label} is a list of rows, which can only be passed to a step"
+            )
+        indices = checked_indices(rows.indices, label)
+        values = self._examine(rows.values, label, device, view_of_rows(value, len(indices), label))
+        width = math.prod(value.shape[1:])
+        row, struct = row_of_sparse(indices.ctypes.data, len(indices), width, values, value.size)
+        self._held += indices, struct
+        return row
+
+    def _examine(self, gradient: Any, label: str, device: Device, value: View | None) -> Row:
+        written = self._written
+        gradient = gradient if written else _readable(gradient, label)
         view = view_of(gradient, label)
         _check_gradient(label, view, device, value, written)
         layout = value or view

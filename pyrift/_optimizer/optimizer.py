@@ -100,7 +100,8 @@ class Optimizer(Keywords):
     ) -> StepStats:
         """Clips the gradients, updates state and values, and zeroes the bound gradients.
 
-        `gradients`, by name or in order, are used instead of the bound ones, and only read.
+        `gradients`, by name or in order, are used instead of the bound ones, and only read. They
+        may be `SparseRows`.
         `gradient_scale` multiplies every gradient first, to undo loss scaling.
         """
         scale = number("gradient_scale", gradient_scale)

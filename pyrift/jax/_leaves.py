@@ -48,7 +48,7 @@ class Leaf:
         return self._kept
 
     def publish_like(self, array: np.ndarray) -> Any:
-        """A leaf of the original's kind with this array's type and numbers. It may keep the array."""
+        """A leaf of the original's kind with the type and numbers of an array that it may keep."""
         return array
 
     def frozen(self) -> "Leaf":

@@ -220,6 +220,18 @@ pub struct rt_step_stats {
     pub is_spike: i32,
 }
 
+pub const RT_SPARSE_ROWS: i32 = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_sparse_rows {
+    pub struct_size: u64,
+    pub indices: *const i64,
+    pub count: u64,
+    pub width: u64,
+    pub values: rt_array,
+}
+
 pub type rt_mode = i32;
 
 pub const RT_MODE_TRAIN: i32 = 0;
@@ -532,6 +544,18 @@ unsafe extern "C" {
         slot: *const rt_array,
         scales: *const rt_array,
         numbers: *const rt_array,
+    ) -> rt_status;
+    pub fn rt_adam_full_values(
+        optimizer: *mut rt_adam,
+        full: *const rt_array,
+        count: u64,
+    ) -> rt_status;
+    pub fn rt_join_remainder(
+        device: rt_device,
+        stream: *mut c_void,
+        value: *const rt_array,
+        remainder: *const rt_array,
+        full: *const rt_array,
     ) -> rt_status;
     pub fn rt_spill_allocate(
         device: rt_device,

@@ -66,7 +66,9 @@ class Guarding(Base):
         """
         by_id = {id(parameter): parameter for parameter in self._parameters()}
         names = names_in_model_order(self.param_groups, self.model)
-        return full_values(self._own_optimizers(), {names[i]: by_id[i] for i in names}, model, device)
+        return full_values(
+            self._own_optimizers(), {names[i]: by_id[i] for i in names}, model, device
+        )
 
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each gradient in the last step, before clipping; 0 where there was none.

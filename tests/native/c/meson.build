@@ -14,6 +14,7 @@ c_tests = declare_dependency(
     'test_phases.c',
     'test_resume.c',
     'test_rules.c',
+    'test_sparse.c',
     'test_state.c',
     'test_step.c',
     'test_surroundings.c',

@@ -124,7 +124,18 @@ static rt_status step_together(model *m) {
     return rt_adam_step_together(&m->optimizer, 1, NULL, 0, 1, &m->stats);
 }
 
+static rt_status step_with_rows(model *m) {
+    rt_sparse_rows rows = {.struct_size = sizeof rows,
+                           .indices = (const int64_t[]){4, 1, 4},
+                           .count = 3,
+                           .width = 1,
+                           .values = {m->gradients.w, 3, RT_FLOAT32}};
+    const rt_array gradients[] = {{&rows, W_SIZE, RT_SPARSE_ROWS}, {0}};
+    return rt_adam_step_with(m->optimizer, gradients, 2, 1, &m->stats);
+}
+
 TEST(steps_survive_each_failed_allocation) {
+    check_each_failure(step_with_rows, 1e-8);
     check_each_failure(model_step, 1e-8);
     check_each_failure(model_step, 1e-40); /* takes the path in double */
     check_each_failure(step_in_phases, 1e-8);
