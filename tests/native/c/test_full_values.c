@@ -1,4 +1,6 @@
 /* Values with their remainders added. */
+#include <stddef.h>
+
 #include "model.h"
 
 static const rt_device cpu = {RT_BACKEND_CPU, 0};

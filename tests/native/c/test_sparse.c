@@ -1,4 +1,6 @@
 /* Gradients that are lists of rows. */
+#include <stddef.h>
+
 #include "model.h"
 
 static const int64_t indices[] = {30, 2, 30, 31, 30};
