@@ -55,7 +55,7 @@ def checked_indices(indices: Any, label: str) -> np.ndarray:
         ) from error
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise InvalidArgumentError(f"the indices of {label} must be a vector of integers")
-    return np.require(array, np.int64, "CA")
+    return np.require(array, np.int64, ["C", "A"])
 
 
 def view_of_rows(value: View, count: int, label: str) -> View:
