@@ -8,6 +8,8 @@ from pyrift._ffi.runtime import backend_available, instruction_set, set_thread_c
 from pyrift._gradients.accumulator import GradientAccumulator
 from pyrift._gradients.clipping import clip_gradient_norm, clip_gradient_value, global_gradient_norm
 from pyrift._optimizer import rules as _rules
+from pyrift._optimizer.joint import JointOptimizer
+from pyrift._optimizer.muon_with_adamw import muon_with_adamw
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Group, Parameter
 from pyrift._optimizer.rules import *  # noqa: F403
@@ -32,6 +34,7 @@ __all__ = [
     "GradientAccumulator",
     "Group",
     "InvalidArgumentError",
+    "JointOptimizer",
     "NonFiniteError",
     "Optimizer",
     "Parameter",
@@ -46,6 +49,7 @@ __all__ = [
     "instruction_set",
     "load_checkpoint",
     "losses",
+    "muon_with_adamw",
     "save_checkpoint",
     "schedules",
     "set_thread_count",

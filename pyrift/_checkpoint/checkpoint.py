@@ -16,6 +16,7 @@ from pyrift._checkpoint.generator import check_generator, generator_fields, rest
 from pyrift._checkpoint.model import Value, values_of
 from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import path_of
+from pyrift._optimizer.joint import JointOptimizer
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Parameters
 from pyrift.errors import CheckpointError, InvalidArgumentError, NonFiniteError, RiftError
@@ -46,7 +47,7 @@ class TrainingCheckpoint(NamedTuple):
 def save_checkpoint(
     path: str | os.PathLike[str],
     parameters: Parameters,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | JointOptimizer | None = None,
     *,
     rng: "np.random.Generator | None" = None,
     batch_position: Any = None,
@@ -63,7 +64,7 @@ def save_checkpoint(
 def save(
     path: str | os.PathLike[str],
     parameters: Parameters,
-    optimizer: Optimizer | None,
+    optimizer: Optimizer | JointOptimizer | None,
     rng: "np.random.Generator | None",
     batch_position: Any,
     metadata: Mapping[str, Any] | None,
@@ -82,7 +83,8 @@ def save(
     borrowed: Any = optimizer._borrowed_state() if optimizer else nullcontext({})
     with _failing_to("save", file), borrowed as state:
         if optimizer:
-            fields |= settings.fields_of(optimizer)
+            first, *others = map(settings.fields_of, _members_of(optimizer))
+            fields |= first | ({"joined": others} if others else {})
             fields["optimizer_state"] = {name: getattr(optimizer, name) for name in _DIAGNOSTICS}
         _write(file, values, state, carried, fields)
 
@@ -107,7 +109,7 @@ def _write(
 def load_checkpoint(
     path: str | os.PathLike[str],
     parameters: Parameters,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | JointOptimizer | None = None,
     *,
     rng: "np.random.Generator | None" = None,
 ) -> TrainingCheckpoint:
@@ -123,7 +125,7 @@ def load_checkpoint(
 def load(
     path: str | os.PathLike[str],
     parameters: Parameters,
-    optimizer: Optimizer | None,
+    optimizer: Optimizer | JointOptimizer | None,
     rng: "np.random.Generator | None",
     *,
     carried: Tensors,
@@ -164,7 +166,8 @@ def load(
 def _check_arguments(path: str | os.PathLike[str], optimizer: object, rng: object) -> Path:
     if hasattr(optimizer, "save_checkpoint") and not isinstance(optimizer, Optimizer):
         raise InvalidArgumentError("use this optimizer's own save_checkpoint and load_checkpoint")
-    _check_type("optimizer", optimizer, Optimizer)
+    if not isinstance(optimizer, JointOptimizer):
+        _check_type("optimizer", optimizer, Optimizer)
     if rng is not None:  # naming the class imports its package, which takes time and memory
         _check_type("rng", rng, np.random.Generator)
     file, text = path_of(path, "path"), os.fsdecode(path)
@@ -226,21 +229,35 @@ def _match_carried(
     return [(_bytes_of(carried[name]), saved[name]) for name in names]
 
 
+def _members_of(optimizer: Optimizer | JointOptimizer) -> tuple[Optimizer, ...]:
+    return optimizer.optimizers if isinstance(optimizer, JointOptimizer) else (optimizer,)
+
+
 def _plan_restoring(
-    optimizer: Optimizer, state: Tensors, fields: Mapping[str, Any]
+    optimizer: Optimizer | JointOptimizer, state: Tensors, fields: Mapping[str, Any]
 ) -> Callable[[], None]:
     """A function that restores the optimizer or changes nothing, however often it is called."""
-    before, after = settings.settings_of(optimizer), settings.resumed(optimizer, fields)
+    members, saved = _members_of(optimizer), [fields, *fields.get("joined", [])]
+    if len(saved) != len(members):
+        raise CheckpointError(
+            f"it was saved from {len(saved)} joined optimizers, not {len(members)}"
+        )
+    before = list(map(settings.settings_of, members))
+    after = list(map(settings.resumed, members, saved))
+
+    def apply(chosen: list[settings.Settings]) -> None:
+        for own, member in zip(chosen, members, strict=True):
+            settings.apply(own, member)
 
     def restore() -> None:
         try:
-            settings.apply(after, optimizer)  # before the state, which could not be put back
+            apply(after)  # before the state, which could not be put back
             optimizer.load_state(state)
         except (RiftError, MemoryError) as error:
-            settings.apply(before, optimizer)
+            apply(before)
             if isinstance(error, InvalidArgumentError):
                 raise CheckpointError(f"it does not match the optimizer: {error}") from error
             raise
-        settings.apply(after, optimizer)  # loading the state has restarted the guard
+        apply(after)  # loading the state has restarted the guard
 
     return restore

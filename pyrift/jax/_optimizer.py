@@ -46,6 +46,7 @@ class Optimizer(TreeKeywords):
 
     __slots__ = ("__weakref__", "_core", "_lock", "_mirror")
     _core_class: ClassVar[type[pyrift.Optimizer]] = pyrift.Optimizer
+    _own_defaults: ClassVar[Mapping[str, Any]] = {}  # those that differ from the core's
 
     def __init__(self, parameters: Any, *, groups: Sequence[Group] = (), **options: Any) -> None:
         refuse_learning_rate(parameters, type(self).__name__)
@@ -56,9 +57,12 @@ class Optimizer(TreeKeywords):
             pyrift.Group({name: mirror.values[name] for name in names}, **overrides)
             for names, overrides in sort_into(groups, trained)
         ]
-        self._core = self._core_class(members, **options)
+        self._core = self._make_core(members, options)
         self._mirror: Mirror | None = mirror
         self._lock = threading.RLock()
+
+    def _make_core(self, members: list[pyrift.Group], options: dict[str, Any]) -> pyrift.Optimizer:
+        return self._core_class(members, **{**self._own_defaults, **options})
 
     def step(
         self, gradients: Any, parameters: Any = None, *, gradient_scale: float = 1.0
@@ -183,7 +187,7 @@ def rule(cls: type[T]) -> type[T]:
     core = cls._core_class = getattr(pyrift, cls.__name__)
     for name in vars(cls).keys() & core._rule.of_optimizer.keys():
         delattr(cls, name)  # so that it is looked up in the core
-    show_keywords(cls, {"groups": ()} | core._rule.defaults)
+    show_keywords(cls, {"groups": (), **core._rule.defaults, **cls._own_defaults})
     return cls
 
 

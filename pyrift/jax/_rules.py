@@ -3,6 +3,7 @@
 The fields only tell type checkers the options' names.
 """
 
+from types import MappingProxyType
 from typing import Any
 
 from pyrift._optimizer.signatures import OPTION
@@ -108,9 +109,10 @@ class Adagrad(Optimizer):
 
 @rule
 class Muon(Optimizer):
-    """`pyrift.Muon` over a pytree."""
+    """`pyrift.Muon` over a pytree. `outputs_last` is on, to suit the kernels of Flax and Haiku."""
 
     __slots__ = ()
+    _own_defaults = MappingProxyType({"outputs_last": True})
     momentum: float = OPTION
     nesterov: bool = OPTION
     epsilon: float = OPTION
