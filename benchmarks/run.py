@@ -15,6 +15,7 @@ import averages
 import bindings
 import chart
 import checkpoints
+import compact
 import dropin
 import finetuning
 import head
@@ -24,6 +25,7 @@ import losses
 import memory
 import pyrift
 import pytrees
+import sparse
 import steps
 import training
 import unusual
@@ -65,6 +67,9 @@ SUITES = {
         Suite(dropin.dropin_adamw, MODELS + UNTUNED, MODELS + UNTUNED),
         Suite(dropin.dropin_compact, LARGE, LARGE),
         Suite(dropin.dropin_bfloat16, LARGE, LARGE),
+        Suite(compact.int8_shards, list(compact.SHARDS), list(compact.SHARDS)),
+        Suite(compact.full_values, ("lora", *LARGE), ("lora", *LARGE)),
+        Suite(sparse.sparse_rows, list(sparse.TABLES), list(sparse.TABLES)),
         Suite(dropin.dropin_unclipped, MODELS, MODELS),
         Suite(dropin.dropin_sgd, MODELS, MODELS),
         Suite(dropin.dropin_rmsprop, MODELS, MODELS),

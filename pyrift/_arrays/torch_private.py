@@ -40,6 +40,7 @@ _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
 _copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
 _zero_each = _find("torch:_foreach_zero_")
+_sparse_indices, _sparse_values = _find("torch:Tensor._indices"), _find("torch:Tensor._values")
 _sees_observers = None not in (_is_profiling, _global_pre_hooks, _global_post_hooks)
 _new_numbers = itertools.count()
 _MOST_HEADER_WORDS = 32
@@ -147,6 +148,14 @@ def local_part(distributed: Any) -> Tensor:
         with torch.no_grad():
             part = distributed.to_local()
     return part
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse COO tensor. The stand-in has to sum the repeats first."""
+    if _sparse_indices and _sparse_values:
+        return _sparse_indices(tensor), _sparse_values(tensor)
+    coalesced = tensor.detach().coalesce()
+    return coalesced.indices(), coalesced.values()
 
 
 def shares_storage(tensor: Tensor) -> bool:

@@ -41,7 +41,9 @@ def test_training_goes_on_without_any():
         from pyrift._arrays import torch_private
         assert torch_private.map_headers() is None
         tests = "any_layout or hooks_fire or groups_may_differ or float16_values or buffers or edit"
-        files = [f"tests/torch/test_{{n}}.py" for n in "step memory wrappers bad_batches".split()]
+        tests += " or sparse_form"
+        names = "step", "memory", "wrappers", "bad_batches", "sparse"
+        files = [f"tests/torch/test_{{name}}.py" for name in names]
         sys.exit(pytest.main([*files, "-k", f"({{tests}}) and not lightning", "-m", "not gpu"]))
     """
     assert " passed" in python("-c", script)

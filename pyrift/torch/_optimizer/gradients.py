@@ -9,8 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from pyrift._arrays.reader import ABSENT, LEFT, indices_left, locate
+from pyrift._arrays.views import Row
 from pyrift._ffi.native import ffi, lib
 from pyrift.torch._optimizer.member import Member
+from pyrift.torch._optimizer.sparse import as_rows
 from pyrift.torch._ranks.ranks import Placed
 from pyrift.torch._tensors import row_of
 
@@ -47,10 +49,16 @@ class Gradients:
             return False
         if LEFT in statuses:
             for row in indices_left(statuses):
-                flat = self._members[row].flat_gradient(gradients[row], self._takes_sparse)
-                self.table[row] = row_of(flat) if flat.numel() else _EMPTY
-                self.held.append(flat)
+                self.table[row], held = self._examine(self._members[row], gradients[row])
+                self.held.append(held)
         return True
+
+    def _examine(self, member: Member, gradient: Tensor) -> tuple[Row, object]:
+        """The gradient's rt_array, and what that needs kept alive."""
+        if self._takes_sparse and (rows := as_rows(member, gradient)):
+            return rows
+        flat = member.flat_gradient(gradient, self._takes_sparse)
+        return row_of(flat) if flat.numel() else _EMPTY, flat
 
     def _note_presence(self, statuses: bytes) -> bool:
         own = statuses[: len(self._members)]
