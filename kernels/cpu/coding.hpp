@@ -1,18 +1,13 @@
 // Decodes and encodes one operand of a part of a tile, to and from a buffer of `part_size` numbers.
 #pragma once
 
-#include "kernels/cpu/prefetch.hpp"
-#include "kernels/cpu/registers.hpp"
+#include "kernels/cpu/pair_formats.hpp"
 #include "kernels/tiles.hpp"
 
 namespace {
 
-constexpr uint64_t blocks_per_part = 4, part_size = blocks_per_part * RT_BLOCK_SIZE;
-
-template <class Element> RT_INLINE void prefetch_next_part(const Element *elements) {
-    for (uint64_t byte = 0; byte < part_size * sizeof(Element); byte += 64)
-        prefetch(elements, part_size * sizeof(Element) + byte);
-}
+// Shorter parts spend their time starting loops, and longer ones outgrow the first-level cache.
+constexpr uint64_t block_size = RT_BLOCK_SIZE, part_size = 8 * block_size;
 
 template <class To, class From> RT_INLINE void convert(To *to, const From *from, uint64_t size) {
 #pragma omp simd
@@ -20,22 +15,8 @@ template <class To, class From> RT_INLINE void convert(To *to, const From *from,
         to[i] = To(from[i]);
 }
 
-RT_INLINE Words words_at(const float *numbers) {
-    Words words;
-    memcpy(&words, numbers, sizeof words);
-    return words;
-}
-
-// What the random bits of neighbouring elements add to those of the first.
-RT_INLINE Unsigned<Words> random_lanes() {
-    Unsigned<Words> random = {};
-    for (uint32_t lane = 0; lane < word_count; lane++)
-        random[lane] = lane * random_stride;
-    return random;
-}
-
-// A whole part of a coded format. The last one of a tile is padded with zeros, in a copy.
-template <class Format> struct WholePart {
+// The arrays of a coded operand, from the start of a block.
+template <class Format> struct Coded {
     using Element = typename Format::Element;
     using Extra = typename Format::Extra;
     static constexpr bool has_blocks = Format::extras == Extras::per_block;
@@ -44,120 +25,163 @@ template <class Format> struct WholePart {
     Element *elements;
     Extra *extras;
 
-    RT_INLINE void decode(float *to) const {
-        for (uint64_t block = 0; block < part_size; block += RT_BLOCK_SIZE) {
-            const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
-            for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += word_count) {
-                Words number = load_words(elements + i);
-                if constexpr (has_blocks)
-                    number = Format::decode(number, scale);
-                else
-                    number =
-                        Format::decode(number, has_remainders ? load_words(extras + i) : Words{});
-                memcpy(to + i, &number, sizeof number);
-            }
-        }
+    static RT_INLINE Coded of(const Tile &part, int operand) {
+        return {part.elements<Format>(operand), part.extras<Format>(operand)};
     }
 
-    RT_INLINE void encode(const float *from, uint32_t first_random) const {
-        if constexpr (has_blocks)
-            choose_scales(from);
-        Unsigned<Words> random = random_lanes() + first_random;
-        for (uint64_t block = 0; block < part_size; block += RT_BLOCK_SIZE) {
-            const int32_t scale = has_blocks ? extras[block / RT_BLOCK_SIZE] : 0;
-            for (uint64_t i = block; i < block + RT_BLOCK_SIZE; i += 4 * word_count) {
-                Words codes[4], remainders[4];
-                for (uint64_t j = 0; j < 4; j++, random += uint32_t(word_count * random_stride)) {
-                    const Words number = words_at(from + i + j * word_count);
-                    if constexpr (has_blocks)
-                        codes[j] = Format::encode(number, random, scale);
-                    else
-                        codes[j] = Format::encode(number, random, remainders[j]);
-                }
-                store_words(elements + i, codes);
-                if constexpr (has_remainders)
-                    store_words(extras + i, remainders);
-            }
-        }
-    }
-
-  private:
-    RT_INLINE void choose_scales(const float *from) const {
-        static_assert(blocks_per_part == 4);
-        using Range = typename Format::template Range<Words>;
-        Words largest[4];
-        Unsigned<Words> below_smallest[4];
-        for (uint64_t block = 0; block < 4; block++) {
-            Range range;
-            for (uint64_t i = 0; i < RT_BLOCK_SIZE; i += word_count)
-                range.take(words_at(from + block * RT_BLOCK_SIZE + i));
-            largest[block] = range.largest, below_smallest[block] = range.below_smallest;
-        }
-        const Words scales = Format::scale_for(
-            Range{reduce(largest, [](auto a, auto b) { return at_least(a, b); }),
-                  reduce(below_smallest, [](auto a, auto b) { return at_most(a, b); })});
-        for (uint64_t block = 0; block < 4; block++)
-            extras[block] = Extra(scales[block]);
+    RT_INLINE int32_t scale_at(uint64_t at) const {
+        return has_blocks ? extras[at / block_size] : 0;
     }
 };
 
-// Calls `code` on a full-size part. A shorter one goes through a padded copy, which is copied back
-// if `writes`.
-template <class Format, class Code>
-RT_INLINE void with_whole(const Tile &part, int operand, bool writes, Code code) {
-    using Whole = WholePart<Format>;
-    const Whole real = {part.elements<Format>(operand), part.extras<Format>(operand)};
-    typename Format::Element elements[part_size];
-    typename Format::Extra extras[part_size];
-    const bool is_padded = part.size < part_size;
-    const auto copy = [&](Whole to, Whole from) {
-        const uint64_t blocks = (part.size + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE;
-        memcpy(to.elements, from.elements, part.size * sizeof *elements);
-        if constexpr (Format::extras != Extras::none)
-            memcpy(to.extras, from.extras,
-                   (Whole::has_blocks ? blocks : part.size) * sizeof *extras);
-    };
-    if (is_padded && !writes) {
-        memset(elements, 0, sizeof elements);
-        memset(extras, 0, sizeof extras);
-        copy({elements, extras}, real);
-    }
-    code(is_padded ? Whole{elements, extras} : real);
-    if (is_padded && writes)
-        copy(real, {elements, extras});
+// `size` is a whole number of blocks, here and in the next function.
+template <Order order, class Format>
+__attribute__((noinline)) void decode_blocks(Coded<Format> from, float *to, uint64_t size) {
+    with_quickest_way<Format>([=](auto &way) __attribute__((always_inline)) {
+        for (uint64_t block = 0; block < size; block += block_size) {
+            const int32_t scale = from.scale_at(block);
+#pragma GCC unroll 4
+            for (uint64_t i = 0; i < block_size; i += pair_size) {
+                Codes codes = {load_shorts<order>(from.elements + block + i), Shorts{}};
+                if constexpr (Coded<Format>::has_remainders)
+                    codes.remainders = load_shorts<order>(from.extras + block + i);
+                store_pair(to + block + i, way.decode(codes, scale));
+            }
+        }
+    });
 }
 
-template <class Format, class T>
+template <Order order, class Format>
+__attribute__((noinline)) void encode_blocks(Coded<Format> to, const float *from, uint64_t size,
+                                             uint32_t first_random) {
+    with_quickest_way<Format>([=](auto &way) __attribute__((always_inline)) {
+        RandomPair random = RandomPair::from<order>(first_random);
+        for (uint64_t block = 0; block < size; block += block_size) {
+            const int32_t scale = to.scale_at(block);
+#pragma GCC unroll 1
+            for (uint64_t i = 0; i < block_size; i += 2 * pair_size) {
+                const uint64_t at = block + i;
+                const Codes first = way.encode(load_pair(from + at), random, scale);
+                random.advance();
+                const Codes second = way.encode(load_pair(from + at + pair_size), random, scale);
+                random.advance();
+                store_shorts<order>(to.elements + at, first.elements, second.elements);
+                if constexpr (Coded<Format>::has_remainders)
+                    store_shorts<order>(to.extras + at, first.remainders, second.remainders);
+            }
+        }
+    });
+}
+
+RT_INLINE uint64_t in_whole_blocks(uint64_t size) { return size / block_size * block_size; }
+
+RT_INLINE void pad_last_block(float *numbers, uint64_t size) {
+    if (size % block_size != 0)
+        memset(numbers + size, 0, (block_size - size % block_size) * sizeof *numbers);
+}
+
+// A part's last block, where that is incomplete, is coded in a copy that zeros fill up.
+template <class Format> class LastBlock {
+    typename Format::Element elements[block_size] = {};
+    typename Format::Extra remainders[block_size] = {};
+    const Tile rest;
+    const Coded<Format> real;
+
+    RT_INLINE LastBlock(const Tile &part, int operand)
+        : rest(part.part(in_whole_blocks(part.size), block_size)),
+          real(Coded<Format>::of(rest, operand)) {}
+
+    RT_INLINE Coded<Format> padded() {
+        return {elements, Coded<Format>::has_remainders ? remainders : real.extras};
+    }
+
+    RT_INLINE void copy(Coded<Format> to, Coded<Format> from) const {
+        memcpy(to.elements, from.elements, rest.size * sizeof *elements);
+        if constexpr (Coded<Format>::has_remainders)
+            memcpy(to.extras, from.extras, rest.size * sizeof *remainders);
+    }
+
+  public:
+    static __attribute__((noinline)) void decode(const Tile &part, int operand, float *to) {
+        LastBlock last(part, operand);
+        last.copy(last.padded(), last.real);
+        decode_blocks<Order::memory>(last.padded(), to + in_whole_blocks(part.size), block_size);
+    }
+
+    static __attribute__((noinline)) void encode(const Tile &part, int operand, float *from,
+                                                 uint32_t random_key) {
+        LastBlock last(part, operand);
+        pad_last_block(from, part.size);
+        encode_blocks<Order::memory>(last.padded(), from + in_whole_blocks(part.size), block_size,
+                                     last.rest.random_at(random_key, operand, 0));
+        last.copy(last.real, last.padded());
+    }
+};
+
+// `order` is that of the whole blocks in a buffer of float32. All else is in memory's order.
+template <class Format, class T, Order order = Order::memory>
 __attribute__((noinline)) void decode_part(const Tile &part, int operand, T *to) {
-    prefetch_next_part(part.elements<Format>(operand));
-    if constexpr (Format::extras == Extras::per_element)
-        prefetch_next_part(part.extras<Format>(operand));
     if constexpr (!Format::is_coded) {
         convert(to, part.elements<Format>(operand), part.size);
-    } else if constexpr (sizeof(T) == 4) {
-        with_whole<Format>(part, operand, false, [&](auto whole) { whole.decode(to); });
-    } else {
+    } else if constexpr (sizeof(T) == 8) {
         float numbers[part_size];
         decode_part<Format>(part, operand, numbers);
         convert(to, numbers, part.size);
+    } else {
+        if (part.size % block_size != 0)
+            LastBlock<Format>::decode(part, operand, to);
+        decode_blocks<order>(Coded<Format>::of(part, operand), to, in_whole_blocks(part.size));
     }
 }
 
-template <class Format, class T>
+// Sets the scales of an 8-bit operand, for as many blocks at once as a register has lanes.
+template <class Format>
+__attribute__((noinline)) void choose_scales(const Tile &part, int operand, float *numbers) {
+    using Range = typename Format::template Range<Words>;
+    constexpr uint64_t group = word_count < 8 ? word_count : 8;
+    const uint64_t count = (part.size + block_size - 1) / block_size;
+    pad_last_block(numbers, part.size);
+    for (uint64_t first = 0; first < count; first += group) {
+        Words largest[group];
+        Unsigned<Words> below_smallest[group];
+        for (uint64_t block = 0; block < group; block++) {
+            Range range;
+            for (uint64_t i = 0; first + block < count && i < block_size; i += pair_size) {
+                const Pair pair = load_pair(numbers + (first + block) * block_size + i);
+                range.take(pair.first), range.take(pair.second);
+            }
+            largest[block] = range.largest, below_smallest[block] = range.below_smallest;
+        }
+        const Shorts words = Shorts(Format::scale_for(
+            Range{reduce<group>(largest, [](auto a, auto b) { return at_least(a, b); }),
+                  reduce<group>(below_smallest, [](auto a, auto b) { return at_most(a, b); })}));
+        const Shorts scales = shuffle<even>(words, words);
+        int16_t *const to = part.extras<Format>(operand) + first;
+        if (first + group <= count) // a constant size makes it one instruction
+            memcpy(to, &scales, group * sizeof *to);
+        else
+            memcpy(to, &scales, (count - first) * sizeof *to);
+    }
+}
+
+// From float32, an 8-bit operand takes the scales that `choose_scales` has set.
+template <class Format, class T, Order order = Order::memory>
 __attribute__((noinline)) void encode_part(const Tile &part, int operand, T *from,
                                            uint32_t random_key) {
     if constexpr (!Format::is_coded) {
         convert(part.elements<Format>(operand), from, part.size);
-    } else if constexpr (sizeof(T) == 4) {
-        if (part.size < part_size)
-            memset(from + part.size, 0, (part_size - part.size) * sizeof(T));
-        const uint32_t random = part.random_at(random_key, operand, 0);
-        with_whole<Format>(part, operand, true, [&](auto whole) { whole.encode(from, random); });
-    } else {
+    } else if constexpr (sizeof(T) == 8) {
         float numbers[part_size];
         for (uint64_t i = 0; i < part.size; i++)
             numbers[i] = to_encodable<Format>(from[i]);
+        if constexpr (Coded<Format>::has_blocks)
+            choose_scales<Format>(part, operand, numbers);
         encode_part<Format>(part, operand, numbers, random_key);
+    } else {
+        if (part.size % block_size != 0)
+            LastBlock<Format>::encode(part, operand, from, random_key);
+        encode_blocks<order>(Coded<Format>::of(part, operand), from, in_whole_blocks(part.size),
+                             part.random_at(random_key, operand, 0));
     }
 }
 

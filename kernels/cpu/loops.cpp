@@ -1,7 +1,6 @@
 // The CPU kernels. The build compiles this file once per instruction set, naming its one exported
 // function through RT_RUN_TILES.
 #include "kernels/cpu/apply.hpp"
-#include "kernels/cpu/average.hpp"
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/measure.hpp"
 #include "kernels/cpu/unaligned.hpp"
@@ -29,19 +28,13 @@ rt_finding run_formula(const rt_batch &batch, const Tile &tile, bool &is_flushin
     if (computes_in_double(span))
         apply_tile(loop_for<Formula, double>(span.uses), constants, tile);
     else
-        apply_float_tile<Formula>(constants, tile);
+        apply_tile(loop_for<Formula, float>(span.uses), constants, tile);
     return {};
 }
 
 void for_each_tile(const rt_batch &batch, uint64_t begin, uint64_t end, TileLoop loop) {
     bool is_flushing = false;
-    const auto run_loop = [&](const Tile &tile) { return loop(batch, tile, is_flushing); };
-    const auto run = [&](const Tile &tile) {
-        if (batch.task != RT_TASK_APPLY || !(tile.span.uses & RT_KEEPS_AVERAGE))
-            return run_loop(tile);
-        apply_and_average(batch.constants[tile.span.row], tile, run_loop);
-        return rt_finding{};
-    };
+    const auto run = [&](const Tile &tile) { return loop(batch, tile, is_flushing); };
     const rt_span *span = span_of_tile(batch, begin), *last = batch.spans + batch.span_count - 1;
     for (uint64_t index = begin; index < end; index++) {
         if (span != last && span[1].first_tile == index)

@@ -13,7 +13,8 @@ RT_INLINE void prefetch(const void *base, uint64_t offset) {
 
 RT_INLINE void prefetch_after(const void *element) { prefetch(element, 512); }
 
-// For the loops that apply a formula, in which 2 KiB measured 5% faster than 512 bytes.
+// Against 512 bytes, 2 KiB measured 5% faster in the loops that apply a formula, and 20% in those
+// that measure.
 RT_INLINE void prefetch_far_after(const void *element) { prefetch(element, 2048); }
 
 } // namespace

@@ -25,24 +25,21 @@ constexpr int register_bytes = 32;
 constexpr int register_bytes = 16;
 #endif
 
-template <class S> struct RegisterOf {
-    typedef S Type __attribute__((vector_size(register_bytes)));
+template <class S, int Bytes> struct VectorOf {
+    typedef S Type __attribute__((vector_size(Bytes)));
 };
-template <class S> using Register = typename RegisterOf<S>::Type;
+template <class S> using Register = typename VectorOf<S, register_bytes>::Type;
 
 using Words = Register<int32_t>;
 constexpr uint64_t word_count = register_bytes / 4;
 
 template <> struct Kin<Words> {
+    using Lane = int32_t;
     using Unsigned = Register<uint32_t>;
     using Float = Register<float>;
     template <class To, class From> static RT_INLINE To convert(From x) {
         return __builtin_convertvector(x, To);
     }
-};
-
-template <class Small> struct SmallWordsOf {
-    typedef Small Type __attribute__((vector_size(word_count * sizeof(Small))));
 };
 
 // A register of 8- or 16-bit integers, each widened to 32. GCC 12 makes slow work of the portable
@@ -62,7 +59,7 @@ template <class Small> RT_INLINE Words load_words(const Small *from) {
                                    : RT_INTRINSIC(cvtepu8_epi32)(bytes));
     }
 #else
-    typename SmallWordsOf<Small>::Type small;
+    typename VectorOf<Small, word_count * sizeof(Small)>::Type small;
     memcpy(&small, from, sizeof small);
     return __builtin_convertvector(small, Words);
 #endif
@@ -75,7 +72,7 @@ template <class Small> RT_INLINE void store_words(Small *to, Words first, Words 
     const __m256i halves = _mm256_packs_epi32(__m256i(first), __m256i(second));
     _mm256_storeu_si256(reinterpret_cast<__m256i *>(to), _mm256_permute4x64_epi64(halves, 0xd8));
 #else
-    using Narrow = typename SmallWordsOf<Small>::Type;
+    using Narrow = typename VectorOf<Small, word_count * sizeof(Small)>::Type;
     const auto low = __builtin_convertvector(first, Narrow);
     const auto high = __builtin_convertvector(second, Narrow);
     memcpy(to, &low, sizeof low);
@@ -83,53 +80,41 @@ template <class Small> RT_INLINE void store_words(Small *to, Words first, Words 
 #endif
 }
 
-template <class Small> RT_INLINE void store_words(Small *to, const Words *four) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    if constexpr (sizeof(Small) == 1) {
-        const __m256i low = _mm256_packs_epi32(__m256i(four[0]), __m256i(four[1]));
-        const __m256i high = _mm256_packs_epi32(__m256i(four[2]), __m256i(four[3]));
-        const __m256i bytes =
-            Small(-1) < 0 ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
-        const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-        _mm256_storeu_si256(reinterpret_cast<__m256i *>(to),
-                            _mm256_permutevar8x32_epi32(bytes, order));
-    } else
-#endif
-    {
-        store_words(to, four[0], four[1]);
-        store_words(to + 2 * word_count, four[2], four[3]);
-    }
-}
-
 // Lane i of the result is lane pick(i) of `a` followed by `b`.
 template <int (*pick)(int), int... Lane, class Vector>
 RT_INLINE Vector shuffle(Vector a, Vector b) {
-    if constexpr (sizeof...(Lane) < word_count)
+    if constexpr (sizeof...(Lane) < sizeof a / sizeof a[0])
         return shuffle<pick, Lane..., int(sizeof...(Lane))>(a, b);
     else
 #ifdef __clang__
         return __builtin_shufflevector(a, b, pick(Lane)...);
 #else
-        return Vector(
-            __builtin_shuffle(Register<float>(a), Register<float>(b), Words{pick(Lane)...}));
+        return __builtin_shuffle(a, b, decltype(a < b){pick(Lane)...});
 #endif
 }
 
 template <int Odd> constexpr int of_pairs(int lane) {
     return (lane & 2 ? word_count : 0) + (lane & ~3) + (lane & 1) * 2 + Odd;
 }
-template <int Distance> constexpr int swapped(int lane) { return (lane ^ Distance) % word_count; }
+template <int Odd> constexpr int of_sections(int lane) {
+    return (lane / 4 * 2 + Odd) * 4 + lane % 4;
+}
 
-// Reduces four registers at once, into lanes 0 to 3.
-template <class Vector, class Combine>
-RT_INLINE Vector reduce(const Vector *four, Combine combine) {
-    const auto fold = [&](Vector a, Vector b) {
-        return combine(shuffle<of_pairs<0>>(a, b), shuffle<of_pairs<1>>(a, b));
-    };
-    Vector x = fold(fold(four[0], four[1]), fold(four[2], four[3]));
-    if (word_count > 4)
-        x = combine(x, shuffle<swapped<4>>(x, x));
-    return word_count > 8 ? combine(x, shuffle<swapped<8>>(x, x)) : x;
+// Reduces `Count` registers at once, at least 4, into a lane each.
+template <uint64_t Count, uint64_t Width = word_count, class Vector, class Combine>
+RT_INLINE Vector reduce(const Vector *registers, Combine combine) {
+    if constexpr (Width == 1) {
+        return registers[0];
+    } else {
+        constexpr uint64_t half = Width / 2;
+        const Vector a = reduce<Count, half>(registers, combine);
+        const Vector b = half < Count ? reduce<Count, half>(registers + half, combine) : a;
+        if constexpr (Width > 4)
+            return combine(shuffle<of_sections<0>>(a, b), shuffle<of_sections<1>>(a, b));
+        // As floats, two registers take one instruction to shuffle.
+        const auto x = Register<float>(a), y = Register<float>(b);
+        return combine(Vector(shuffle<of_pairs<0>>(x, y)), Vector(shuffle<of_pairs<1>>(x, y)));
+    }
 }
 
 } // namespace

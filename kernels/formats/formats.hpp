@@ -71,12 +71,16 @@ template <class Stored, class Remainder> struct WithRemainder {
         return Codes::decode(at_least(code + difference, I{})) | (word & sign_bit);
     }
 
+    // What a short remainder has no room for is rounded at random.
+    template <class I> static RT_INLINE I dither(I code, Unsigned<I> random) {
+        return dropped_bits > 0 ? I(Unsigned<I>(code) + (random >> (32 - dropped_bits) % 32))
+                                : code;
+    }
+
     template <class I>
     static RT_INLINE I encode(I number, Unsigned<I> random, RT_THREAD I &remainder) {
         const I magnitude = number & magnitude_mask;
-        I code = Codes::encode(magnitude);
-        if (dropped_bits > 0)
-            code += I(random >> (32 - dropped_bits) % 32);
+        I code = dither(Codes::encode(magnitude), random);
         code = magnitude < infinity_bits ? at_most(code, all<I>(Codes::infinity - 0x8001)) : code;
         remainder = Stored::word_of(code) >> (16 + dropped_bits);
         return Stored::truncate(code + 0x8000, number);
@@ -124,21 +128,33 @@ template <class Byte> struct Blocks {
                                 << shift);
     }
 
+    // A number on a grid has a low half of 0. So `decode` and `truncate` also work on high halves,
+    // in lanes of 16 bits.
     template <class I> static RT_INLINE I decode(I element, int32_t scale) {
         const I level = !is_signed ? element : element < 0 ? -element : element;
-        const I magnitude = I(Unsigned<I>(level + origin_of(scale)) << shift_of(scale));
-        return level == 0 ? I{} : is_signed ? magnitude | (element & sign_bit) : magnitude;
+        const Unsigned<I> index = Unsigned<I>(level + all<I>(origin_of(scale)));
+        const I magnitude = zero_with(I(index << (shift_of(scale) - bits_missing<I>())), level);
+        return is_signed ? magnitude | (element & all<I>(sign_bit >> bits_missing<I>()))
+                         : magnitude;
+    }
+
+    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, int32_t scale) {
+        return truncate(dither(number, random, scale), number, scale);
+    }
+
+    // Adds a random fraction of the grid's step to the magnitude.
+    template <class I> static RT_INLINE I dither(I number, Unsigned<I> random, int32_t scale) {
+        return I(Unsigned<I>(number) + (random >> (32 - shift_of(scale))));
     }
 
     // A second moment that lies below the grid rounds up, so that no update grows. Other slots
-    // become 0 there.
-    template <class I> static RT_INLINE I encode(I number, Unsigned<I> random, int32_t scale) {
-        const int32_t shift = shift_of(scale);
-        const I magnitude = number & magnitude_mask;
-        const I index = I((Unsigned<I>(magnitude) + (random >> (32 - shift))) >> shift);
-        const I level =
-            at_least(index - origin_of(scale), is_signed ? I{} : at_most(magnitude, all<I>(1)));
-        return is_signed ? (level ^ number >> 31) - (number >> 31) : level;
+    // become 0 there. Of `number`, it only matters whether it is above 0.
+    template <class I> static RT_INLINE I truncate(I dithered, I number, int32_t scale) {
+        const I magnitude = dithered & all<I>(magnitude_mask >> bits_missing<I>());
+        const I level = excess_over(I(magnitude >> (shift_of(scale) - bits_missing<I>())),
+                                    all<I>(origin_of(scale)));
+        return is_signed ? with_sign_of(level, dithered)
+                         : at_least(level, at_most(number, all<I>(1)));
     }
 };
 

@@ -11,14 +11,28 @@ namespace {
 
 RT_CONSTANT int32_t infinity_bits = 0x7f800000, magnitude_mask = 0x7fffffff, sign_bit = ~0x7fffffff;
 
+// The types that go with an I.
 template <class I> struct Kin {
+    using Lane = int32_t;
     using Unsigned = uint32_t;
     using Float = float;
     template <class To, class From> static RT_INLINE To convert(From x) { return To(x); }
 };
 template <class I> using Unsigned = typename Kin<I>::Unsigned;
 
-template <class I> RT_INLINE I all(int32_t x) { return I{} + x; }
+template <class I> RT_INLINE I all(int32_t x) { return I{} + typename Kin<I>::Lane(x); }
+
+// An I with lanes of 16 bits holds only the high halves of float32s.
+template <class I> RT_INLINE constexpr int32_t bits_missing() {
+    return 32 - 8 * int32_t(sizeof(typename Kin<I>::Lane));
+}
+
+// A CPU may have one instruction for each of these, which compilers do not find. `x` and `amount`
+// are not negative.
+template <class I> RT_INLINE I excess_over(I x, I amount) { return at_least(I(x - amount), I{}); }
+template <class I> RT_INLINE I zero_with(I value, I x) { return x == 0 ? I{} : value; }
+// Where `other` is 0, `x` has to be.
+template <class I> RT_INLINE I with_sign_of(I x, I other) { return other < 0 ? -x : x; }
 
 struct BrainCodes {
     static RT_CONSTANT int32_t infinity = infinity_bits;

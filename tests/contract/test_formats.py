@@ -1,5 +1,6 @@
 """16-bit values and compact state hold what the manual says, to within their rounding."""
 
+import itertools
 import math
 
 import numpy as np
@@ -142,6 +143,34 @@ def test_every_half_survives_any_remainder(device, half, precision):
         model.optimizer.load_state({"step": 0, "remainder.p": np.full_like(like, remainder)})
         model.optimizer.step()
         assert model.values()["p"].tobytes() == numbers.tobytes()
+
+
+@halves
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_remainder_takes_no_lone_value_past_zero_or_infinity(device, half, precision, sign):
+    """The CPU codes runs of ordinary values by a short cut, which has to notice these."""
+    size, extremes = 1100, np.iinfo(np.int8 if precision == "int8" else np.int16)
+    lone = [0, np.inf, np.nan, finfo(half).max]
+    places = [0, 5, 22, 47, 511, 512, 1087, size - 1]
+    before = {}
+    for i, (number, place) in enumerate(itertools.product(lone, places)):
+        before[f"p{i}"] = np.linspace(1, 2, size).astype(half)
+        before[f"p{i}"][place] = math.copysign(number, sign)
+    values = {name: device.put(value.copy()) for name, value in before.items()}
+    zeros = {name: device.put(np.zeros(size, half)) for name in before}
+    optimizer = SGD(values, state_precision=precision, validation="gradients")
+    for remainder in (extremes.min, extremes.max // 8 * 8):
+        remainders = {
+            f"remainder.{name}": np.full(size, remainder, extremes.dtype) for name in before
+        }
+        optimizer.load_state({"step": 0} | remainders)
+        optimizer.step(zeros)
+        state = optimizer.state()
+        for name, old in before.items():
+            np.testing.assert_array_equal(device.get(values[name]).astype(float), old.astype(float))
+            is_ordinary = np.abs(old.astype(float) - 1.5) <= 0.5
+            assert (state[f"remainder.{name}"][is_ordinary] == remainder).all()
 
 
 @halves

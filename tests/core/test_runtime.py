@@ -33,7 +33,8 @@ def test_each_instruction_set_that_this_cpu_has(name):
     assert f"instruction set: {name}\n" in python("-m", "pyrift", "info", RIFT_ISA=name)
     if name in NARROWER_SETS:  # this process runs the contract on the widest
         kernels = "test_losses or test_storage or test_helpers or every_length or every_half"
-        kernels += " or fixture or oracle and (AdamW and nothing or not (float16 or int8))"
+        kernels += " or lone_value or fixture"
+        kernels += " or oracle and (AdamW and nothing or not (float16 or int8))"
         python("-m", "pytest", "tests/contract", "-k", kernels, "--cases=100", RIFT_ISA=name)
 
 
