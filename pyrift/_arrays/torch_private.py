@@ -172,6 +172,11 @@ def is_flat_shard(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
+def allows_uneven_inputs(wrapper: Module) -> bool:
+    """Whether a DistributedDataParallel has been put under a `Join`. The stand-in assumes so."""
+    return bool(getattr(getattr(wrapper, "_join_config", None), "enable", True))
+
+
 def may_be_observed(optimizer: Any) -> bool:
     """False only if no hook and no profiler is waiting for the optimizer's step."""
     try:

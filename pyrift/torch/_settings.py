@@ -21,7 +21,9 @@ _ROUNDING = 1e-12
 # A group's rate is its scale, since the optimizer's own rate is kept at 1.
 _NATIVE_NAMES = {"lr": "learning_rate_scale", "lr_decay": "learning_rate_decay", "eps": "epsilon"}
 _TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
-    "maximum_gradient_norm": "max_grad_norm"
+    "maximum_gradient_norm": "max_grad_norm",
+    "iterations": "ns_steps",
+    **{f"coefficient_{letter}": f"ns_coefficients[{n}]" for n, letter in enumerate("abc")},
 }
 
 
@@ -79,6 +81,7 @@ class Rule:
     flags: tuple[str, ...]
     keeps_count: bool = True  # as "step" in each parameter's state
     takes_sparse: bool = False
+    orthogonalizes: bool = False  # whole matrices, which is work that ranks can share
     has_modes: bool = False  # train() and eval()
 
     @cached_property

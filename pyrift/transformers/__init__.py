@@ -16,7 +16,11 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
 def prepare(
-    trainer: AnyTrainer, *, wait: bool = True, **optimizer_keywords: Unpack[Extras]
+    trainer: AnyTrainer,
+    *,
+    muon: bool = False,
+    wait: bool = True,
+    **optimizer_keywords: Unpack[Extras],
 ) -> AnyTrainer:
     """Makes `trainer` step with pyrift, and compute its training loss without holding the logits.
 
@@ -24,7 +28,8 @@ def prepare(
     TrainingArguments. `optimizer_keywords` are the ones that `pyrift.torch` adds to torch's, such
     as `state_precision="int8"`. Whatever cannot be taken over is left as it is, with a warning
     that says why. With `wait=False` the fused head does not wait for a GPU to check the labels: a
-    bad one gives NaN, and so a skipped step. Returns `trainer`.
+    bad one gives NaN, and so a skipped step. With `muon=True` the hidden matrices are
+    stepped by Muon in place of AdamW, as by `muon_with_adamw`. Returns `trainer`.
     """
     check_keywords(optimizer_keywords)
     if stepping := installed(trainer.create_optimizer, Stepping):
@@ -35,6 +40,8 @@ def prepare(
         ActivationFusion(trainer).install()
     else:
         tell(trainer, f"left the trainer alone: it does not run on {trainer.args.device.type}")
+    if muon and (stepping := installed(trainer.create_optimizer, Stepping)):
+        stepping.wants_muon = True
     if not wait and (fusion := installed(trainer.compute_loss, HeadFusion)):
         fusion.waits = False
     return trainer

@@ -14,6 +14,8 @@ from transformers import Trainer, TrainerCallback
 
 import pyrift.torch
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._muon.joint import by_role
+from pyrift.torch._muon.roles import roles_in
 from pyrift.torch._optimizer.guarding import Guarding
 from pyrift.torch._settings import DEFAULT_EXTRAS, STORAGE_KEYWORDS, Extras
 from pyrift.transformers._patching import is_trainers_own, tell
@@ -34,7 +36,7 @@ class Stepping(TrainerCallback):
     """Acts when Trainer makes its optimizer, since `model_init` and FSDP1 change the model."""
 
     def __init__(self, trainer: Trainer, keywords: dict[str, Any]) -> None:
-        self.keywords = keywords
+        self.keywords, self.wants_muon = keywords, False
         self._trainer: Any = trainer
         self._create_optimizer, self._log = trainer.create_optimizer, trainer.log
         self._norm_methods = {name: getattr(trainer, name, None) for name in _NORM_METHODS}
@@ -62,7 +64,10 @@ class Stepping(TrainerCallback):
         keywords = self._keywords_for(theirs, model)
         # The user, or a scheduler, may hold on to an optimizer that exists already.
         is_replaceable = not is_users and trainer.lr_scheduler is None
-        self._optimizer = self._take_over(theirs, keywords, is_replaceable)
+        if self.wants_muon and not (isinstance(theirs, Guarding) and theirs._shares_work):
+            self._optimizer = self._with_muon(theirs, keywords, is_replaceable)
+        else:
+            self._optimizer = self._take_over(theirs, keywords, is_replaceable)
         if self._optimizer not in (None, theirs):
             trainer.optimizer = self._optimizer
         if self._has_usual_norm:
@@ -92,6 +97,19 @@ class Stepping(TrainerCallback):
         if self._takes_norm and limit and limit > 0:
             keywords["max_grad_norm"] = min(limit, keywords["max_grad_norm"] or math.inf)
         return keywords | self.keywords
+
+    def _with_muon(self, theirs: Any, keywords: dict[str, Any], is_replaceable: bool) -> Guarding:
+        if self._trainer.is_deepspeed_enabled:
+            raise InvalidArgumentError("muon=True cannot work under DeepSpeed, which flattens")
+        if not is_replaceable or not isinstance(theirs, torch.optim.AdamW):
+            raise InvalidArgumentError(
+                "muon=True replaces the AdamW that Trainer makes, and this one has a schedule or "
+                f"a {type(theirs).__name__} already: leave those out, or use muon_with_adamw"
+            )
+        shared = {name: theirs.defaults[name] for name in ("lr", "weight_decay")}
+        groups = [{k: group[k] for k in ("params", *shared)} for group in theirs.param_groups]
+        adamw = shared | {name: theirs.defaults[name] for name in ("betas", "eps", "amsgrad")}
+        return by_role(groups, roles_in(keywords["model"]), shared, adamw, **keywords)
 
     def _take_over(
         self, theirs: Any, keywords: dict[str, Any], is_replaceable: bool
@@ -123,6 +141,12 @@ class Stepping(TrainerCallback):
 
     def _skip_norm(self, model: Module, grad_norm: None = None) -> None:
         """Stands in for both of Trainer's passes. The step measures and clips on its way."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Muon finds the other ranks by the wrapper, which Trainer makes after the optimizer."""
+        optimizer, trainer = self._optimizer, self._trainer
+        if optimizer and optimizer._shares_work and optimizer.model is trainer.model:
+            optimizer.model = trainer.model_wrapped
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._previous_step = self._optimizer and self._optimizer.last_step

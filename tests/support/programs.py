@@ -55,13 +55,17 @@ def python(*arguments, under=(), **environment):
 
 
 def on_two_ranks(module, folder):
-    """The outputs of two processes that run a module, each given its rank and a shared folder."""
+    return on_ranks(2, module, folder)
+
+
+def on_ranks(count, module, folder):
+    """The outputs of some processes that run a module, each given its rank and a shared folder."""
 
     def play(rank):
         return attempt(sys.executable, "-m", module, rank, folder, **LOOPBACK).stdout
 
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(play, range(2)))
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(play, range(count)))
 
 
 def snippets(page, language):

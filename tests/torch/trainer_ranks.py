@@ -16,9 +16,18 @@ from transformers import Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import pyrift.torch
+from pyrift.torch._ranks import exchange
 from pyrift.transformers import _head_call, prepare
 from tests.torch.rank_group import joined
-from tests.torch.trainers import compare, doubling, tiny, trainer_of, watching, weights
+from tests.torch.trainers import (
+    assert_same_run,
+    compare,
+    doubling,
+    tiny,
+    trainer_of,
+    watching,
+    weights,
+)
 from tests.torch.twins import assert_same
 
 
@@ -96,6 +105,18 @@ def fsdp2_resumes(folder):
     assert_same(weights(resumed), weights(whole))
 
 
+def muon(folder):
+    """Under DDP and FSDP2 the ranks share its work, and come to the same weights."""
+    trainers = [
+        prepare(make(tiny(dtype=torch.float64)), muon=True) for make in (trainer_of, sharded)
+    ]
+    for trainer in trainers:
+        with mock.patch.object(exchange, "orthogonalize", wraps=exchange.orthogonalize) as spy:
+            trainer.train()
+        assert 0 < sum(len(call.args[1]) for call in spy.call_args_list) < 7 * 4  # matrices, steps
+    assert_same_run(*trainers)
+
+
 def under_deepspeed(folder):
     import deepspeed  # patches torch, so it comes last
 
@@ -130,6 +151,7 @@ SCENARIOS = {
         fsdp2,
         fsdp2_with_a_head_that_is_sharded_again_at_once,
         fsdp2_resumes,
+        muon,
         under_deepspeed,
     )
 }

@@ -21,6 +21,7 @@ from pyrift.torch._optimizer.gradients import Gradients
 from pyrift.torch._optimizer.groups import Group
 from pyrift.torch._optimizer.handle import Handle, placeholder
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
+from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import Rule
 from pyrift.torch._state.bound import BoundState
@@ -96,6 +97,14 @@ class Binding:
             bind(members)
         if not self.handles:
             self.handles.append(Handle([placeholder()], {0: settings[0]}, extras, [False]))
+        self.exchange: Exchange | None = None
+        self._followers = self.handles  # of the groups' options
+        if rule.orthogonalizes and ranks.groups:
+            parameters = [each for each, _ in listed]
+            self.exchange = Exchange(
+                self.handles, self._gradients.members, parameters, settings, extras, ranks
+            )
+            self._followers = [*self.handles, *self.exchange.workers.values()]
         self._on_gpus = [handle for handle in self.handles if handle.gpu is not None]
 
     def _watch_values(self, members: list[Member]) -> None:
@@ -111,7 +120,7 @@ class Binding:
         groups = optimizer.param_groups
         is_current = (
             len(groups) == len(self._groups)
-            and all(map(Group.follow, self._groups, groups, repeat(self.handles)))
+            and all(map(Group.follow, self._groups, groups, repeat(self._followers)))
             and self._follow_values()
             and self._state.is_current(state_for_step(optimizer))
             and self._gradients.read(placed)
@@ -147,6 +156,8 @@ class Binding:
                 raise InvalidArgumentError("the parameters' memory changed during the step")
         for handle in self._on_gpus:
             handle.follow_stream()
+        if self.exchange:
+            self.exchange.prepare(self._gradients.statuses)
         self._state.begin_step()
 
     def commit(self) -> None:
@@ -167,5 +178,7 @@ class Binding:
 
     def release(self) -> None:
         self._gradients.held.clear()
+        if self.exchange:
+            self.exchange.release()
         for member in self._with_stand_ins:
             member.free_stand_in()

@@ -16,6 +16,7 @@ from pyrift.torch._optimizer.handle import IDLE, Handle
 from pyrift.torch._optimizer.keywords import Keywords
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._optimizer.names import parameters_in
+from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._tensors import REAL_TYPES, local
 
@@ -35,6 +36,8 @@ class Foreign:
 
     So any gradient that torch can measure takes part, and no other optimizer's value is touched.
     """
+
+    exchange: Exchange | None = None
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ class Gradients:
         self, members: Sequence[Member], parameters: Sequence[Tensor], takes_sparse: bool
     ) -> None:
         """`parameters` are all of the optimizer's."""
-        self._members, self._takes_sparse = members, takes_sparse
+        self.members, self._takes_sparse = members, takes_sparse
         enlisted = {member.position for member in members}
         self._parameters = [member.parameter for member in members]
         self._parameters += (each for n, each in enumerate(parameters) if n not in enlisted)
@@ -49,7 +49,7 @@ class Gradients:
             return False
         if LEFT in statuses:
             for row in indices_left(statuses):
-                self.table[row], held = self._examine(self._members[row], gradients[row])
+                self.table[row], held = self._examine(self.members[row], gradients[row])
                 self.held.append(held)
         return True
 
@@ -61,7 +61,7 @@ class Gradients:
         return row_of(flat) if flat.numel() else _EMPTY, flat
 
     def _note_presence(self, statuses: bytes) -> bool:
-        own = statuses[: len(self._members)]
+        own = statuses[: len(self.members)]
         if LEFT in statuses[len(own) :]:
             return False
         self.stepped = (np.frombuffer(own, np.uint8) != ABSENT).astype(np.float32)

@@ -70,6 +70,11 @@ class Guarding(Base):
             self._own_optimizers(), {names[i]: by_id[i] for i in names}, model, device
         )
 
+    @property
+    def _shares_work(self) -> bool:
+        """Whether ranks with the same gradients gain by dividing the step between them."""
+        return any(each._rule.orthogonalizes for each in self._own_optimizers())
+
     def gradient_norms(self) -> dict[str, float]:
         """The norm of each gradient in the last step, before clipping; 0 where there was none.
 
@@ -232,7 +237,9 @@ class Guarding(Base):
                 if placed is None and any(map(is_distributed, parameters)):
                     placed = place_gradients(parameters)
                 ranks = _ALONE
-                ranks = Ranks(parameters, self.shard_group)
+                ranks = Ranks(
+                    parameters, self.shard_group, self.model if self._shares_work else None
+                )
                 self._adopt_keywords()
                 plan = self._new_plan(ranks, placed or {})
             for part in plan.parts:
@@ -247,7 +254,9 @@ class Guarding(Base):
     def _follow(self, plan: Plan, placed: Placed) -> bool:
         if not all(map(has_no_keyword, self._groups_with_keywords())):
             self._adopt_keywords()
-        if self._keywords != plan.keywords:
+        if self._keywords != plan.keywords or (
+            plan.ranks.groups and not plan.ranks.are_all_there()
+        ):
             return False
         for part in plan.parts:  # noqa: SIM110 (a generator would slow a small step)
             if not part.follow(placed):

@@ -9,6 +9,7 @@ import pyrift
 from pyrift._arrays.views import ABSENT, Row
 from pyrift._ffi.native import check, ffi, lib
 from pyrift._optimizer.binding import Shape, create_native
+from pyrift._optimizer.multiplier import Multiplier
 from pyrift._optimizer.options import NativeOptions
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
@@ -24,9 +25,9 @@ _NO_GRADIENTS = ffi.new("rt_array[]", 1)
 IDLE = Setting(pyrift.SGD, (), {}, {"learning_rate_scale": 0.0})  # changes no value
 
 
-def placeholder() -> Member:
+def placeholder(device: torch.device | str = "cpu") -> Member:
     """An empty parameter, for a handle that has options to check or a tally to follow."""
-    return Member(torch.empty(0, dtype=torch.float32, device="cpu"), "", 0, 0)
+    return Member(torch.empty(0, 0, dtype=torch.float32, device=device), "", 0, 0)
 
 
 class Handle:
@@ -38,7 +39,7 @@ class Handle:
         replicas: Sequence[bool],
     ) -> None:
         """`settings` are those of the members' groups, by their index among torch's."""
-        self.count = len(members)
+        self.members, self.count = members, len(members)
         self.parameters = [member.parameter for member in members]
         self.names = [member.name for member in members]
         self.gradients = _NO_GRADIENTS
@@ -65,6 +66,9 @@ class Handle:
         except InvalidArgumentError as error:
             raise in_torch_terms(error) from None
         self.pointer = ffi.gc(made, lib.rt_adam_release)
+        if next(iter(settings.values())).native is pyrift.Muon:
+            self._multiplier = Multiplier(TORCH, native_device(device))
+            self._multiplier.attach(self.pointer)
 
     def norms(self) -> list[float]:
         """Of each gradient in the latest step."""

@@ -9,6 +9,7 @@ from pyrift._optimizer.binding import step_and_finish
 from pyrift.errors import NonFiniteError
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.keywords import Keywords
+from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.phases import Phases
 from pyrift.torch._ranks.ranks import Placed, Ranks
 
@@ -20,6 +21,7 @@ class Part(Protocol):
     """The parameters of one optimizer."""
 
     handles: list[Handle]
+    exchange: Exchange | None
 
     def follow(self, placed: Placed) -> bool:
         """Takes in this step's gradients and options. False if that needs a new plan."""
@@ -42,7 +44,7 @@ class Plan:
         self.parts, self.ranks, self.keywords, self._names = parts, ranks, dict(keywords), names
         self.handles = [handle for part in parts for handle in part.handles]
         self.stats = new_struct("rt_step_stats")
-        self._phases = Phases(self.handles, ranks)
+        self._phases = Phases(self.handles, ranks, [p.exchange for p in parts if p.exchange])
         self._is_one_call = not ranks.groups and len(self.handles) == 1
 
     def resume(self, step_count: int, guard: Any) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
-from pyrift._arrays.torch_private import is_flat_shard
+from pyrift._arrays.torch_private import allows_uneven_inputs, is_flat_shard
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import is_distributed
 
@@ -36,7 +38,15 @@ class Ranks:
     parameters of each rank, or of each mesh, are their own.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], shard_group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        shard_group: dist.ProcessGroup | None,
+        model: Module | None = None,
+    ) -> None:
+        """With neither, they are those of a DistributedDataParallel in `model`, as replicas."""
+        self._wrapper: DistributedDataParallel | None = None
+        self.replicas: dist.ProcessGroup | None = None
         meshes = dict.fromkeys(p.device_mesh for p in parameters if is_distributed(p))
         self._ranks_of = {mesh: mesh.mesh.flatten().tolist() for mesh in meshes}
         self._first: int | None = None  # counts what is taken to be replicated
@@ -53,12 +63,20 @@ class Ranks:
                 "FullyShardedDataParallel does not tell who has the other shards: pass the ranks "
                 "that it shards over as shard_group, or use fully_shard"
             )
+        elif model is not None and (wrapper := _wrapper_of(parameters, model)) is not None:
+            self._wrapper, self.replicas = wrapper, (group := wrapper.process_group)
+            self.groups, everyone = [group], dist.get_process_group_ranks(group)
+            self._first = everyone[0]
         if not all(set(ranks) <= set(everyone) for ranks in self._ranks_of.values()):
             raise InvalidArgumentError("pass a shard_group that covers every parameter's mesh")
         self._size = len(everyone)
         # A script need not set the current GPU, and then it is the first one on every rank.
         gpus = (p.device for p in parameters if p.is_cuda) if self.groups else ()
         self._gpu = next(iter(gpus), None)
+
+    def are_all_there(self) -> bool:
+        """False once DistributedDataParallel lets a rank stop before the others."""
+        return self._wrapper is None or not allows_uneven_inputs(self._wrapper)
 
     def is_replica(self, parameter: Tensor, name: str) -> bool:
         """Whether another rank counts this part of the gradient."""
@@ -100,6 +118,16 @@ class Ranks:
         if "cpu:" in dist.get_backend_config(group):
             return torch.device("cpu")
         return self._gpu or group.bound_device_id or torch.device("cuda")
+
+
+def _wrapper_of(parameters: Sequence[Tensor], model: Module) -> DistributedDataParallel | None:
+    """The one that gives several ranks the same gradients for all the parameters, in every step."""
+    for each in model.modules():
+        if isinstance(each, DistributedDataParallel) and each.process_group.size() > 1:
+            is_partial = each.parameters_to_ignore or allows_uneven_inputs(each)
+            if not is_partial and set(map(id, parameters)) <= set(map(id, each.parameters())):
+                return each
+    return None
 
 
 def _is_replica_in_mesh(parameter: Tensor) -> bool:
