@@ -23,6 +23,7 @@ import helpers
 import lifecycle
 import losses
 import memory
+import muon
 import pyrift
 import pytrees
 import sparse
@@ -78,6 +79,8 @@ SUITES = {
         Suite(averages.schedule_free, MODELS, MODELS),
         Suite(dropin.dropin_clipping, MODELS, MODELS),
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
+        Suite(muon.muon, list(muon.TARGETS["cpu"]), list(muon.TARGETS["cuda"])),
+        Suite(muon.muon_without_bfloat16, ["lora", "matrices-128"]),
         # XLA compiles optax leaf by leaf, which is slow at the 20,000 of "tiny".
         Suite(pytrees.jax_adamw, (*MODELS, "odd", "huge")),
         Suite(helpers.clipping, (*MODELS, "small"), MODELS),

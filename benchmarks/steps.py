@@ -38,7 +38,7 @@ class Field:
         self.start = list(map(form, bench.random(self.shapes, seed=1)))
         self.gradients = list(map(form, bench.random(self.shapes, seed=2)))
         self.contenders: dict[str, Contender] = {}
-        self._values: list[list[Any]] = []
+        self.values: list[list[Any]] = []
         self._torch_gradients = [gradient.clone() for gradient in self.gradients]
 
     @cached_property
@@ -52,7 +52,7 @@ class Field:
         optimizer = rule(list(map(pyrift.Parameter, values, gradients)), **options)
         run = (lambda: optimizer.step(gradients)) if passed else optimizer.step
         self.contenders[name] = Contender(run, refill(gradients, self.gradients))
-        self._values.append(values)
+        self.values.append(values)
 
     def add_torch(
         self,
@@ -76,17 +76,17 @@ class Field:
 
         self.contenders[name] = Contender(run, refill(self._torch_gradients, self.gradients))
         if agrees:
-            self._values.append(parameters)
+            self.values.append(parameters)
 
     def race(self, *traffics: Traffic, tolerance: float | None = 1e-3) -> None:
         """`tolerance` is None for state that is rounded at random."""
         self._floor = Floor(self.bench, element_count(self.shapes), set(traffics))
         self.times = race(self.bench, self.contenders | self._floor.contenders)
-        for values in self._values[1:]:
+        for values in self.values[1:]:
             if tolerance is None:
-                check_same_course(values, self._values[0], self.start)
+                check_same_course(values, self.values[0], self.start)
             else:
-                check_agreement(values, self._values[0], tolerance)
+                check_agreement(values, self.values[0], tolerance)
 
     def result(self, name: str, peer: str, target: float, traffic: Traffic | None = None) -> Result:
         floor = self._floor.seconds(traffic, self.times) if traffic else None

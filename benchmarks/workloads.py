@@ -33,6 +33,10 @@ def _resnet50() -> Shapes:
     return [*shapes, (1000, 2048), (1000,)]
 
 
+def _hidden_matrices(width: int, layers: int) -> Shapes:
+    return [shape for shape in _transformer(width, layers)[2:] if len(shape) == 2]
+
+
 def _transformer(width: int, layers: int) -> Shapes:
     norm: Shapes = [(width,), (width,)]
     attention: Shapes = [(width, 3 * width), (3 * width,), (width, width), (width,)]
@@ -47,6 +51,10 @@ WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "resnet50": _resnet50,
     "gpt2": lambda: _transformer(768, 12),
     "billion": lambda: _transformer(2048, 18),
+    "matrices-128": lambda: _hidden_matrices(128, 4),
+    "gpt2-2-layers": lambda: _hidden_matrices(768, 2),
+    "gpt2-matrices": lambda: _hidden_matrices(768, 12),
+    "uneven": lambda: [(8 + 37 * n % 300, 8 + 101 * n % 700) for n in range(1, 25)],
     "odd": lambda: [(1 + 7919 * n % 100_003,) for n in range(1, 201)],
     "small": lambda: [(1 + n % 61,) for n in range(3_000)],
     "tiny": lambda: [(1 + n % 61,) for n in range(20_000)],
