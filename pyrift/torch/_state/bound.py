@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrift._arrays.torch_private import zero_each
 from pyrift._arrays.views import Row
 from pyrift._ffi.native import lib
 from pyrift.errors import InvalidArgumentError
@@ -22,6 +21,7 @@ from pyrift.torch._state.portable import name_coded_slots
 from pyrift.torch._state.running import RunningNumbers, running_in
 from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
+from pyrift.torch._state.zeroing import zero_state
 from pyrift.torch._tensors import is_distributed, local
 
 
@@ -122,7 +122,7 @@ class BoundState:
             counts.append(_first_count(rule, entry, setting, name))
             steps.append(entry.get("step"))
             entries.append(entry)
-        zero_each(unzeroed)
+        zero_state(unzeroed)
         has_running = (
             rule.running[1:]
             or any(AVERAGE in fields for fields in self._unpublished.values())
@@ -177,7 +177,7 @@ class BoundState:
             setting = self._settings[member.group]
             self._unpublished[index] = self._maker.new(member.parameter, setting, unzeroed)
             self._counts[index] = self._first_counts[index]
-        zero_each(unzeroed)
+        zero_state(unzeroed)
         self.waiting.difference_update(indices)
         for lent in self._lent:
             if own := [index for index in indices if lent.begin <= index < lent.end]:

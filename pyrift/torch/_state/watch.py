@@ -142,7 +142,8 @@ class Watch:
         self._dead: list[object] = []
         self._slots: list[weakref.ref[Tensor]] = []
         self._tensors: list[weakref.ref[Tensor]] = []
-        self._witnesses: list[Any] = [weakref.ref(witness, self._dead.append)]
+        self._witness = witness
+        self._independent: list[Any] = []  # references to slots that do not share its version
         self._watch = TensorWatch([])
         _watches[id(state)] = self
 
@@ -160,9 +161,9 @@ class Watch:
         # Slots that the caller made have version counters of their own.
         versioned = [*slots, *parts] if self._is_sharded else parts
         before = list(map(version_of, versioned))
-        increment_version(self._witnesses[0]())
+        increment_version(self._witness)
         independent = compress(versioned, map(eq, map(version_of, versioned), before))
-        self._witnesses += map(weakref.ref, independent, on_death)
+        self._independent += map(weakref.ref, independent, on_death)
 
     def _local_parts(self, references: Iterable[Any]) -> Iterable[Tensor]:
         tensors: Iterable[Any] = map(call, references)
@@ -195,7 +196,7 @@ class Watch:
             and not self._have_changed()
         ):
             return False
-        if self._versions != list(map(version_of, map(call, self._witnesses))):
+        if self._versions != self._read_versions():
             self.needs_check = True
         return True
 
@@ -217,7 +218,12 @@ class Watch:
             or any(map(shares_storage, self._local_parts(self._slots)))
         )
 
+    def _read_versions(self) -> object:
+        version, others = version_of(self._witness), self._independent
+        return (version, *map(version_of, map(call, others))) if others else version
+
     def announce_write(self) -> None:
-        witnesses = list(map(call, self._witnesses))
-        increment_version(witnesses)
-        self._versions = list(map(version_of, witnesses))
+        increment_version(self._witness)
+        if self._independent:
+            increment_version(list(map(call, self._independent)))
+        self._versions = self._read_versions()
