@@ -11,7 +11,7 @@ import pyrift
 MODULES = [
     importlib.import_module(module.name)
     for module in pkgutil.walk_packages(pyrift.__path__, "pyrift.")
-    if module.name != "pyrift.librift"
+    if module.name not in ("pyrift.librift", "pyrift.libreader")
 ] + [pyrift]
 EXAMPLES = [
     test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples
