@@ -13,15 +13,15 @@ typedef struct stretch {
 typedef struct listed_row {
     uint64_t index, position; /* in the tensor, and in the list */
     uint64_t repeat;          /* the rows with the same index that come before it */
-    rt_array sum;             /* its elements, and later those of the repeats that it takes in */
+    uint64_t place;           /* of its copy, if it has one */
 } listed_row;
 
 /* One tensor's gradient. The memory is kept for the next step. */
 typedef struct gathered {
     bool is_partial;
     stretch *stretches;
-    listed_row *rows;
-    uint64_t stretch_count, capacity; /* the capacity is that of both arrays */
+    listed_row *rows, *spare_rows;
+    uint64_t stretch_count, capacity; /* the capacity is that of all three arrays */
     void *memory;                     /* on the device */
     uint64_t bytes;
 } gathered;
@@ -60,29 +60,50 @@ static rt_status read_rows(rt_adam *optimizer, uint64_t tensor, const rt_array *
                           rt_label_of(optimizer, "list of rows", tensor));
 }
 
-static int by_index(const void *left, const void *right) {
-    const listed_row *a = left, *b = right;
-    if (a->index != b->index)
-        return a->index < b->index ? -1 : 1;
-    return (a->position > b->position) - (a->position < b->position);
+enum { DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
+
+/* One pass of a radix sort, which keeps the order of rows with the same digit. qsort would take
+ * longer than the rest of the step. */
+static void sort_by_digit(listed_row *to, const listed_row *from, uint64_t count, int shift) {
+    uint64_t places[DIGITS + 1] = {0};
+    for (uint64_t i = 0; i < count; i++)
+        places[(from[i].index >> shift) % DIGITS + 1]++;
+    for (int digit = 1; digit < DIGITS; digit++)
+        places[digit] += places[digit - 1];
+    for (uint64_t i = 0; i < count; i++)
+        to[places[(from[i].index >> shift) % DIGITS]++] = from[i];
+}
+
+static void release_lists(gathered *own) {
+    free(own->rows);
+    free(own->spare_rows);
+    free(own->stretches);
 }
 
 static rt_status sort_rows(gathered *own, const rt_sparse_rows *given) {
     const uint64_t count = given->count;
     if (count >= own->capacity) {
-        free(own->rows);
-        free(own->stretches);
+        release_lists(own);
         const uint64_t capacity = count + count / 4 + 1;
         own->rows = malloc(capacity * sizeof *own->rows);
+        own->spare_rows = malloc(capacity * sizeof *own->rows);
         own->stretches = malloc(capacity * sizeof *own->stretches);
-        own->capacity = own->rows && own->stretches ? capacity : 0;
+        own->capacity = own->rows && own->spare_rows && own->stretches ? capacity : 0;
         if (own->capacity == 0)
             return RT_OUT_OF_MEMORY();
     }
+    uint64_t all_bits = 0;
+    for (uint64_t i = 0; i < count; i++) {
+        own->rows[i] = (listed_row){.index = (uint64_t)given->indices[i], .position = i};
+        all_bits |= own->rows[i].index;
+    }
+    for (int shift = 0; all_bits >> shift > 0; shift += DIGIT_BITS) {
+        listed_row *sorted = own->spare_rows;
+        sort_by_digit(sorted, own->rows, count, shift);
+        own->spare_rows = own->rows;
+        own->rows = sorted;
+    }
     listed_row *rows = own->rows;
-    for (uint64_t i = 0; i < count; i++)
-        rows[i] = (listed_row){.index = (uint64_t)given->indices[i], .position = i};
-    qsort(rows, count, sizeof *rows, by_index);
     for (uint64_t i = 1; i < count; i++)
         rows[i].repeat = rows[i].index == rows[i - 1].index ? rows[i - 1].repeat + 1 : 0;
     return RT_OK;
@@ -146,10 +167,10 @@ static rt_status reserve_memory(rt_queue *queue, gathered *own, uint64_t bytes, 
     return RT_OK;
 }
 
-static void push_sum(rt_queue *queue, const rt_array *to, const rt_array *from, unsigned uses) {
-    rt_span span = rt_span_of_array(to, uses);
-    span.operands[RT_GRADIENT] = from->data;
-    span.formats[RT_GRADIENT] = (rt_format)from->dtype;
+static void push_sum(rt_queue *queue, rt_array to, rt_array from, unsigned uses) {
+    rt_span span = rt_span_of_array(&to, uses);
+    span.operands[RT_GRADIENT] = from.data;
+    span.formats[RT_GRADIENT] = (rt_format)from.dtype;
     rt_queue_push(queue, &span);
 }
 
@@ -165,29 +186,30 @@ static rt_status copy_rows(rt_queue *queue, gathered *own, const rt_sparse_rows 
     const uint64_t width = given->width;
     const stretch *at = own->stretches;
     for (listed_row *row = own->rows; row < own->rows + given->count; row++) {
-        const rt_array source = rt_slice(&given->values, row->position * width, width);
+        if (row->repeat % 2 == 1)
+            continue;
         while (at->begin + at->size <= row->index * width)
             at++;
-        if (row->repeat % 2 == 1) {
-            row->sum = source;
-            continue;
-        }
-        const uint64_t place = row->repeat ? covered : at->place + row->index * width - at->begin;
+        row->place = row->repeat ? covered : at->place + row->index * width - at->begin;
         covered += row->repeat ? width : 0;
-        row->sum = rt_slice(all, place, width);
-        push_sum(queue, &row->sum, &source, RT_READS_GRADIENT);
+        push_sum(queue, rt_slice(all, row->place, width),
+                 rt_slice(&given->values, row->position * width, width), RT_READS_GRADIENT);
     }
     return run_sums(queue);
 }
 
 /* In pairs, and then pairs of pairs: the spans of a batch run in any order, so each sum may be
  * written only once in it, and a row that is listed n times still takes only log n batches. */
-static rt_status sum_repeats(rt_queue *queue, const gathered *own, uint64_t count) {
+static rt_status sum_repeats(rt_queue *queue, const gathered *own, const rt_sparse_rows *given,
+                             const rt_array *all) {
+    const uint64_t width = given->width;
     for (uint64_t distance = 1;; distance *= 2) {
         bool has_pairs = false;
-        for (const listed_row *row = own->rows; row < own->rows + count; row++)
+        for (const listed_row *row = own->rows; row < own->rows + given->count; row++)
             if ((row->repeat & (2 * distance - 1)) == distance) {
-                push_sum(queue, &(row - distance)->sum, &row->sum,
+                push_sum(queue, rt_slice(all, (row - distance)->place, width),
+                         distance == 1 ? rt_slice(&given->values, row->position * width, width)
+                                       : rt_slice(all, row->place, width),
                          RT_READS_VALUE | RT_READS_GRADIENT);
                 has_pairs = true;
             }
@@ -215,11 +237,11 @@ static rt_status gather(rt_adam *optimizer, uint64_t tensor, const rt_array *gra
     RT_TRY(reserve_memory(queue, own, size * bytes, given.count * given.width / 4 * bytes));
     const rt_array all = {own->memory, size, type}, sums = {own->memory, covered, type};
     if (covered > distinct * given.width) {
-        push_sum(queue, &sums, &(rt_array){0}, 0);
+        push_sum(queue, sums, (rt_array){0}, 0);
         RT_TRY(run_sums(queue));
     }
     RT_TRY(copy_rows(queue, own, &given, &all, covered));
-    RT_TRY(sum_repeats(queue, own, given.count));
+    RT_TRY(sum_repeats(queue, own, &given, &all));
     optimizer->checked_gradients[tensor] = sums;
     return RT_OK;
 }
@@ -344,8 +366,7 @@ void rt_release_sparse(rt_adam *optimizer) {
     for (uint64_t i = 0; optimizer->sparse && i < optimizer->count; i++) {
         gathered *own = &optimizer->sparse->of[i];
         release_memory(&optimizer->queue, own);
-        free(own->rows);
-        free(own->stretches);
+        release_lists(own);
     }
     free(optimizer->sparse);
 }
