@@ -32,6 +32,22 @@ rt_finding run_formula(const rt_batch &batch, const Tile &tile, bool &is_flushin
     return {};
 }
 
+// The rows of a sparse gradient lie anywhere, and each is done before memory could answer for the
+// next. Spans that follow one another in memory need no help.
+constexpr int spans_ahead = 8;
+constexpr uint64_t most_bytes_ahead = 512, nearby_bytes = 4096;
+
+RT_INLINE void prefetch_if_far(const rt_span &span, const rt_span &before) {
+    for (int operand = 0; operand < RT_OPERAND_COUNT; operand++) {
+        const void *start = span.operands[operand];
+        if (uintptr_t(start) - uintptr_t(before.operands[operand]) < nearby_bytes)
+            continue;
+        const uint64_t bytes = span.size * rt_dtype_size(span.formats[operand]);
+        for (uint64_t offset = 0; offset < at_most(bytes, most_bytes_ahead); offset += 64)
+            prefetch(start, offset);
+    }
+}
+
 void for_each_tile(const rt_batch &batch, uint64_t begin, uint64_t end, TileLoop loop) {
     bool is_flushing = false;
     const auto run = [&](const Tile &tile) { return loop(batch, tile, is_flushing); };
@@ -39,6 +55,8 @@ void for_each_tile(const rt_batch &batch, uint64_t begin, uint64_t end, TileLoop
     for (uint64_t index = begin; index < end; index++) {
         if (span != last && span[1].first_tile == index)
             span++;
+        if (last - span >= spans_ahead && span->first_tile == index)
+            prefetch_if_far(span[spans_ahead], span[spans_ahead - 1]);
         const Tile tile = tile_of_span(*span, index);
         const rt_finding found =
             has_unaligned_value(*span) ? through_aligned_copy(batch.task, tile, run) : run(tile);
