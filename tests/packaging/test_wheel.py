@@ -49,6 +49,15 @@ def test_the_tag_names_no_interpreter(wheel):
     assert re.search(r"-py3-none-linux_\w+\.whl$", wheel.name)
 
 
+def test_only_the_reader_calls_python(wheel, tmp_path):
+    builds.require("nm")
+    with zipfile.ZipFile(wheel) as archive:
+        paths = [archive.extract(f"pyrift/{n}.so", tmp_path) for n in ("librift", "libreader")]
+    rift, reader = (re.findall(r" (_?Py\w+)", builds.run("nm", "-Du", path)) for path in paths)
+    assert not rift
+    assert reader
+
+
 def test_the_wheel_has_every_module_and_no_bytecode(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
@@ -109,7 +118,7 @@ def test_c_builds_against_the_copy_inside(python, tmp_path):
 def clone(tmp_path):
     """In its root, Python imports its `pyrift` folder and not the installed package."""
     bytecode = shutil.ignore_patterns("__pycache__")
-    for name in ("capi", "examples", "kernels", "pyrift", "tests"):
+    for name in ("bindings/python", "capi", "examples", "kernels", "pyrift", "tests"):
         shutil.copytree(builds.ROOT / name, tmp_path / name, ignore=bytecode)
     for name in ("meson.build", "pyproject.toml"):
         shutil.copy(builds.ROOT / name, tmp_path)
@@ -136,7 +145,14 @@ def refusal(python, clone, **environment):
 
 
 @pytest.mark.parametrize(
-    "name", ["capi/rift.h", "kernels/cpu/parallel.c", "kernels/meson.build", "kernels/cpu/new.hpp"]
+    "name",
+    [
+        "capi/rift.h",
+        "kernels/cpu/parallel.c",
+        "kernels/meson.build",
+        "kernels/cpu/new.hpp",
+        "bindings/python/reader/view.c",
+    ],
 )
 def test_a_clone_refuses_a_library_from_other_sources(python, clone, name):
     with (clone / name).open("a") as file:
