@@ -77,6 +77,7 @@ pub mod schedules;
 pub mod setting;
 mod shaped;
 mod slice;
+mod sparse;
 mod state;
 pub mod sys;
 
@@ -94,4 +95,5 @@ pub use rules::RULES;
 pub use runtime::{instruction_set, set_thread_count, thread_count, version};
 pub use shaped::Shaped;
 pub use slice::{Slice, SliceMut};
+pub use sparse::SparseRows;
 pub use state::{State, StateArray};

@@ -18,7 +18,7 @@ use crate::sys::rt_array;
 /// # Ok::<(), rift::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Slice<'a>(pub(crate) rt_array, PhantomData<&'a [u8]>);
+pub struct Slice<'a>(pub(crate) rt_array, pub(crate) PhantomData<&'a [u8]>);
 
 /// Floats that a call writes: the same as [`Slice`], from a mutable reference.
 #[derive(Debug)]
