@@ -107,13 +107,13 @@ def fsdp2_resumes(folder):
 
 def muon(folder):
     """Under DDP and FSDP2 the ranks share its work, and come to the same weights."""
-    trainers = [
-        prepare(make(tiny(dtype=torch.float64)), muon=True) for make in (trainer_of, sharded)
-    ]
-    for trainer in trainers:
+    trainers = []
+    for make in (trainer_of, sharded):
+        trainers.append(trainer := prepare(make(tiny(dtype=torch.float64)), muon=True))
         with mock.patch.object(exchange, "orthogonalize", wraps=exchange.orthogonalize) as spy:
             trainer.train()
-        assert 0 < sum(len(call.args[1]) for call in spy.call_args_list) < 7 * 4  # matrices, steps
+        count = sum(len(call.args[1]) for call in spy.call_args_list)
+        assert 0 < count < 7 * 4, (make, count)  # of 7 matrices, in 4 steps
     assert_same_run(*trainers)
 
 
