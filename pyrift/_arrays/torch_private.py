@@ -36,6 +36,7 @@ _top_saved_tensor_hooks = _find("torch._C._autograd:_top_saved_tensors_default_h
 _function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 _device_mode = _find("torch.utils._device:DeviceContext")
 _function_base = _find("torch._C:_FunctionBase")
+_onednn_has_bfloat16 = _find("torch:ops.mkldnn._is_mkldnn_bf16_supported")
 _global_pre_hooks = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
 _global_post_hooks = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
 _copy_each, _scale_each = _find("torch:_foreach_copy_"), _find("torch:_foreach_mul_")
@@ -57,6 +58,11 @@ is_dispatch_intercepted: Callable[[], object] = _dispatch_modes or (lambda: True
 saved_tensor_hooks: Callable[[], object] = (
     functools.partial(_top_saved_tensor_hooks, True) if _top_saved_tensor_hooks else lambda: True
 )
+
+
+def may_multiply_bfloat16() -> bool:
+    """False if oneDNN has been held to instructions that lack it. The stand-in says yes."""
+    return _onednn_has_bfloat16 is None or bool(_onednn_has_bfloat16())
 
 
 def modes_only_set_device() -> bool:

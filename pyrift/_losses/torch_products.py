@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from pyrift._arrays.library import Library
+from pyrift._arrays.torch_private import may_multiply_bfloat16
 from pyrift._arrays.views import HOST, Device
 from pyrift._losses.products import Products
 
 _CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()
 # Without instructions for it, a 16-bit product takes many times as long as a float32 one.
 _HAS_BFLOAT16 = any(map(_CPU.get, ("avx512_bf16", "amx_bf16", "bf16")))
-_QUICK_ON_CPU = {"bfloat16"} if _HAS_BFLOAT16 else set()
+_QUICK_ON_CPU = {"bfloat16"} if _HAS_BFLOAT16 and may_multiply_bfloat16() else set()
 # torch gives float32 products to MKL, which runs at half of oneDNN's speed on AMD's processors.
 # Only those have SSE4a.
 _PREFERS_ONEDNN = bool(_CPU.get("sse4a")) and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]

@@ -3,12 +3,14 @@
 import copy
 import inspect
 import pickle
+import platform
 
 import pytest
 import torch
 
 import pyrift
 from pyrift.torch import Muon
+from tests.support.programs import python
 from tests.torch.muons import Oracle, failing_products, gradients_for
 from tests.torch.twins import (
     assert_near,
@@ -249,3 +251,18 @@ def test_what_is_no_real_dense_matrix_is_refused():
         value.grad = gradient
         with pytest.raises(RuntimeError, match=f"does not support {kind}"):
             Muon([value]).step()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+def test_without_quick_bfloat16_the_products_are_float32():
+    script = """
+        import torch, pyrift.torch
+        from unittest import mock
+        from pyrift._optimizer import multiplier
+        value = torch.ones(4, 4)
+        value.grad = torch.eye(4)
+        with mock.patch.object(multiplier, "_multiply", wraps=multiplier._multiply) as spy:
+            pyrift.torch.Muon([value]).step()
+        print({call.args[1].dtype for call in spy.call_args_list})
+    """
+    assert python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2").strip() == "{torch.float32}"
