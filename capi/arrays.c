@@ -128,7 +128,7 @@ rt_status rt_find_bad_element(rt_queue *queue, const rt_array *array, rt_dtype t
         rt_extent extent;
         rt_queue_push_measurement(queue, &half,
                                   nonnegative ? RT_MEASURE_NONNEGATIVE : RT_MEASURE_LARGEST, 0);
-        RT_TRY(rt_queue_measure(queue, 1, &extent, 1));
+        RT_TRY(rt_queue_measure(queue, &extent, 1));
         begin += extent.largest < threshold ? half.size : 0;
         size = extent.largest < threshold ? size - half.size : half.size;
     }

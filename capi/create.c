@@ -9,6 +9,7 @@
 #include "capi/state/average.h"
 #include "capi/state/start.h"
 #include "capi/state/storage.h"
+#include "capi/step/ledger.h"
 #include "capi/step/sparse.h"
 #include "capi/structs.h"
 
@@ -41,6 +42,7 @@ static void destroy(rt_adam *optimizer) {
     rt_release_stash(optimizer);
     rt_release_sparse(optimizer);
     rt_directions_release(optimizer);
+    rt_ledger_close(optimizer);
     rt_storage_release(&optimizer->storage, &optimizer->queue);
     rt_queue_close(&optimizer->queue);
     rt_start_release(optimizer);
@@ -114,7 +116,7 @@ static rt_status check_finite(rt_adam *optimizer, const char *role, const rt_arr
     rt_queue *queue = &optimizer->queue;
     for (uint64_t i = 0; i < optimizer->count; i++)
         rt_queue_push_measurement(queue, &arrays[i], RT_MEASURE_LARGEST, i);
-    RT_TRY(rt_queue_measure(queue, 1, optimizer->extents, optimizer->count));
+    RT_TRY(rt_queue_measure(queue, optimizer->extents, optimizer->count));
     for (uint64_t i = 0; i < optimizer->count; i++)
         if (!isfinite(optimizer->extents[i].largest))
             return rt_fail_at_bad_element(queue, &arrays[i], arrays[i].dtype, false,
@@ -137,7 +139,11 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
     }
     RT_TRY(rt_start_reserve(optimizer));
     RT_TRY(rt_storage_create(optimizer, options->state_spill));
-    return rt_has_bound_state(optimizer) ? RT_OK : rt_start_slots(optimizer);
+    if (!rt_has_bound_state(optimizer))
+        RT_TRY(rt_start_slots(optimizer));
+    optimizer->last_stats = (rt_step_stats){.gradient_norm = NAN, .clip_scale = 1};
+    const bool gpu_decides = optimizer->settings.is_capturable && optimizer->queue.backend->launch;
+    return gpu_decides ? rt_ledger_open(optimizer) : RT_OK;
 }
 
 rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_options *options,

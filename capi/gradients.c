@@ -8,6 +8,7 @@
 #include "capi/norm.h"
 #include "capi/structs.h"
 #include "kernels/float_mode.h"
+#include "kernels/step/guard.h"
 
 typedef struct call {
     rt_gradients set;
@@ -52,9 +53,8 @@ static bool is_lost_in_float(double factor) { return factor != 0 && factor < FLT
 
 static rt_status measure_norm(const call *call, double *norm) {
     const uint64_t count = call->set.count;
-    int shift = 0;
-    RT_TRY(rt_measure_squares(call->queue, call->set.arrays, count, call->extents, count, &shift));
-    *norm = rt_norm_of(call->extents, count, shift, 1);
+    RT_TRY(rt_measure_squares(call->queue, call->set.arrays, count, call->extents, count));
+    *norm = rt_norm_of(rt_join_extents(call->extents, count), 1);
     return RT_OK;
 }
 
@@ -93,7 +93,7 @@ static rt_status clip_value(const call *call) {
     RT_TRY(check_for_writing(call, "gradient"));
     for (uint64_t i = 0; i < count; i++)
         rt_queue_push_measurement(call->queue, &call->set.arrays[i], RT_MEASURE_LARGEST, i);
-    RT_TRY(rt_queue_measure(call->queue, 1, call->extents, count));
+    RT_TRY(rt_queue_measure(call->queue, call->extents, count));
     for (uint64_t i = 0; i < count; i++)
         if (!isfinite(call->extents[i].largest))
             return fail_at_norm(call);

@@ -9,12 +9,16 @@
     RT_REQUIRE(result);                                                                            \
     RT_RETURN_IN_TURN(optimizer, (*(result) = (expression), RT_OK))
 
+#define RETURN_SETTING(result, expression)                                                         \
+    RT_REQUIRE(result);                                                                            \
+    RT_RETURN_AT_ONCE(optimizer, (*(result) = (expression), RT_OK))
+
 rt_status rt_adam_backend(rt_adam *optimizer, rt_backend *backend) {
-    RETURN_PROPERTY(backend, optimizer->queue.device.backend);
+    RETURN_SETTING(backend, optimizer->queue.device.backend);
 }
 
 rt_status rt_adam_parameter_count(rt_adam *optimizer, uint64_t *count) {
-    RETURN_PROPERTY(count, optimizer->count);
+    RETURN_SETTING(count, optimizer->count);
 }
 
 rt_status rt_adam_step_count(rt_adam *optimizer, int64_t *count) {
@@ -30,19 +34,19 @@ rt_status rt_adam_slow_step_count(rt_adam *optimizer, int64_t *count) {
 }
 
 rt_status rt_adam_state_storage(rt_adam *optimizer, rt_state_storage *storage) {
-    RETURN_PROPERTY(storage, optimizer->settings.state_storage);
+    RETURN_SETTING(storage, optimizer->settings.state_storage);
 }
 
 rt_status rt_adam_state_page_size(rt_adam *optimizer, uint64_t *elements) {
-    RETURN_PROPERTY(elements, optimizer->settings.page_size);
+    RETURN_SETTING(elements, optimizer->settings.page_size);
 }
 
 rt_status rt_adam_state_page_count(rt_adam *optimizer, uint64_t *count) {
-    RETURN_PROPERTY(count, optimizer->storage.page_count);
+    RETURN_SETTING(count, optimizer->storage.page_count);
 }
 
 rt_status rt_adam_state_payload_bytes(rt_adam *optimizer, uint64_t *bytes) {
-    RETURN_PROPERTY(bytes, rt_storage_payload_bytes(optimizer));
+    RETURN_SETTING(bytes, rt_storage_payload_bytes(optimizer));
 }
 
 static rt_status beta_power(const rt_adam *optimizer, const char *name, double *power) {
@@ -63,16 +67,23 @@ rt_status rt_adam_beta_powers(rt_adam *optimizer, double *beta1_power, double *b
 }
 
 rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *option, double *value) {
-    RT_RETURN_IN_TURN(optimizer, rt_get_option(&optimizer->settings, group, option, value));
+    RT_RETURN_AT_ONCE(optimizer, rt_get_option(&optimizer->settings, group, option, value));
 }
 
-static rt_status set_option(rt_adam *optimizer, int64_t group, const char *name, double value) {
+/* An option that gives a slot its first value needs the step counts, and so waits for them. */
+static rt_status set_start_option(rt_adam *optimizer, int64_t group, const char *name,
+                                  double value) {
+    RT_TRY(rt_before_reading(optimizer));
     RT_TRY(rt_set_option(&optimizer->settings, group, name, value));
-    return rt_is_start_option(optimizer->settings.rule, name) ? rt_start_slots(optimizer) : RT_OK;
+    RT_TRY(rt_start_slots(optimizer));
+    return rt_after_writing(optimizer);
 }
 
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value) {
-    RT_RETURN_CHANGING(optimizer, set_option(optimizer, group, option, value));
+    RT_RETURN_TELLING(optimizer, RT_NEW_OPTIONS,
+                      option && rt_is_start_option(optimizer->settings.rule, option)
+                          ? set_start_option(optimizer, group, option, value)
+                          : rt_set_option(&optimizer->settings, group, option, value));
 }
 
 rt_status rt_adam_get_guard(rt_adam *optimizer, rt_guard *guard) {
@@ -89,9 +100,9 @@ static rt_status set_stream(rt_queue *queue, void *stream) {
 }
 
 rt_status rt_adam_set_stream(rt_adam *optimizer, void *stream) {
-    RT_RETURN_IN_TURN(optimizer, set_stream(&optimizer->queue, stream));
+    RT_RETURN_AT_ONCE(optimizer, set_stream(&optimizer->queue, stream));
 }
 
 rt_status rt_adam_synchronize(rt_adam *optimizer) {
-    RT_RETURN_IN_TURN(optimizer, rt_queue_synchronize(&optimizer->queue));
+    RT_RETURN_AT_ONCE(optimizer, rt_queue_synchronize(&optimizer->queue));
 }

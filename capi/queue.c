@@ -7,6 +7,7 @@
 
 #include "capi/error.h"
 #include "capi/runtime.h"
+#include "kernels/step/squares.h"
 
 /* Keeps the findings of a span from growing with its size. */
 enum { MOST_FINDINGS_PER_SPAN = 4096, TILE_ALIGNMENT = 1024 };
@@ -18,7 +19,7 @@ rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome) {
         outcome.status = RT_ERROR_DEVICE;
         queue->write_lost = true;
     }
-    if (queue->write_in_flight) {
+    if (queue->write_in_flight && outcome.status != RT_ERROR_INVALID_ARGUMENT) {
         queue->write_lost |= queue->backend->finish(queue->context).status != RT_OK;
         queue->write_in_flight = false;
     }
@@ -144,10 +145,6 @@ void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measur
     rt_queue_push(queue, &span);
 }
 
-static uint64_t tile_count(const rt_span *span) {
-    return span->size <= span->tile_size ? 1 : (span->size - 1) / span->tile_size + 1;
-}
-
 /* Tiles fix the order in which a norm is summed, so their size depends only on the span's. */
 static uint64_t finding_tile_size(const rt_backend_table *backend, uint64_t span_size) {
     const uint64_t size =
@@ -155,7 +152,7 @@ static uint64_t finding_tile_size(const rt_backend_table *backend, uint64_t span
     return size > backend->least_finding_tile_size ? size : backend->least_finding_tile_size;
 }
 
-static rt_status run(rt_queue *queue, rt_batch *batch) {
+rt_status rt_queue_gather(rt_queue *queue, rt_batch *batch) {
     const bool out_of_memory = queue->out_of_memory, writes = batch->task == RT_TASK_APPLY;
     batch->spans = queue->spans;
     batch->span_count = queue->span_count;
@@ -163,36 +160,36 @@ static rt_status run(rt_queue *queue, rt_batch *batch) {
     queue->out_of_memory = false;
     if (out_of_memory)
         return RT_OUT_OF_MEMORY();
-    if (batch->span_count == 0)
-        return RT_OK;
-
-    for (rt_span *span = queue->spans; span < queue->spans + batch->span_count; span++) {
+    for (uint64_t i = 0; i < batch->span_count; i++) {
+        rt_span *span = &queue->spans[i];
         span->tile_size = writes ? queue->backend->apply_tile_size
                                  : finding_tile_size(queue->backend, span->size);
         span->first_tile = batch->tile_count;
-        batch->tile_count += tile_count(span);
+        batch->tile_count += rt_tile_count(span);
         batch->element_count += span->size;
     }
-    RT_TRY(rt_queue_report(queue, queue->backend->run(queue->context, batch)));
-    queue->write_in_flight = writes;
     return RT_OK;
 }
 
-rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows,
-                           uint64_t row_count) {
-    const rt_constants constants = {.gradient_scale = square_scale};
-    rt_batch batch = {.task = RT_TASK_MEASURE, .constants = &constants, .constants_count = 1};
+static rt_status run(rt_queue *queue, rt_batch *batch) {
+    RT_TRY(rt_queue_gather(queue, batch));
+    if (batch->span_count == 0)
+        return RT_OK;
+    RT_TRY(rt_queue_report(queue, queue->backend->run(queue->context, batch)));
+    queue->write_in_flight = batch->task == RT_TASK_APPLY;
+    return RT_OK;
+}
+
+rt_status rt_queue_measure(rt_queue *queue, rt_extent *rows, uint64_t row_count) {
+    rt_batch batch = {.task = RT_TASK_MEASURE};
     RT_TRY(run(queue, &batch));
     memset(rows, 0, row_count * sizeof *rows);
-    const rt_finding *finding = batch.findings;
     for (uint64_t i = 0; i < batch.span_count; i++) {
         const rt_span *span = &batch.spans[i];
         rt_extent *row = &rows[span->row];
-        for (uint64_t left = tile_count(span); left > 0; left--, finding++) {
-            row->sum_of_squares += finding->extent.sum_of_squares;
-            if (finding->extent.largest > row->largest || isnan(finding->extent.largest))
-                row->largest = finding->extent.largest;
-        }
+        const rt_extent own =
+            rt_join_extents(&batch.findings[span->first_tile].extent, rt_tile_count(span));
+        *row = row->largest == 0 ? own : rt_join_extents((rt_extent[]){*row, own}, 2);
     }
     return RT_OK;
 }
@@ -214,7 +211,7 @@ rt_status rt_queue_rehearse(rt_queue *queue, rt_formula formula, const rt_consta
     memset(values, 0, row_count * sizeof *values);
     const rt_finding *finding = batch.findings;
     for (uint64_t i = 0; i < batch.span_count; i++)
-        for (uint64_t left = tile_count(&batch.spans[i]); left > 0; left--, finding++) {
+        for (uint64_t left = rt_tile_count(&batch.spans[i]); left > 0; left--, finding++) {
             const rt_span *span = &batch.spans[i];
             double *largest = &values[span->row].largest;
             *largest = fmax(*largest, finding->rehearsal.largest_value);
@@ -245,3 +242,13 @@ rt_status rt_queue_apply_to_scratch(rt_queue *queue, rt_formula formula, const r
 rt_status rt_queue_run_matrices(rt_queue *queue, const rt_matrix_job *job) {
     return rt_queue_report(queue, queue->backend->run_matrices(queue->context, job));
 }
+
+rt_status rt_queue_begin_launches(rt_queue *queue, bool *is_capturing) {
+    return rt_queue_report(queue, queue->backend->begin_launches(queue->context, is_capturing));
+}
+
+rt_status rt_queue_launch(rt_queue *queue, rt_launch kernel, void *argument) {
+    return rt_queue_report(queue, queue->backend->launch(queue->context, kernel, argument));
+}
+
+void rt_queue_end_launches(rt_queue *queue) { queue->backend->end_launches(queue->context); }

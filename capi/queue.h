@@ -59,10 +59,8 @@ void rt_queue_push(rt_queue *queue, const rt_span *span);
 void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,
                                uint64_t row);
 
-/* Sets `rows[i]` to the extent of all spans whose `row` is i, having multiplied float64 elements by
- * `square_scale` before squaring them. */
-rt_status rt_queue_measure(rt_queue *queue, double square_scale, rt_extent *rows,
-                           uint64_t row_count);
+/* Sets `rows[i]` to the extent of all spans whose `row` is i. */
+rt_status rt_queue_measure(rt_queue *queue, rt_extent *rows, uint64_t row_count);
 
 /* Runs the formula in double and writes nothing. Finds the first result that does not fit and, for
  * each row, the largest magnitude that would be written to a value. */
@@ -76,5 +74,14 @@ rt_status rt_queue_apply(rt_queue *queue, rt_formula formula, const rt_constants
 rt_status rt_queue_apply_to_scratch(rt_queue *queue, rt_formula formula, const rt_constants *rows,
                                     uint64_t row_count);
 rt_status rt_queue_run_matrices(rt_queue *queue, const rt_matrix_job *job);
+
+/* Cuts the spans into tiles for the batch's task, and hands them over without running them. They
+ * last until the next push. */
+rt_status rt_queue_gather(rt_queue *queue, rt_batch *batch);
+
+/* A series of launches that neither wait nor allocate, for a backend that has them. */
+rt_status rt_queue_begin_launches(rt_queue *queue, bool *is_capturing);
+rt_status rt_queue_launch(rt_queue *queue, rt_launch kernel, void *argument);
+void rt_queue_end_launches(rt_queue *queue);
 
 #endif

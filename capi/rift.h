@@ -321,6 +321,10 @@ typedef struct rt_adam_options {
     /* See rt_guard. In both, 0 stands for the default, and INFINITY turns it off. */
     double spike_factor;          /* above 1; 20 */
     double max_consecutive_skips; /* a whole number, at least 1; 50 */
+
+    /* Not 0 to have a CUDA GPU decide each step by itself: see rt_adam_queue_step. It needs a rule
+     * that works element by element, and RT_ON_NONFINITE_SKIP or RT_VALIDATION_NONE. */
+    int64_t capturable;
 } rt_adam_options;
 
 /* Each of these selects a rule and fills in its defaults. Pass `sizeof *options`.
@@ -370,7 +374,8 @@ typedef struct rt_step_stats {
  * exception is a device that fails after writing began: the next call that waits for it returns
  * RT_ERROR_DEVICE, and so does every step until rt_adam_load_state succeeds.
  *
- * On CUDA the call waits once, for the norm, and returns with the update queued on the stream. */
+ * On CUDA the call waits once, for the norm, and returns with the update queued on the stream. With
+ * `capturable`, `stats` may be NULL, on any device. On CUDA the call is then rt_adam_queue_step. */
 rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats *stats);
 
 /* The same with one gradient per parameter that is only read; the bound ones are left alone. These
@@ -394,6 +399,9 @@ typedef struct rt_sparse_rows {
     uint64_t width;  /* row i is the parameter's elements from i * width on, in memory order */
     rt_array values; /* count * width floats, on the parameter's device; only read */
 } rt_sparse_rows;
+
+/* The stats of the latest step that was taken or skipped. */
+rt_status rt_adam_last_step(rt_adam *optimizer, rt_step_stats *stats);
 
 /* One step of several optimizers of this process, with one norm and one verdict: all are stepped,
  * or none is, unless a GPU fails or runs out of memory while they are written. Refuses optimizers
@@ -427,8 +435,8 @@ rt_status rt_adam_get_option(rt_adam *optimizer, int64_t group, const char *opti
 rt_status rt_adam_set_option(rt_adam *optimizer, int64_t group, const char *option, double value);
 
 /* Replaces every option that rt_adam_set_option can change, the groups' overrides and the seed, all
- * at once, as a resumed run needs. The state is left alone, and `stream` and `state_spill` are not
- * read. The other fields must be what the optimizer was made with. */
+ * at once, as a resumed run needs. The state is left alone, and `stream`, `state_spill` and
+ * `capturable` are not read. The other fields must be what the optimizer was made with. */
 rt_status rt_adam_replace_options(rt_adam *optimizer, const rt_adam_options *options);
 
 rt_status rt_adam_backend(rt_adam *optimizer, rt_backend *backend);
@@ -735,6 +743,71 @@ typedef struct rt_direction {
  * its shape. The optimizer lends its device, stream, products and options, and is left as it was.
  * The call does not wait. If a product fails, the arrays may be partly written. */
 rt_status rt_adam_orthogonalize(rt_adam *optimizer, const rt_direction *directions, uint64_t count);
+
+/* ---- Steps that never wait, and CUDA graphs -------------------------------------------------- */
+
+/* A queued step is decided by the GPU, which then keeps the counts, the guard and the stats. The
+ * call neither waits nor allocates, so a CUDA graph can capture it. Its results are bit for bit
+ * those of a step that waits. An optimizer that is not `capturable` allocates, and waits, in its
+ * first such call.
+ *
+ * A step that fails on the GPU changes nothing there, as ever, but its call has long returned
+ * RT_OK. The error comes from a later step, which is then not queued, or from rt_adam_poll or
+ * rt_adam_last_step. Several failures in a row may give one error.
+ *
+ * Setting options, rebinding, zeroing gradients, and reading settings do not wait either. Any other
+ * call first waits for the queued steps, and is refused during a capture.
+ *
+ * A graph keeps the arguments of the call: `gradient_scale`, and the addresses of passed gradients
+ * and of the numbers below. It follows the optimizer's options, bound arrays and state as they are
+ * changed. Before changing them, give rt_adam_set_stream the stream on which the graph is launched.
+ * Replay no graph after rt_adam_release. */
+typedef int32_t rt_queue_phase;
+enum { RT_QUEUE_WHOLE = 0, RT_QUEUE_MEASURE = 1, RT_QUEUE_AGREE = 2, RT_QUEUE_APPLY = 3 };
+
+typedef struct rt_queued_step {
+    uint64_t struct_size;
+    const rt_array *gradients; /* as for rt_adam_step_with, or NULL for the bound ones */
+    uint64_t count;
+    double gradient_scale;
+
+    /* Each of these is absent, or one number of a float type on the GPU, read as the step runs. */
+    rt_array learning_rate;               /* takes the option's place */
+    const rt_array *learning_rate_scales; /* NULL, or one for each group; likewise */
+    rt_array loss_scale;                  /* divides gradient_scale, unless it is 0 */
+    /* Unless this is 0 the step is left out, as a loss scaler's overflow asks. That is no skip, and
+     * leaves the stats alone. But a step fails if it is vetoed at a loss scale of at most 1, after
+     * max_consecutive_skips vetoes in a row. */
+    rt_array veto;
+
+    /* Participants share one norm and one verdict in three calls, of which only the first reads the
+     * fields above. `tally` is RT_SURVEY_LENGTH + RT_VERDICT_LENGTH zeros on the GPU. After
+     * RT_QUEUE_MEASURE, sum the first RT_SURVEY_LENGTH of them over the participants, in the order
+     * of the stream. After RT_QUEUE_AGREE, sum the rest. A participant whose first call fails adds
+     * 1 to tally[RT_TALLY_FAILED] itself, and still takes part in both sums. */
+    double *tally; /* NULL for RT_QUEUE_WHOLE */
+    rt_queue_phase phase;
+
+    /* Not 0 if the caller may have written to bound state, which the step then measures afresh. A
+     * bad number there makes it a bad step. */
+    int32_t is_state_written;
+} rt_queued_step;
+
+rt_status rt_adam_queue_step(rt_adam *optimizer, const rt_queued_step *step);
+
+/* What is known of skips and spikes without waiting. A GPU's latest steps may be missing from it.
+ * The pointers are valid until the optimizer's next call. */
+typedef struct rt_step_news {
+    uint64_t struct_size;
+    int64_t skipped_step_count, spike_count;
+    const char *skip_text; /* as rt_adam_explain_skip gives it */
+    /* The rest is NULL or 0 unless a GPU decides the steps. */
+    const double *skip_norms, *spike_norms; /* rt_adam_gradient_norms at the latest of each */
+    int64_t spike_step;
+    double spike_gradient_norm, spike_clip_scale;
+} rt_step_news;
+
+rt_status rt_adam_poll(rt_adam *optimizer, rt_step_news *news);
 
 /* ---- Gradients without an optimizer (any thread) --------------------------------------------- */
 

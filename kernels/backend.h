@@ -8,6 +8,7 @@
 #include "kernels/batch.h"
 #include "kernels/losses/job.h"
 #include "kernels/matrices/job.h"
+#include "kernels/step/ledger.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -57,6 +58,12 @@ typedef struct rt_backend_table {
     rt_outcome (*run_loss)(void *context, rt_loss_job job, rt_loss_tally *total);
     /* May return before it is done. NULL in a backend that has no passes over matrices. */
     rt_outcome (*run_matrices)(void *context, const rt_matrix_job *job);
+
+    /* Only CUDA's: the launches of a step that the device decides. None of them waits or allocates,
+     * so a graph can capture them. Once one has, `finish` waits for its replays too. */
+    rt_outcome (*begin_launches)(void *context, bool *is_capturing);
+    rt_outcome (*launch)(void *context, rt_launch kernel, void *argument);
+    void (*end_launches)(void *context);
 
     /* Only Metal's. */
     rt_outcome (*register_buffer)(void *buffer, void **contents);

@@ -31,7 +31,7 @@ enum {
 /* What a measurement of the value operand finds besides the largest magnitude. */
 typedef enum rt_measurement {
     RT_MEASURE_LARGEST,
-    RT_MEASURE_SQUARES,    /* also the sum of squares, after multiplying by gradient_scale */
+    RT_MEASURE_SQUARES,    /* also the sum of squares, shifted as kernels/step/squares.h says */
     RT_MEASURE_NONNEGATIVE /* a negative element counts as NaN */
 } rt_measurement;
 
@@ -59,6 +59,8 @@ typedef struct rt_span {
     uint8_t uses;
     uint8_t measurement;
     uint8_t exact; /* compute in double and keep subnormals, whatever the formats */
+    /* Set only by a GPU's clerk: do nothing, except to clear the gradient if `uses` says so. */
+    uint8_t is_idle;
 } rt_span;
 
 typedef enum rt_task {
@@ -117,6 +119,10 @@ typedef struct rt_batch {
 #else
 #define RT_EVERYWHERE static inline
 #endif
+
+RT_EVERYWHERE uint64_t rt_tile_count(const rt_span *span) {
+    return span->size <= span->tile_size ? 1 : (span->size - 1) / span->tile_size + 1;
+}
 
 /* The bytes in one element of an rt_dtype or an rt_format. */
 RT_EVERYWHERE uint64_t rt_dtype_size(int32_t format) {

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "kernels/step/squares.h"
 #include "kernels/tiles.hpp"
 
 namespace {
@@ -71,12 +72,24 @@ RT_INLINE rt_extent measure_scales(const Tile &tile) {
                                                 1);
 }
 
+// Squares that are out of float64's range are summed once more, with their shift.
+template <template <class, rt_measurement> class Loop>
+RT_INLINE rt_extent measure_doubles(const Tile &tile) {
+    for (double scale = 1;;) {
+        const rt_extent extent = measure_as<Loop, double>(tile, scale);
+        const int shift = rt_shift_for(extent.largest);
+        if (shift == 0 || scale != 1 || tile.span.measurement != RT_MEASURE_SQUARES)
+            return extent;
+        scale = ldexp(1.0, shift);
+    }
+}
+
 // Runs a backend's Loop<element type, measurement> on a tile.
 template <template <class, rt_measurement> class Loop>
-RT_INLINE rt_extent measure_tile(const rt_batch &batch, const Tile &tile) {
+RT_INLINE rt_extent measure_tile(const Tile &tile) {
     switch (tile.span.formats[RT_VALUE]) {
     case RT_FLOAT32: return measure_as<Loop, float>(tile, 1);
-    case RT_FLOAT64: return measure_as<Loop, double>(tile, batch.constants->gradient_scale);
+    case RT_FLOAT64: return measure_doubles<Loop>(tile);
     case RT_FLOAT16: return measure_as<Loop, Float16>(tile, 1);
     case RT_INT8: return measure_scales<Loop, int8_t>(tile);
     case RT_UINT8: return measure_scales<Loop, uint8_t>(tile);

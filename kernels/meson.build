@@ -58,8 +58,14 @@ cpu_backend = declare_dependency(
   dependencies: openmp,
 )
 
-cuda_rule_sources = files('cuda/apply.cu')
-cuda_other_sources = files('cuda/backend.cu', 'cuda/loss.cu', 'cuda/matrices.cu', 'cuda/measure.cu')
+cuda_rule_sources = files('cuda/apply.cu', 'cuda/clerk.cu')
+cuda_other_sources = files(
+  'cuda/backend.cu',
+  'cuda/loss.cu',
+  'cuda/matrices.cu',
+  'cuda/measure.cu',
+  'cuda/post.cu',
+)
 cuda_sources = cuda_rule_sources + cuda_other_sources
 no_cuda_backend = declare_dependency(sources: files('cuda/absent.c'))
 cuda_backend = no_cuda_backend

@@ -14,6 +14,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=DEVICES, default="cpu", help="where the contract tests put their arrays"
     )
+    parser.addoption(
+        "--device-decides",
+        action="store_true",
+        help="queue the contract tests' steps as capturable=True does, and replay some from graphs",
+    )
     parser.addoption("--cases", type=int, default=400, help="per all-or-nothing property test")
     parser.addoption("--full", action="store_true", help="run tests/stress at full size")
     parser.addoption("--every", type=int, default=1, help="run one in so many cases of each test")

@@ -163,7 +163,7 @@ rt_status rt_measure_directions(rt_step *step) {
         if (needs_direction(step, i))
             rt_queue_push_measurement(&optimizer->queue, &directions->arrays[i], RT_MEASURE_LARGEST,
                                       i);
-    RT_TRY(rt_queue_measure(&optimizer->queue, 1, directions->extents, optimizer->count));
+    RT_TRY(rt_queue_measure(&optimizer->queue, directions->extents, optimizer->count));
     step->direction_extents = directions->extents;
     for (uint64_t i = 0; i < optimizer->count && !step->misfit.value; i++)
         if (!isfinite(directions->extents[i].largest))

@@ -115,5 +115,5 @@ rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gr
 
 rt_status rt_adam_rebind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
                          uint64_t count) {
-    RT_RETURN_CHANGING(optimizer, rt_bind(optimizer, values, gradients, count));
+    RT_RETURN_TELLING(optimizer, RT_NEW_ARRAYS, rt_bind(optimizer, values, gradients, count));
 }

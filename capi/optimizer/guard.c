@@ -6,10 +6,6 @@
 #include "capi/error.h"
 #include "capi/structs.h"
 
-/* Checkpoints resume exactly only while these two stay as they are. */
-enum { STEPS_TO_LEARN_THE_SCALE = 20 };
-static const double decay_of_reference = 0.999;
-
 static bool is_spike_factor(const char *name) { return strcmp(name, "spike_factor") == 0; }
 
 bool rt_is_guard_option(const char *name) {
@@ -43,33 +39,6 @@ rt_status rt_read_guard_options(const rt_adam_options *options, rt_guard_options
                                    options->max_consecutive_skips));
     return RT_OK;
 }
-
-/* A count that was set to its maximum stays there. */
-static void increment(int64_t *count) { *count += *count < INT64_MAX; }
-
-void rt_guard_restart(rt_guard *guard) {
-    guard->reference = 0;
-    guard->measured_steps = 0;
-}
-
-bool rt_guard_sees_spike(const rt_guard *guard, const rt_guard_options *options, double norm) {
-    return guard->measured_steps >= STEPS_TO_LEARN_THE_SCALE &&
-           norm > options->spike_factor * guard->reference;
-}
-
-void rt_guard_follow(rt_guard *guard, double norm, bool is_spike) {
-    /* A norm of 0 says nothing of the scale. If it wore the reference down, every real gradient
-     * after a long stretch without rewards or errors would be taken for a spike. */
-    if (norm == 0)
-        return;
-    increment(&guard->measured_steps);
-    if (is_spike)
-        increment(&guard->spike_count);
-    guard->reference = is_spike ? fmin(2 * guard->reference, norm)
-                                : fmax(decay_of_reference * guard->reference, norm);
-}
-
-void rt_guard_count_skip(rt_guard *guard) { increment(&guard->consecutive_skips); }
 
 #define LEAST_GUARD_SIZE RT_SIZE_THROUGH(rt_guard, consecutive_skips)
 

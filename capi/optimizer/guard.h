@@ -1,14 +1,8 @@
-/* The guard against spikes in the gradient norm, and the limit on skipped steps. */
+/* The options and the saved form of the guard against spikes, and of the limit on skipped steps. */
 #ifndef RT_GUARD_H
 #define RT_GUARD_H
 
-#include <stdbool.h>
-
-#include "capi/rift.h"
-
-typedef struct rt_guard_options {
-    double spike_factor, max_consecutive_skips;
-} rt_guard_options;
+#include "kernels/step/guard.h"
 
 #define RT_DEFAULT_SPIKE_FACTOR 20
 #define RT_DEFAULT_MAX_CONSECUTIVE_SKIPS 50
@@ -21,16 +15,6 @@ bool rt_is_guard_option(const char *name);
 /* These two take only a name for which rt_is_guard_option holds. */
 double rt_get_guard_option(const rt_guard_options *options, const char *name);
 rt_status rt_set_guard_option(rt_guard_options *options, const char *name, double value);
-
-/* Forgets the norms so far, and keeps the counts of spikes and skips. */
-void rt_guard_restart(rt_guard *guard);
-
-bool rt_guard_sees_spike(const rt_guard *guard, const rt_guard_options *options, double norm);
-
-/* Moves the reference on by a step that was taken. */
-void rt_guard_follow(rt_guard *guard, double norm, bool is_spike);
-
-void rt_guard_count_skip(rt_guard *guard);
 
 /* Copy to and from a caller's struct, which is checked. */
 rt_status rt_get_guard(const rt_guard *ours, rt_guard *guard);

@@ -9,6 +9,7 @@
 #include "capi/arrays.h"
 #include "capi/error.h"
 #include "capi/multiplier.h"
+#include "capi/optimizer/ledger.h"
 #include "capi/optimizer/options.h"
 #include "capi/optimizer/parameters.h"
 #include "capi/optimizer/plan.h"
@@ -82,7 +83,9 @@ struct rt_adam {
     rt_stash stash;
     rt_directions directions;
     rt_guard guard;
+    rt_step_stats last_stats;
     rt_explanation latest_skip;
+    rt_host_ledger *ledger; /* NULL unless a GPU decides the steps */
 
     uint64_t count;
     rt_tensor *tensors;
@@ -106,27 +109,66 @@ struct rt_adam {
     rt_group_plan *group_plans; /* 1 per group */
 };
 
-/* Returns the status of `call`, made with the optimizer to itself and in the IEEE mode. */
-#define RT_RETURN_IN_TURN(optimizer, call)                                                         \
+/* These three keep a ledger in step with the optimizer: see ledger.h. The first two need
+ * one, and wait for the device. */
+rt_status rt_settle(rt_adam *optimizer);
+rt_status rt_publish(rt_adam *optimizer);
+enum { RT_NEW_OPTIONS = 1, RT_NEW_ARRAYS = 2 };
+rt_status rt_tell_device(rt_adam *optimizer, unsigned changes);
+
+static inline rt_status rt_before_reading(rt_adam *optimizer) {
+    return optimizer->ledger ? rt_settle(optimizer) : RT_OK;
+}
+
+static inline rt_status rt_before_writing(rt_adam *optimizer) {
+    RT_TRY(rt_turn_check_outermost(&optimizer->turn));
+    return rt_before_reading(optimizer);
+}
+
+static inline rt_status rt_after_writing(rt_adam *optimizer) {
+    return optimizer->ledger ? rt_publish(optimizer) : RT_OK;
+}
+
+static inline rt_status rt_abandon_step(rt_adam *optimizer) {
+    RT_TRY(rt_turn_check_outermost(&optimizer->turn));
+    optimizer->step.phase = RT_PHASE_IDLE;
+    return RT_OK;
+}
+
+/* Returns the first failure of three calls, made with the optimizer to itself and in the IEEE mode.
+ */
+#define RT_RETURN_BETWEEN(optimizer, before, call, after)                                          \
     do {                                                                                           \
         RT_REQUIRE(optimizer);                                                                     \
         RT_TRY(rt_turn_take(&(optimizer)->turn));                                                  \
         const rt_float_mode callers = rt_float_mode_enter();                                       \
-        const rt_status status = (call);                                                           \
+        rt_status status = (before);                                                               \
+        status = status == RT_OK ? (call) : status;                                                \
+        status = status == RT_OK ? (after) : status;                                               \
         rt_float_mode_leave(callers);                                                              \
         rt_turn_give(&(optimizer)->turn);                                                          \
         return status;                                                                             \
     } while (0)
 
-/* The same for a call that takes a step or a part of one, and so cannot run within a product. */
+/* For a call that needs no count, bound or statistic, and so does not wait for queued steps. */
+#define RT_RETURN_AT_ONCE(optimizer, call) RT_RETURN_BETWEEN(optimizer, RT_OK, call, RT_OK)
+
+/* For a call that only reads. */
+#define RT_RETURN_IN_TURN(optimizer, call)                                                         \
+    RT_RETURN_BETWEEN(optimizer, rt_before_reading(optimizer), call, RT_OK)
+
+/* For a call that writes, such as a part of a step, and so cannot run within a product. */
 #define RT_RETURN_STEPPING(optimizer, call)                                                        \
-    RT_RETURN_IN_TURN(optimizer, rt_turn_check_outermost(&(optimizer)->turn) == RT_OK              \
-                                     ? (call)                                                      \
-                                     : RT_ERROR_INVALID_ARGUMENT)
+    RT_RETURN_BETWEEN(optimizer, rt_before_writing(optimizer), call, rt_after_writing(optimizer))
 
 /* The same for a call that abandons a phased step. */
 #define RT_RETURN_CHANGING(optimizer, call)                                                        \
     RT_RETURN_STEPPING(optimizer, ((optimizer)->step.phase = RT_PHASE_IDLE, (call)))
+
+/* For a call that abandons one too, but changes only options or addresses, and does not wait. */
+#define RT_RETURN_TELLING(optimizer, changes, call)                                                \
+    RT_RETURN_BETWEEN(optimizer, rt_abandon_step(optimizer), call,                                 \
+                      rt_tell_device(optimizer, changes))
 
 static inline bool rt_is_checked(const rt_adam *optimizer) {
     return optimizer->settings.validation != RT_VALIDATION_NONE;

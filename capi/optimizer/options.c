@@ -154,7 +154,8 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
                               .state_storage = options->state_storage,
                               .state_precision = options->state_precision,
                               .page_size = options->page_size,
-                              .seed = options->seed};
+                              .seed = options->seed,
+                              .is_capturable = options->capturable != 0};
     RT_TRY(rt_definition_of(options->rule, &settings->rule));
     if ((uint32_t)options->on_nonfinite > RT_ON_NONFINITE_SKIP)
         return RT_REFUSE("%" PRId32 " is not a choice of on_nonfinite", options->on_nonfinite);
@@ -163,6 +164,12 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
     if (options->validation == RT_VALIDATION_NONE && options->on_nonfinite == RT_ON_NONFINITE_SKIP)
         return RT_REFUSE("validation \"none\" finds nothing to skip for; "
                          "on_nonfinite cannot be \"skip\" with it");
+    if (options->capturable && options->validation != RT_VALIDATION_NONE &&
+        options->on_nonfinite == RT_ON_NONFINITE_RAISE)
+        return RT_REFUSE("a capturable step returns before it knows of a bad gradient; "
+                         "on_nonfinite cannot be \"raise\" with it");
+    if (options->capturable)
+        RT_TRY(rt_check_can_be_captured(settings->rule));
     if ((uint32_t)options->state_storage > RT_STATE_BOUND)
         return RT_REFUSE("%" PRId32 " is not a choice of state_storage", options->state_storage);
     if (options->page_size == 0)

@@ -5,7 +5,13 @@
 #include "capi/queue.h"
 #include "kernels/rules/table.h"
 
-typedef enum rt_phase { RT_PHASE_IDLE, RT_PHASE_MEASURED, RT_PHASE_AGREED } rt_phase;
+typedef enum rt_phase {
+    RT_PHASE_IDLE,
+    RT_PHASE_MEASURED,
+    RT_PHASE_AGREED,
+    RT_PHASE_QUEUED_MEASURE,
+    RT_PHASE_QUEUED_AGREE
+} rt_phase;
 
 /* The step in hand. */
 typedef struct rt_step {

@@ -35,6 +35,7 @@ static rt_status read_replacement(const rt_settings *old, const rt_adam_options 
     rt_adam_options known;
     RT_TRY(rt_read_struct("rt_adam_options", options, RT_SIZE_THROUGH(rt_adam_options, reserved),
                           &known, sizeof known));
+    known.capturable = old->is_capturable;
     RT_TRY(rt_read_settings(&known, next));
     const char *difference = first_fixed_difference(old, next);
     if (difference)
@@ -65,5 +66,5 @@ static rt_status set_skipped_step_count(rt_adam *optimizer, int64_t count) {
 }
 
 rt_status rt_adam_set_skipped_step_count(rt_adam *optimizer, int64_t count) {
-    RT_RETURN_IN_TURN(optimizer, set_skipped_step_count(optimizer, count));
+    RT_RETURN_STEPPING(optimizer, set_skipped_step_count(optimizer, count));
 }

@@ -27,3 +27,10 @@ unsigned rt_needed_slots(const rt_rule_definition *rule, const double *options) 
     }
     return uses;
 }
+
+rt_status rt_check_can_be_captured(const rt_rule_definition *rule) {
+    if (rule->takes_direction)
+        return RT_REFUSE("%s cannot be capturable: only rules that work element by element can",
+                         rule->name);
+    return RT_OK;
+}

@@ -6,8 +6,6 @@
 
 #include "kernels/rules/table.h"
 
-#define RT_UNKNOWN_BOUNDS ((rt_bounds){{INFINITY, INFINITY, INFINITY}, INFINITY})
-
 /* Refuses a number that is no rule's. */
 rt_status rt_definition_of(rt_rule rule, const rt_rule_definition **definition);
 
@@ -31,5 +29,8 @@ static inline unsigned rt_all_slots(const rt_rule_definition *rule) {
 static inline bool rt_has_modes(const rt_rule_definition *rule) {
     return rule->evaluation.slot >= 0;
 }
+
+/* Refuses a rule whose step a GPU cannot decide by itself. */
+rt_status rt_check_can_be_captured(const rt_rule_definition *rule);
 
 #endif

@@ -52,7 +52,7 @@ static bool has_moved(const candidate *candidate) {
 
 /* The check has just measured the slots that were given, so the next step need not. */
 static rt_bounds measured_bounds(const candidate *candidate, uint64_t tensor) {
-    rt_bounds bounds = RT_UNKNOWN_BOUNDS;
+    rt_bounds bounds = rt_unknown_bounds();
     for (int slot = 0; rt_is_checked(candidate->optimizer) && slot < RT_SLOT_LIMIT; slot++) {
         const uint64_t row = tensor * RT_SLOT_LIMIT + slot;
         if (candidate->measurable[row].data || !candidate->pieces[tensor].fields[slot])

@@ -61,7 +61,7 @@ static rt_status decode(rt_queue *host, rt_stored_slot from, const rt_array *num
     const rt_array scales = rt_measurable(from.elements, from.scales);
     rt_extent extent;
     rt_queue_push_measurement(host, &scales, RT_MEASURE_LARGEST, 0);
-    RT_TRY(rt_queue_measure(host, 1, &extent, 1));
+    RT_TRY(rt_queue_measure(host, &extent, 1));
     if (!isfinite(extent.largest))
         return RT_REFUSE("a scale is beyond float32's range");
     return rt_convert_slot(host, (rt_stored_slot){.elements = *numbers}, from, 0, false);

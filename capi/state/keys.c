@@ -81,7 +81,7 @@ rt_status rt_check_slot_numbers(rt_adam *optimizer, rt_queue *queue, const rt_ar
         rt_queue_push_measurement(queue, &slots[row],
                                   is_square ? RT_MEASURE_NONNEGATIVE : RT_MEASURE_LARGEST, row);
     }
-    RT_TRY(rt_queue_measure(queue, 1, optimizer->extents, count));
+    RT_TRY(rt_queue_measure(queue, optimizer->extents, count));
     for (uint64_t row = 0; row < count; row++) {
         const rt_state_key key = {row / RT_SLOT_LIMIT, (int)(row % RT_SLOT_LIMIT)};
         const bool is_wide =

@@ -183,7 +183,7 @@ static rt_status copy_in(const load *load) {
         copy_number(load, (rt_state_key){i, RT_STEP_FIELD}, &optimizer->step_count);
         for (int field = RT_RUNNING_FIELD; field < RT_FIELD_COUNT; field++)
             copy_number(load, (rt_state_key){i, field}, &zero);
-        optimizer->tensors[i].bounds = RT_UNKNOWN_BOUNDS;
+        optimizer->tensors[i].bounds = rt_unknown_bounds();
     }
     rt_guard_restart(&optimizer->guard);
     rt_forget_listing(optimizer);

@@ -78,6 +78,6 @@ rt_status rt_adam_set_mode(rt_adam *optimizer, rt_mode mode) {
 
 rt_status rt_adam_mode(rt_adam *optimizer, rt_mode *mode) {
     RT_REQUIRE(mode);
-    RT_RETURN_IN_TURN(optimizer,
+    RT_RETURN_AT_ONCE(optimizer,
                       (*mode = optimizer->is_evaluating ? RT_MODE_EVAL : RT_MODE_TRAIN, RT_OK));
 }

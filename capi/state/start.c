@@ -106,7 +106,7 @@ rt_status rt_start_slot(rt_adam *optimizer, uint64_t tensor, int slot) {
     if (!filling.is_all_zeros)
         return RT_OK;
     RT_TRY(rt_storage_check_owner(&optimizer->storage));
-    optimizer->tensors[tensor].bounds = RT_UNKNOWN_BOUNDS;
+    optimizer->tensors[tensor].bounds = rt_unknown_bounds();
     return for_each_batch(&filling, write_value);
 }
 

@@ -60,7 +60,7 @@ rt_status rt_adam_measure(rt_adam *optimizer, const rt_array *gradients, uint64_
 }
 
 static rt_status check_measured(const rt_step *step) {
-    if (step->phase == RT_PHASE_IDLE)
+    if (step->phase != RT_PHASE_MEASURED && step->phase != RT_PHASE_AGREED)
         return RT_REFUSE("no step is in hand: rt_adam_measure comes first, and must succeed");
     return RT_OK;
 }

@@ -3,13 +3,7 @@
 
 #include "capi/optimizer/fields.h"
 #include "capi/step/step.h"
-
-/* Checkpoints resume exactly only while this stays as it is. */
-static uint64_t random_key(uint64_t seed, int64_t step_count) {
-    uint64_t x = seed * 0xd1342543de82ef95 + (uint64_t)step_count * 0x9e3779b97f4a7c15;
-    x = (x ^ x >> 32) * 0xbf58476d1ce4e5b9;
-    return x ^ x >> 32;
-}
+#include "kernels/step/policy.h"
 
 static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     rt_adam *optimizer = step->optimizer;
@@ -24,7 +18,7 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     rt_row *row = &optimizer->rows[index];
     row->suits_float =
         settings->rule->prepare(&occasion, &optimizer->constants[index], &row->next_running);
-    optimizer->constants[index].random_key = random_key(settings->seed, occasion.count);
+    optimizer->constants[index].random_key = rt_random_key(settings->seed, occasion.count);
     row->options = occasion.options;
     row->step_count = tensor->step_count;
     row->running = tensor->running;
@@ -134,8 +128,8 @@ static rt_status measure_slots(const rt_step *step) {
                 rt_queue_push_measurement(&optimizer->queue, &part, RT_MEASURE_LARGEST,
                                           i * RT_SLOT_LIMIT + (uint64_t)slot);
             }
-    RT_TRY(rt_queue_measure(&optimizer->queue, 1, step->slot_extents,
-                            optimizer->count * RT_SLOT_LIMIT));
+    RT_TRY(
+        rt_queue_measure(&optimizer->queue, step->slot_extents, optimizer->count * RT_SLOT_LIMIT));
     FOR_EACH_STEPPED(i, step)
         for (int slot = 0; optimizer->tensors[i].is_remeasured && slot < RT_SLOT_LIMIT; slot++)
             optimizer->tensors[i].bounds.of[slot] =
@@ -156,17 +150,22 @@ static void move_slot(rt_span *to, int to_slot, const rt_span *from, int from_sl
     to->formats[RT_SLOT + to_slot] = from->formats[RT_SLOT + from_slot];
 }
 
+rt_span rt_span_of_ratio(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece) {
+    const rt_span whole = rt_span_of_piece(optimizer, tensor, piece);
+    rt_span span = whole;
+    move_slot(&span, 0, &whole, optimizer->settings.rule->first_moment);
+    move_slot(&span, 1, &whole, optimizer->settings.rule->second_moment);
+    span.row = (uint32_t)tensor; /* the formula has no constants */
+    span.uses = RT_USES_SLOT_0 | RT_USES_SLOT_1;
+    return span;
+}
+
 static rt_status measure_ratios(const rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     FOR_EACH_STEPPED(i, step)
         RT_FOR_EACH_PIECE(piece, &optimizer->storage, i)
             if (needs_ratio(optimizer, i)) {
-                const rt_span whole = rt_span_of_piece(optimizer, i, piece);
-                rt_span span = whole;
-                move_slot(&span, 0, &whole, optimizer->settings.rule->first_moment);
-                move_slot(&span, 1, &whole, optimizer->settings.rule->second_moment);
-                span.row = (uint32_t)i; /* the formula has no constants */
-                span.uses = RT_USES_SLOT_0 | RT_USES_SLOT_1;
+                const rt_span span = rt_span_of_ratio(optimizer, i, piece);
                 rt_queue_push(&optimizer->queue, &span);
             }
     rt_misfit unused;

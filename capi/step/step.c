@@ -53,10 +53,20 @@ rt_status rt_step_begin(rt_adam *optimizer, const rt_array *gradients, uint64_t 
 }
 
 static bool checks_value(const rt_adam *optimizer, uint64_t tensor) {
-    const rt_settings *settings = &optimizer->settings;
     const double *options = rt_group_of(optimizer, tensor)->options;
-    return settings->validation == RT_VALIDATION_FULL ||
-           (!settings->rule->decouples_decay && options[RT_WEIGHT_DECAY] != 0);
+    return rt_checks_values(&optimizer->settings, options[RT_WEIGHT_DECAY]);
+}
+
+/* A replica's bad gradient still counts, since the copy that another participant has may be good.
+ */
+static const rt_extent *without_replicas(const rt_step *step) {
+    const rt_adam *optimizer = step->optimizer;
+    for (uint64_t i = 0; i < optimizer->count; i++) {
+        const rt_extent own = step->gradient_extents[i];
+        const bool is_replica = optimizer->tensors[i].shared->parameter.is_replica;
+        step->slot_extents[i] = is_replica && isfinite(own.largest) ? (rt_extent){0} : own;
+    }
+    return step->slot_extents;
 }
 
 rt_status rt_step_survey(rt_step *step, bool is_shared) {
@@ -67,36 +77,21 @@ rt_status rt_step_survey(rt_step *step, bool is_shared) {
         /* float16's range is so small that the proof needs the largest value, checked or not. */
         if (checks_value(optimizer, i) || optimizer->values[i].dtype == RT_FLOAT16)
             rt_push_stepped_values(step, i, count + i);
-    int shift = 0;
-    RT_TRY(
-        rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count, &shift));
-    RT_TRY(rt_norm_of_each(queue, step->gradients, count, step->gradient_extents, shift,
-                           step->gradient_scale, step->slot_extents, optimizer->gradient_norms));
-    FOR_EACH_STEPPED(i, step) {
+    RT_TRY(rt_measure_squares(queue, step->gradients, count, optimizer->extents, 2 * count));
+    for (uint64_t i = 0; i < count; i++)
+        optimizer->gradient_norms[i] = rt_norm_of(step->gradient_extents[i], step->gradient_scale);
+    FOR_EACH_STEPPED(i, step)
         if (!isfinite(step->value_extents[i].largest) && checks_value(optimizer, i))
             return rt_fail_at_bad_element(queue, &optimizer->values[i], optimizer->values[i].dtype,
                                           false, rt_label_of(optimizer, "value", i),
                                           RT_ERROR_NONFINITE);
-        if (is_shared && optimizer->tensors[i].shared->parameter.is_replica &&
-            isfinite(step->gradient_extents[i].largest))
-            step->gradient_extents[i].sum_of_squares = 0;
-    }
-    step->stats.gradient_norm =
-        rt_norm_of(step->gradient_extents, count, shift, step->gradient_scale);
+    const rt_extent *counted = is_shared ? without_replicas(step) : step->gradient_extents;
+    step->stats.gradient_norm = rt_norm_of(rt_join_extents(counted, count), step->gradient_scale);
     return RT_OK;
 }
 
-static double maximum_norm(const rt_adam *optimizer) {
-    return optimizer->settings.options[RT_MAXIMUM_GRADIENT_NORM];
-}
-
-static bool guards_against_spikes(const rt_adam *optimizer) {
-    return rt_is_checked(optimizer) && isinf(maximum_norm(optimizer)) &&
-           isfinite(optimizer->settings.guard.spike_factor);
-}
-
 bool rt_step_restarts_guard(const rt_step *step) {
-    if (!guards_against_spikes(step->optimizer))
+    if (isinf(rt_spike_factor(&step->optimizer->settings)))
         return false;
     FOR_EACH_STEPPED(i, step)
         if (step->optimizer->tensors[i].step_count == 0)
@@ -105,13 +100,9 @@ bool rt_step_restarts_guard(const rt_step *step) {
 }
 
 rt_status rt_step_clip(rt_step *step) {
-    const rt_adam *optimizer = step->optimizer;
-    rt_step_stats *stats = &step->stats;
-    stats->is_spike =
-        guards_against_spikes(optimizer) &&
-        rt_guard_sees_spike(&step->guard, &optimizer->settings.guard, stats->gradient_norm);
-    const double maximum = stats->is_spike ? step->guard.reference : maximum_norm(optimizer);
-    stats->clip_scale = rt_clip_scale(stats->gradient_norm, maximum);
+    const rt_settings *settings = &step->optimizer->settings;
+    rt_guard_clip(&step->guard, rt_spike_factor(settings),
+                  settings->options[RT_MAXIMUM_GRADIENT_NORM], &step->stats);
     return rt_step_prove(step);
 }
 
@@ -166,14 +157,13 @@ rt_status rt_step_write(rt_step *step) {
         rt_tensor *tensor = &optimizer->tensors[i];
         tensor->step_count++;
         tensor->running = optimizer->rows[tensor->row].next_running;
-        tensor->bounds = tensor->proved ? tensor->next_bounds : RT_UNKNOWN_BOUNDS;
+        tensor->bounds = tensor->proved ? tensor->next_bounds : rt_unknown_bounds();
     }
     optimizer->guard = step->guard;
-    optimizer->guard.consecutive_skips = 0;
-    if (guards_against_spikes(optimizer))
-        rt_guard_follow(&optimizer->guard, step->stats.gradient_norm, step->stats.is_spike);
+    rt_guard_follow(&optimizer->guard, rt_spike_factor(&optimizer->settings), &step->stats);
     optimizer->slow_step_count += !step->all_proved;
     step->stats.step = ++optimizer->step_count;
+    optimizer->last_stats = step->stats;
     rt_forget_listing(optimizer);
     return RT_OK;
 }
@@ -183,29 +173,25 @@ static rt_status skip(rt_step *step, const rt_explanation *why) {
     if (step->clears_gradients)
         RT_TRY(rt_zero_arrays(&optimizer->queue, step->gradients, optimizer->count));
     optimizer->skipped_step_count++;
-    rt_guard_count_skip(&step->guard);
+    rt_increment(&step->guard.consecutive_skips);
     optimizer->guard.consecutive_skips = step->guard.consecutive_skips;
     optimizer->latest_skip = *why;
     step->stats.skipped = 1;
     step->stats.is_spike = 0;
+    optimizer->last_stats = step->stats;
     return RT_OK;
 }
 
 rt_status rt_step_refuse(rt_adam *const *optimizers, uint64_t count) {
     const rt_settings *settings = &optimizers[0]->settings;
-    if (settings->on_nonfinite == RT_ON_NONFINITE_RAISE)
-        return rt_explain_refusal(optimizers, count, true);
     const int64_t skips = optimizers[0]->step.guard.consecutive_skips;
-    const bool may_skip = (double)skips < settings->guard.max_consecutive_skips;
+    const bool may_skip = (double)skips < rt_most_skips(settings);
     const rt_status cause = rt_explain_refusal(optimizers, count, !may_skip);
     if (cause != RT_ERROR_NONFINITE && cause != RT_ERROR_OVERFLOW)
         return cause; /* the search itself failed */
-    const rt_explanation why = rt_latest_explanation();
     if (!may_skip)
-        return RT_FAIL(RT_ERROR_NONFINITE,
-                       "max_consecutive_skips is %.15g, and after %" PRId64
-                       " skipped in a row this one is bad too: %s",
-                       settings->guard.max_consecutive_skips, skips, why.text);
+        return rt_explain_no_skip(settings, skips, cause);
+    const rt_explanation why = rt_latest_explanation();
     for (uint64_t i = 0; i < count; i++)
         RT_TRY(skip(&optimizers[i]->step, &why));
     return RT_OK;
@@ -217,7 +203,10 @@ rt_status rt_check_stats(const rt_step_stats *stats) {
                                 RT_SIZE_THROUGH(rt_step_stats, skipped));
 }
 
-static rt_status decide_and_write(rt_step *step) {
+rt_status rt_step_on_host(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                          double gradient_scale) {
+    rt_step *step = &optimizer->step;
+    RT_TRY(rt_step_begin(optimizer, gradients, count, gradient_scale));
     if (rt_is_checked(step->optimizer)) {
         RT_TRY(rt_step_survey(step, false));
         if (!isfinite(step->stats.gradient_norm))
@@ -228,28 +217,4 @@ static rt_status decide_and_write(rt_step *step) {
     RT_TRY(rt_step_clip(step));
     RT_TRY(rt_step_rehearse(step));
     return step->misfit.value ? rt_step_refuse(&step->optimizer, 1) : rt_step_write(step);
-}
-
-static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
-                           double gradient_scale, rt_step_stats *stats) {
-    RT_TRY(rt_check_stats(stats));
-    RT_TRY(rt_step_begin(optimizer, gradients, count, gradient_scale));
-    RT_TRY(decide_and_write(&optimizer->step));
-    rt_write_struct(stats, &optimizer->step.stats, sizeof *stats);
-    return RT_OK;
-}
-
-rt_status rt_adam_step(rt_adam *optimizer, double gradient_scale, rt_step_stats *stats) {
-    RT_RETURN_STEPPING(optimizer, take_step(optimizer, NULL, 0, gradient_scale, stats));
-}
-
-rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
-                            double gradient_scale, rt_step_stats *stats) {
-    RT_REQUIRE(gradients);
-    RT_RETURN_STEPPING(optimizer, take_step(optimizer, gradients, count, gradient_scale, stats));
-}
-
-rt_status rt_adam_zero_gradients(rt_adam *optimizer) {
-    RT_RETURN_CHANGING(optimizer,
-                       rt_zero_arrays(&optimizer->queue, optimizer->gradients, optimizer->count));
 }

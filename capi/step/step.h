@@ -34,6 +34,13 @@ rt_status rt_step_refuse(rt_adam *const *optimizers, uint64_t count);
 
 rt_status rt_step_write(rt_step *step);
 
+/* All the parts, for one optimizer. Leaves the stats in its `last_stats`. */
+rt_status rt_step_on_host(rt_adam *optimizer, const rt_array *gradients, uint64_t count,
+                          double gradient_scale);
+
+/* A span on which RT_FORMULA_MOMENT_RATIO finds the ratio of a piece's two moments. */
+rt_span rt_span_of_ratio(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece);
+
 rt_status rt_check_stats(const rt_step_stats *stats);
 
 #endif

@@ -117,11 +117,19 @@ static rt_status take_phases(const joint_step *joint) {
     return RT_OK;
 }
 
+static rt_status for_each(const joint_step *joint, rt_status (*visit)(rt_adam *)) {
+    for (uint64_t i = 0; i < joint->count; i++)
+        RT_TRY(visit(joint->optimizers[i]));
+    return RT_OK;
+}
+
 static rt_status step_in_turn(const joint_step *joint, rt_step_stats *stats) {
     for (uint64_t i = 0; i < joint->count; i++)
         RT_TRY(rt_turn_check_outermost(&joint->optimizers[i]->turn));
     const rt_float_mode callers = rt_float_mode_enter();
-    const rt_status status = take_phases(joint);
+    rt_status status = for_each(joint, rt_before_reading);
+    status = status == RT_OK ? take_phases(joint) : status;
+    status = status == RT_OK ? for_each(joint, rt_after_writing) : status;
     rt_float_mode_leave(callers);
     for (uint64_t i = 0; i < joint->count; i++)
         joint->optimizers[i]->step.phase = RT_PHASE_IDLE;

@@ -10,8 +10,8 @@ namespace {
 
 using TileLoop = rt_finding (*)(const rt_batch &batch, const Tile &tile, bool &is_flushing);
 
-rt_finding measure(const rt_batch &batch, const Tile &tile, bool &) {
-    return {.extent = measure_tile<MeasureLoop>(batch, tile)};
+rt_finding measure(const rt_batch &, const Tile &tile, bool &) {
+    return {.extent = measure_tile<MeasureLoop>(tile)};
 }
 
 // `is_flushing` is the thread's present mode for subnormals, which is slow to set.

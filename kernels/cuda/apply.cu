@@ -168,9 +168,22 @@ template <class Formula> RT_INLINE bool try_usual_layouts(const rt_constants &k,
                try_layout<Formula, RT_FLOAT32, RT_FORMAT_BFLOAT16_AND_INT16, RT_FLOAT32>(k, tile);
 }
 
+// All that a skipped step does.
+RT_INLINE void clear_gradient(const Tile &tile) {
+    const uint64_t halves = rt_dtype_size(tile.span.formats[RT_GRADIENT]) / sizeof(uint16_t);
+    uint16_t *gradient = static_cast<uint16_t *>(tile.span.operands[RT_GRADIENT]);
+    for (uint64_t i = threadIdx.x; i < tile.size * halves; i += rt_cuda_block_threads)
+        gradient[tile.begin * halves + i] = 0;
+}
+
 template <class Formula>
 __global__ void __launch_bounds__(rt_cuda_block_threads, 4) apply(rt_batch batch) {
     const Tile tile = tile_of_block(batch);
+    if (is_rule<Formula> && tile.span.is_idle) {
+        if (tile.span.uses & RT_CLEARS_GRADIENT)
+            clear_gradient(tile);
+        return;
+    }
     const rt_constants &constants = batch.constants[tile.span.row];
     if (has_whole_warps(tile) &&
         ((!tile.span.exact && try_usual_layouts<Formula>(constants, tile)) ||
@@ -185,6 +198,8 @@ __global__ void __launch_bounds__(rt_cuda_block_threads, 4) apply(rt_batch batch
 template <class Formula>
 __global__ void __launch_bounds__(rt_cuda_block_threads) rehearse(rt_batch batch) {
     const Tile tile = tile_of_block(batch);
+    if (tile.span.is_idle)
+        return;
     const Constants<double> k = constants_of<double>(batch.constants[tile.span.row], tile.span);
     const unsigned uses = uses_of<Formula>(tile.span);
     uint64_t misfit = RT_NO_MISFIT;

@@ -63,6 +63,7 @@ struct Context {
     // Marks work that was left running. Later work waits for it, on whichever stream.
     cudaEvent_t latest_work;
     bool is_busy;
+    bool was_captured; // so a graph may run its work on any stream
     cudaEvent_t other_stream;
     Mirror spans[RT_TASK_COUNT], constants[RT_TASK_COUNT];
     rt_finding *findings; // pinned: kernels write them straight to the host
@@ -74,6 +75,11 @@ struct Context {
         cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
         (void)cudaStreamIsCapturing(stream, &status);
         return status != cudaStreamCaptureStatusNone;
+    }
+
+    // A wait would spoil the capture, and so would a table that is copied from the host's memory.
+    cudaError_t check_not_capturing() const {
+        return is_capturing() ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
     }
 
     cudaError_t follow_latest_work() const {
@@ -113,7 +119,12 @@ struct Context {
     cudaError_t launch(rt_batch batch) {
         CUDA_TRY(follow_latest_work());
         CUDA_TRY(spans[batch.task].send(batch.spans, batch.span_count, stream));
-        CUDA_TRY(constants[batch.task].send(batch.constants, batch.constants_count, stream));
+        if (batch.constants)
+            CUDA_TRY(constants[batch.task].send(batch.constants, batch.constants_count, stream));
+        return launch_as_it_is(batch);
+    }
+
+    cudaError_t launch_as_it_is(rt_batch &batch) const {
         const rt_cuda_kernel kernel = batch.task == RT_TASK_MEASURE
                                           ? rt_cuda_measure_kernel()
                                           : rt_cuda_formula_kernel(batch.task, batch.formula);
@@ -182,7 +193,9 @@ rt_outcome stream_wait(void *opaque, void *other) {
 
 rt_outcome finish(void *opaque) {
     return on_device(opaque, [](Context &context) {
-        CUDA_TRY(cudaEventSynchronize(context.latest_work));
+        CUDA_TRY(context.check_not_capturing());
+        CUDA_TRY(context.was_captured ? cudaDeviceSynchronize()
+                                      : cudaEventSynchronize(context.latest_work));
         context.is_busy = false;
         return cudaSuccess;
     });
@@ -190,6 +203,7 @@ rt_outcome finish(void *opaque) {
 
 rt_outcome allocate(void *opaque, rt_residence where, uint64_t bytes, void **memory) {
     return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(context.check_not_capturing());
         if (where == RT_PINNED_ON_HOST) {
             CUDA_TRY(cudaHostAlloc(memory, bytes, cudaHostAllocMapped));
             memset(*memory, 0, bytes);
@@ -229,6 +243,7 @@ rt_residence residence_of(void *opaque, const void *memory) {
 
 rt_outcome copy(void *opaque, void *to, const void *from, uint64_t bytes) {
     return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(context.check_not_capturing());
         CUDA_TRY(context.follow_latest_work());
         CUDA_TRY(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, context.stream));
         return context.wait();
@@ -239,6 +254,7 @@ rt_outcome run(void *opaque, rt_batch *batch) {
     if (batch->tile_count > INT32_MAX)
         return {RT_ERROR_INVALID_ARGUMENT, "too many elements for one launch"};
     return on_device(opaque, [&](Context &context) {
+        CUDA_TRY(context.check_not_capturing());
         const bool writes = batch->task == RT_TASK_APPLY;
         CUDA_TRY(context.reserve_findings(writes ? 0 : batch->tile_count));
         batch->findings = context.findings;
@@ -299,6 +315,35 @@ rt_outcome run_matrices(void *opaque, const rt_matrix_job *job) {
     });
 }
 
+rt_outcome begin_launches(void *opaque, bool *is_capturing) {
+    return on_device(opaque, [&](Context &context) {
+        *is_capturing = context.is_capturing();
+        context.was_captured |= *is_capturing;
+        return context.follow_latest_work();
+    });
+}
+
+rt_outcome launch(void *opaque, rt_launch kernel, void *argument) {
+    return on_device(opaque, [&](Context &context) {
+        switch (kernel) {
+        case RT_LAUNCH_DELIVERY:
+            return rt_cuda_deliver(static_cast<rt_parcel *>(argument), context.stream);
+        case RT_LAUNCH_POSTING:
+            return rt_cuda_post(static_cast<rt_posting *>(argument), context.stream);
+        case RT_LAUNCH_CLERK:
+            return rt_cuda_send_clerk(static_cast<rt_errand *>(argument), context.stream);
+        default: return context.launch_as_it_is(*static_cast<rt_batch *>(argument));
+        }
+    });
+}
+
+void end_launches(void *opaque) {
+    on_device(opaque, [](Context &context) {
+        context.leave_running();
+        return cudaSuccess;
+    });
+}
+
 } // namespace
 
 extern "C" const rt_backend_table rt_cuda_backend = {
@@ -317,6 +362,9 @@ extern "C" const rt_backend_table rt_cuda_backend = {
     .run = run,
     .run_loss = run_loss,
     .run_matrices = run_matrices,
+    .begin_launches = begin_launches,
+    .launch = launch,
+    .end_launches = end_launches,
     .register_buffer = nullptr,
     .unregister_buffer = nullptr,
 };

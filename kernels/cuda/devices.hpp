@@ -22,6 +22,10 @@ inline rt_outcome outcome_of(cudaError_t error) {
     case cudaErrorMemoryAllocation: return {RT_ERROR_OUT_OF_MEMORY, "out of memory"};
     case cudaErrorInvalidDevice: return {RT_ERROR_INVALID_ARGUMENT, "there is no such device"};
     case cudaErrorInsufficientDriver: return {RT_ERROR_BACKEND_UNAVAILABLE, no_driver};
+    case cudaErrorStreamCaptureUnsupported:
+        return {RT_ERROR_INVALID_ARGUMENT,
+                "this call cannot be made while a CUDA graph is being captured; a step can, if the "
+                "optimizer is capturable"};
     default: return {RT_ERROR_DEVICE, cudaGetErrorString(error)};
     }
 }

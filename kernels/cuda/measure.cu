@@ -46,12 +46,17 @@ template <class Element, rt_measurement Measurement> struct MeasureLoop {
 };
 
 __global__ void __launch_bounds__(rt_cuda_block_threads) measure(rt_batch batch) {
-    const rt_extent own = measure_tile<MeasureLoop>(batch, tile_of_block(batch));
-    const int64_t largest = reduce_block(magnitude_of<RT_MEASURE_LARGEST>(own.largest),
-                                         [](int64_t a, int64_t b) { return at_least(a, b); });
-    const double sum = reduce_block(own.sum_of_squares, [](double a, double b) { return a + b; });
+    const Tile tile = tile_of_block(batch);
+    if (tile.span.is_idle)
+        return;
+    const rt_extent own = measure_tile<MeasureLoop>(tile);
+    const double largest =
+        number_of<double>(reduce_block(magnitude_of<RT_MEASURE_LARGEST>(own.largest),
+                                       [](int64_t a, int64_t b) { return at_least(a, b); }));
+    const double sum =
+        reduce_block(rt_squares_within(own, largest), [](double a, double b) { return a + b; });
     if (threadIdx.x == 0)
-        batch.findings[blockIdx.x].extent = {number_of<double>(largest), sum};
+        batch.findings[blockIdx.x].extent = {largest, sum};
 }
 
 } // namespace

@@ -18,7 +18,6 @@ RT_INLINE double logarithm(double x) {
     // log(near_one) = 2 atanh(s) = 2 (s + s^3 / 3 + s^5 / 5 + ...)
     const double s = (near_one - 1) / (near_one + 1), square = s * s;
     double tail = 0;
-#pragma GCC unroll 10
     for (int odd = 21; odd > 1; odd -= 2)
         tail = (tail + 1.0 / odd) * square;
     return exponent * log2_high + (2 * s + (2 * s * tail + exponent * log2_low));
@@ -34,7 +33,6 @@ struct Exponential {
         exponent = int(x * (1 / (log2_high + log2_low)) + (x < 0 ? -0.5 : 0.5));
         const double rest = (x - exponent * log2_high) - exponent * log2_low;
         double tail = 0;
-#pragma GCC unroll 13
         for (int n = 14; n > 1; n--)
             tail = (tail + 1) * (rest * (1.0 / n));
         excess = rest + rest * tail;

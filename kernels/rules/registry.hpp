@@ -18,4 +18,15 @@ namespace {
 enum { last_helper_formula = RT_FORMULA_FIRST_RULE - 1, RT_FOR_EACH_RULE(RT_NUMBER) };
 #undef RT_NUMBER
 
+// Calls `visit` with the rule that has this formula's number, if there is one.
+template <class Visitor> RT_INLINE void with_rule(uint32_t formula, Visitor visit) {
+    switch (formula) {
+#define RT_VISIT(Rule)                                                                             \
+    case formula_of_##Rule: return visit(Rule{});
+        RT_FOR_EACH_RULE(RT_VISIT)
+#undef RT_VISIT
+    default: return;
+    }
+}
+
 } // namespace

@@ -65,6 +65,11 @@ typedef struct rt_bounds {
     double ratio; /* of a first moment to the root of its second; kept only for float16 values */
 } rt_bounds;
 
+RT_EVERYWHERE rt_bounds rt_unknown_bounds(void) {
+    const rt_bounds unknown = {{INFINITY, INFINITY, INFINITY}, INFINITY};
+    return unknown;
+}
+
 /* What the proof needs to know of a tensor, besides the bounds on its state. */
 typedef struct rt_premises {
     unsigned uses;

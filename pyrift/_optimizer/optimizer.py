@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import call
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import numpy as np
 
@@ -18,10 +18,18 @@ from pyrift._arrays.tables import GradientTable
 from pyrift._arrays.views import HOST
 from pyrift._ffi.forks import Abandoned, watch_lock_of
 from pyrift._ffi.interrupts import carry_through
-from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, number, query
+from pyrift._ffi.native import BACKENDS, check, ffi, lib, name_of, new_struct, number
 from pyrift._optimizer.binding import Binding, step_and_finish
-from pyrift._optimizer.options import CHOICES, GroupOptions, Groups, NativeOptions, RuleOptions
+from pyrift._optimizer.options import (
+    CHOICES,
+    Flag,
+    GroupOptions,
+    Groups,
+    NativeOptions,
+    RuleOptions,
+)
 from pyrift._optimizer.parameters import Parameter, Parameters, collect
+from pyrift._optimizer.queued import Queue
 from pyrift._optimizer.signatures import Keywords
 from pyrift._optimizer.state import export_state, import_state
 from pyrift._optimizer.stats import StepStats, stats_of
@@ -49,6 +57,8 @@ class Optimizer(Keywords):
     state_precision="float32": or "bfloat16" or "int8", which round at random from `seed` (0).
     state_spill=None: or a directory for the state of CPU parameters, "host" for that of CUDA ones.
     stream=None: see the `stream` attribute.
+    capturable=False: let a CUDA GPU decide each step, which then never waits, and can be captured
+        in a CUDA graph. Bad steps are skipped. See `step`.
     """
 
     # With no __dict__, a misspelt option raises instead of being ignored.
@@ -61,6 +71,7 @@ class Optimizer(Keywords):
         "_handle",
         "_lock",
         "_overrides",
+        "_queue",
         "_release",
         "_stats",
         "_stream",
@@ -75,8 +86,12 @@ class Optimizer(Keywords):
         self._handle: Any = None
         collected = collect(parameters)
         stream = options.pop("stream", None)
-        native = NativeOptions(type(self), options, collected.groups)
+        is_capturable = Flag("capturable").to_c(options.pop("capturable", False))
+        given = Queue.options_for(options) if is_capturable else options
+        native = NativeOptions(type(self), given, collected.groups)
+        native.struct.capturable = is_capturable
         self._binding: Binding | None = Binding(collected)
+        self._queue = Queue(self._binding.device) if is_capturable else None
         self.stream = stream
         self._overrides = native.overrides  # librift does not say which options a group overrides
         self._stats = new_struct("rt_step_stats")
@@ -97,23 +112,41 @@ class Optimizer(Keywords):
         gradients: Mapping[str, Any] | Iterable[Any] | None = None,
         *,
         gradient_scale: float = 1.0,
+        learning_rate: Any = None,
     ) -> StepStats:
         """Clips the gradients, updates state and values, and zeroes the bound gradients.
 
         `gradients`, by name or in order, are used instead of the bound ones, and only read. They
         may be `SparseRows`.
         `gradient_scale` multiplies every gradient first, to undo loss scaling.
+
+        With `capturable`, `learning_rate` is this step's own: a 0-d array on the parameters'
+        device, which each replay of a graph reads anew. On CUDA the stats wait for the GPU when
+        they are read, which must be before the next step. A step that fails there raises then, or
+        at a later step.
         """
         scale = number("gradient_scale", gradient_scale)
         with self._lock:
-            binding, stats = self._refreshed(), self._stats
+            binding = self._refreshed()
             passed = binding.read_passed(gradients)
-            if binding.needs_finishing:
-                step = partial(self._step, binding, passed, scale)
-                step_and_finish(step, stats, partial(binding.finish_step, passed, stats))
-            else:
-                self._step(binding, passed, scale)
-            return stats_of(stats)
+            if self._queue:
+                return cast("StepStats", self._queue.step(self, passed, scale, learning_rate))
+            if learning_rate is not None:
+                raise InvalidArgumentError(
+                    "step() takes a learning_rate only with capturable=True; set the attribute"
+                )
+            return self._step_and_wait(binding, passed, scale)
+
+    def _step_and_wait(
+        self, binding: Binding, passed: GradientTable | None, scale: float
+    ) -> StepStats:
+        stats = self._stats
+        if binding.needs_finishing:
+            step = partial(self._step, binding, passed, scale)
+            step_and_finish(step, stats, partial(binding.finish_step, passed, stats))
+        else:
+            self._step(binding, passed, scale)
+        return stats_of(stats)
 
     def _step(self, binding: Binding, passed: GradientTable | None, scale: float) -> None:
         if passed is None:
@@ -295,6 +328,18 @@ class Optimizer(Keywords):
         return int(self._query("uint64_t", lib.rt_adam_parameter_count))
 
     @property
+    def capturable(self) -> bool:
+        self._open()
+        return self._queue is not None
+
+    @property
+    def last_step(self) -> StepStats:
+        """The stats of the latest step that was taken or skipped, by a call or by a graph."""
+        stats = new_struct("rt_step_stats")
+        self._call(lib.rt_adam_last_step, stats)
+        return stats_of(stats)
+
+    @property
     def step_count(self) -> int:
         return int(self._query("int64_t", lib.rt_adam_step_count))
 
@@ -359,18 +404,23 @@ class Optimizer(Keywords):
         if binding.epoch is not Parameter._epoch or (
             binding.watches and not all(map(call, binding.watches))
         ):
+            if self._queue:  # a graph hears of the change at once, on the optimizer's stream
+                self._run(binding, (), lambda _: lib.RT_OK)
             binding.refresh(self._handle)
         return binding
 
     def _call(self, function: Any, *arguments: Any) -> None:
         with self._lock:
-            self._open()
-            check(function(self._handle, *arguments))
+            binding = self._open()
+            if self._queue:  # which makes any call use the stream
+                self._run(binding, (), function, *arguments)
+            else:
+                check(function(self._handle, *arguments))
 
     def _query(self, c_type: str, function: Any, *arguments: Any) -> Any:
-        with self._lock:
-            self._open()
-            return query(c_type, function, self._handle, *arguments)
+        result = ffi.new(f"{c_type}*")
+        self._call(function, *arguments, result)
+        return result[0]
 
     def _ordered(self, binding: Binding, libraries: Iterable[Library] = ()) -> Ordered:
         chosen = None if self._stream is None else handle_of(self._stream)

@@ -222,7 +222,7 @@ class NativeOptions:
             elif name == "state_spill":
                 self._spill = spill_place(value)
             else:
-                known = ", ".join([*described.defaults, "stream"])
+                known = ", ".join([*described.defaults, "stream", "capturable"])
                 raise InvalidArgumentError(f"{rule.__name__} has no option {name!r}, only {known}")
         if self._spill is not None:
             struct.state_spill = self._spill_text = ffi.new("char[]", os.fsencode(self._spill))

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         state_spill: InitVar[str | os.PathLike[str] | None] = OPTION
         seed: InitVar[int] = OPTION
         stream: InitVar[Any] = OPTION
+        capturable: InitVar[bool] = OPTION
 
 else:
 
@@ -50,7 +51,7 @@ def rule(cls: type[T]) -> type[T]:
     described = RuleOptions(cls.__name__)
     for name, member in {"_rule": described, **described.of_optimizer}.items():
         setattr(cls, name, member)
-    show_keywords(cls, described.defaults | {"stream": None})
+    show_keywords(cls, described.defaults | {"stream": None, "capturable": False})
     return cls
 
 

@@ -24,7 +24,8 @@ def test_signature_docstring_and_repr_show_every_option(name):
     optimizer = rule([np.ones((1, 1))])
     parameters, *keywords = inspect.signature(rule).parameters.values()
     assert name in pyrift.__all__ and parameters.name == "parameters"
-    assert {each.name: each.default for each in keywords} == optimizer.options | {"stream": None}
+    unsaved = {"stream": None, "capturable": False}
+    assert {each.name: each.default for each in keywords} == optimizer.options | unsaved
     for option, value in optimizer.options.items():
         assert f"{option}={value!r}" in rule.__doc__
         assert f"{option}={value!r}" in repr(optimizer)

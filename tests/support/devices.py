@@ -1,11 +1,26 @@
 """The places where the contract tests can put their arrays."""
 
+import contextlib
+import gc
 import importlib
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 
 ALIGNMENT = 64
+
+
+@contextlib.contextmanager
+def without_collection():
+    """An optimizer that an earlier test left in a cycle would wait and free when collected."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Device:
@@ -29,6 +44,14 @@ class Device:
 
     def write(self, array, data):
         """Overwrites the array with host data that broadcasts to its shape."""
+        raise NotImplementedError
+
+    def never_waiting(self):
+        """A block that fails if it waits for the device, as far as that can be seen."""
+        return contextlib.nullcontext()
+
+    def capture(self, work):
+        """Calls `work` under capture, and gives a CUDA graph with a `replay` method."""
         raise NotImplementedError
 
     def put(self, array):
@@ -92,6 +115,16 @@ class Torch(Device):
         widened = data.astype(np.float32) if data.dtype == ml_dtypes.bfloat16 else data
         array.copy_(self.torch.from_numpy(widened))
 
+    def capture(self, work):
+        graph = self.torch.cuda.CUDAGraph()
+        with without_collection(), self.torch.cuda.stream(self.torch.cuda.Stream()):
+            graph.capture_begin()
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph
+
 
 class CuPy(Device):
     name = "cupy"
@@ -113,6 +146,15 @@ class CuPy(Device):
         full = np.empty(array.shape, array.dtype)
         full[...] = data
         array[...] = self.cupy.asarray(full)
+
+    def capture(self, work):
+        with without_collection(), self.cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
+        return SimpleNamespace(replay=graph.launch)
 
 
 def _emulated():

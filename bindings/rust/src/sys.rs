@@ -201,6 +201,7 @@ pub struct rt_adam_options {
     pub reserved: i32,
     pub spike_factor: f64,
     pub max_consecutive_skips: f64,
+    pub capturable: i64,
 }
 
 #[repr(C)]
@@ -318,6 +319,43 @@ pub struct rt_direction {
     pub rank: u64,
     pub shape: *const u64,
     pub strides: *const u64,
+}
+
+pub type rt_queue_phase = i32;
+
+pub const RT_QUEUE_WHOLE: i32 = 0;
+pub const RT_QUEUE_MEASURE: i32 = 1;
+pub const RT_QUEUE_AGREE: i32 = 2;
+pub const RT_QUEUE_APPLY: i32 = 3;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_queued_step {
+    pub struct_size: u64,
+    pub gradients: *const rt_array,
+    pub count: u64,
+    pub gradient_scale: f64,
+    pub learning_rate: rt_array,
+    pub learning_rate_scales: *const rt_array,
+    pub loss_scale: rt_array,
+    pub veto: rt_array,
+    pub tally: *mut f64,
+    pub phase: rt_queue_phase,
+    pub is_state_written: i32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct rt_step_news {
+    pub struct_size: u64,
+    pub skipped_step_count: i64,
+    pub spike_count: i64,
+    pub skip_text: *const c_char,
+    pub skip_norms: *const f64,
+    pub spike_norms: *const f64,
+    pub spike_step: i64,
+    pub spike_gradient_norm: f64,
+    pub spike_clip_scale: f64,
 }
 
 #[repr(C)]
@@ -449,6 +487,7 @@ unsafe extern "C" {
         gradient_scale: f64,
         stats: *mut rt_step_stats,
     ) -> rt_status;
+    pub fn rt_adam_last_step(optimizer: *mut rt_adam, stats: *mut rt_step_stats) -> rt_status;
     pub fn rt_adam_step_together(
         optimizers: *const *mut rt_adam,
         count: u64,
@@ -597,6 +636,8 @@ unsafe extern "C" {
         directions: *const rt_direction,
         count: u64,
     ) -> rt_status;
+    pub fn rt_adam_queue_step(optimizer: *mut rt_adam, step: *const rt_queued_step) -> rt_status;
+    pub fn rt_adam_poll(optimizer: *mut rt_adam, news: *mut rt_step_news) -> rt_status;
     pub fn rt_global_gradient_norm(gradients: *const rt_gradients, norm: *mut f64) -> rt_status;
     pub fn rt_clip_gradient_norm(
         gradients: *const rt_gradients,

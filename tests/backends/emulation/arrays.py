@@ -8,7 +8,14 @@ from numpy.lib.array_utils import byte_bounds
 from pyrift._arrays import libraries, views
 from pyrift._arrays.library import Library
 from pyrift._ffi import native
-from tests.backends.emulation.control import Current, emulator, enqueue, ffi
+from tests.backends.emulation.control import (
+    Current,
+    capturing,
+    emulator,
+    enqueue,
+    ffi,
+    never_waiting,
+)
 from tests.support.devices import Device
 
 DLPACK_CUDA, DLPACK_MANAGED = 2, 13
@@ -205,3 +212,11 @@ class EmulatedDevice(Device):
 
     def write(self, array, data):
         array.set(data)
+
+    def never_waiting(self):
+        return never_waiting()
+
+    def capture(self, work):
+        with capturing() as graph:
+            work()
+        return graph

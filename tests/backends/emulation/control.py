@@ -1,6 +1,5 @@
 """Steers and watches the emulated CUDA runtime inside the library that RIFT_LIBRARY names."""
 
-import gc
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import cffi
 
 from pyrift._ffi.native import library_path
+from tests.support.devices import without_collection
 
 ffi = cffi.FFI()
 ffi.cdef((Path(__file__).parent / "cuda" / "control.h").read_text())
@@ -63,22 +63,10 @@ def tracing():
 @contextmanager
 def never_waiting():
     """Traces the block, and fails if it waits for the device, allocates or frees."""
-    with _without_collection(), tracing() as trace:
+    with without_collection(), tracing() as trace:
         yield trace
     if forbidden := trace.waits + trace.allocations:
         raise AssertionError(f"waited or allocated: {[call.name for call in forbidden]}")
-
-
-@contextmanager
-def _without_collection():
-    """An optimizer that an earlier test left in a cycle would wait and free when collected."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class CaptureError(AssertionError):
@@ -111,7 +99,7 @@ class Current:
 def capturing(stream=0xC0):
     """Makes `stream` current, and records its work in the Graph that this gives."""
     graph, refusal = Graph(), ffi.new("const char**")
-    with _without_collection():
+    with without_collection():
         emulator.emulator_begin_capture(stream)
         Current.stream, Current.graph = stream, graph
         try:

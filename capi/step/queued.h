@@ -1,0 +1,10 @@
+/* A step that the GPU decides, as the launches that the host queues. */
+#ifndef RT_QUEUED_H
+#define RT_QUEUED_H
+
+#include "capi/optimizer/optimizer.h"
+
+/* `request` is of our own size. */
+rt_status rt_queue_step(rt_adam *optimizer, const rt_queued_step *request);
+
+#endif
