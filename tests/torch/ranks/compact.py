@@ -43,7 +43,9 @@ class Run:
         self.model = torch.nn.ParameterList(values)
         if package is pyrift.torch:
             extras.setdefault("state_precision", "int8")
-        self.optimizer = getattr(package, rule)(self.model.parameters(), **RULES[rule], **extras)
+        self.optimizer = getattr(package, rule)(
+            self.model.parameters(), **RULES.get(rule, {}), **extras
+        )
 
     def spread(self, tensor):
         if self.placement is None:
@@ -122,6 +124,30 @@ def int8_shards_resume_in_any_placement(folder):
             new.model.load_state_dict(old.model.state_dict())
             assert_same(new.train(range(4, 7)).numbers(), old.train(range(4, 7)).numbers())
             assert_same(*(list(map(gathered, run.model)) for run in (old, new)))
+
+
+@scenario
+def int8_shards_resume_under_any_rule(folder):
+    """Some have slots that are not int8, or state that is no slot."""
+    rules = {
+        "RMSprop": {"centered": True, "momentum": 0.5},
+        "Adagrad": {"initial_accumulator_value": 0.1},
+        "Lion": {"ema_decay": 0.5},
+        "AdamWScheduleFree": {},
+        "Muon": {},
+    }
+
+    def start(rule):
+        run = Run(rule, Shard(0), **rules[rule])
+        getattr(run.optimizer, "train", lambda: None)()
+        return run
+
+    for rule, route in itertools.product(rules, (by_checkpoint, by_broadcast)):
+        old, new = start(rule).train(range(3)), start(rule)
+        route(old, new, folder / rule)
+        new.model.load_state_dict(old.model.state_dict())
+        runs = old.train(range(3, 5)), new.train(range(3, 5))
+        assert_same(*([*map(gathered, run.optimizer.full_values().values())] for run in runs))
 
 
 @scenario
