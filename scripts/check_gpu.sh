@@ -35,13 +35,16 @@ finish() {
 }
 
 contract=(tests/contract tests/torch/test_rules.py)
+hardware=(tests/backends tests/torch -m gpu)
 pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
 # Host backtraces would keep Python frames alive, which the tests of collection notice.
 sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace device --tool)
 if [[ $stages == *" tests "* ]]; then
     start contract-torch "${pytest[@]}" "${contract[@]}" --device torch -n 4
-    start contract-cupy "${pytest[@]}" "${contract[@]}" --device cupy -n 4
-    start hardware "${pytest[@]}" tests -m gpu -k "not does_not_fit" -n 4
+    start contract-cupy "${pytest[@]}" "${contract[@]}" --device cupy --every 2 -n 3
+    start contract-queued "${pytest[@]}" tests/contract --ignore-glob '*/test_loss*' \
+        --device torch --device-decides --every 2 -n 3
+    start hardware "${pytest[@]}" "${hardware[@]}" -k "not does_not_fit" -n 3
 fi
 if [[ $stages == *" sanitizer "* ]]; then
     # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows.
@@ -53,7 +56,7 @@ fi
 finish
 if [[ $stages == *" tests "* ]]; then
     # These fill the GPU's memory, so they run alone.
-    start full-card "${pytest[@]}" tests -m gpu -k does_not_fit
+    start full-card "${pytest[@]}" "${hardware[@]}" -k does_not_fit
     finish
 fi
 if [[ $stages == *" benchmarks "* ]]; then

@@ -29,7 +29,7 @@ def let_the_device_decide(device, monkeypatch):
         def queue():
             optimizer._run(binding, libraries, lib.rt_adam_queue_step, request)
 
-        # An optimizer that was not made capturable allocates in its first call. This writes nothing.
+        # An optimizer that is not capturable allocates in its first call. This one writes nothing.
         request.phase = lib.RT_QUEUE_MEASURE
         request.tally = ffi.cast("double*", view_of(tally, "the tally").row[0])
         queue()

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-import trl
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TrainerCallback
@@ -195,6 +194,7 @@ def tokenizer():
 
 @pytest.mark.parametrize("method", ["SFT", "DPO"])
 def test_trl_keeps_its_own_head(method, tmp_path):
+    trl = pytest.importorskip("trl")
     rows = [{"prompt": f"{n} 5 ", "chosen": f"{n + 1} 7 ", "rejected": "9 "} for n in range(4, 20)]
     if method == "SFT":
         rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
