@@ -295,6 +295,44 @@ def a_checkpoint_resumes_on_other_shards(folder):
     assert_matches_one_process(train(model, optimizer, range(2, 4), *share), 4)
 
 
+@scenario
+def other_keywords(_):
+    """int8's blocks differ with the shards, so that run is only near."""
+    mesh, share = init_device_mesh("cpu", (RANK_COUNT,)), (dist.get_rank(), RANK_COUNT)
+    start = whole(network().parameters())
+    for keywords, tolerance in [
+        ({"validation": "none"}, 1e-9),
+        ({"validation": "full", "ema_decay": 0.5}, 1e-9),
+        ({"state_precision": "int8"}, 0.25),
+    ]:
+        ends = []
+        for model, own in [
+            (network(), ()),
+            (sharded(mesh, network()), share),
+            (replicated(mesh, network()), share),
+        ]:
+            train(model, optimizer := muon_with_adamw(model, **keywords), range(3), *own)
+            with (
+                optimizer.averaged_parameters() if optimizer.ema_decay else contextlib.nullcontext()
+            ):
+                pairs = zip(whole(model.parameters()), start, strict=True)
+                ends.append(torch.cat([(end - first).flatten() for end, first in pairs]))
+        assert all((each - ends[0]).norm() < tolerance * ends[0].norm() for each in ends[1:])
+
+
+@scenario
+def a_scaler_under_ddp(_):
+    model, scaler = DistributedDataParallel(network()), torch.amp.GradScaler("cpu", 1024)
+    optimizer = muon_with_adamw(model, **OPTIONS)
+    for step, factor in [(0, 1), (1, torch.inf), (1, 1), (2, 1)]:
+        backward(model, step, dist.get_rank(), RANK_COUNT)
+        for parameter in model.parameters():
+            parameter.grad = scaler.scale(factor * parameter.grad)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_matches_one_process(model, 3)
+
+
 def main(rank, folder):
     warnings.filterwarnings("error", "skipped a step")
     with joined(rank, folder, RANK_COUNT):

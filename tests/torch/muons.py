@@ -1,10 +1,11 @@
-"""The oracle for Muon: torch's own loop, kept from rounding to bfloat16."""
+"""What the tests of Muon share. Its oracle is torch's own loop, kept from rounding to bfloat16."""
 
 from unittest import mock
 
 import torch
 
 from pyrift._optimizer import multiplier
+from pyrift.torch import muon_with_adamw
 from tests.torch.twins import randn, widened
 
 
@@ -74,3 +75,12 @@ def gradients_for(values, step):
         (1 + step % 3) * randn(value.shape, 1000 * step + index + 500, value.dtype).to(value.device)
         for index, value in enumerate(values)
     ]
+
+
+def given_to_muon(model, stacked=False, **options):
+    optimizer = muon_with_adamw(model, **options)
+    listed = [id(each) for group in optimizer.param_groups for each in group["params"]]
+    assert sorted(listed) == sorted(map(id, model.parameters()))
+    groups = (each for each in optimizer.optimizers[0].param_groups if each["stacked"] == stacked)
+    hidden = {id(each) for group in groups for each in group["params"]}
+    return {name for name, each in model.named_parameters() if id(each) in hidden}

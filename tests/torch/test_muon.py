@@ -7,10 +7,11 @@ import platform
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import pyrift
 from pyrift.torch import Muon
-from tests.support.programs import python
+from tests.support.programs import LOOPBACK, python
 from tests.torch.muons import Oracle, failing_products, gradients_for
 from tests.torch.twins import (
     assert_near,
@@ -180,6 +181,21 @@ def test_a_failure_inside_a_product_changes_nothing(place, error, calls):
     for number in range(2):
         step(unharmed, twins, number)
     assert_same(snapshot(optimizer), snapshot(unharmed))
+
+
+def test_the_exchange_of_one_rank_with_itself_changes_no_bit(place, monkeypatch):
+    """The ranks' own tests have no GPU."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
+    values, twins = (values_of(MATRICES + KERNELS, place) for _ in "ab")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        optimizers = Muon(values, 0.05, shard_group=dist.group.WORLD), Muon(twins, 0.05)
+        for number in range(3):
+            for optimizer, own in zip(optimizers, (values, twins), strict=True):
+                step(optimizer, own, number)
+    finally:
+        dist.destroy_process_group()
+    assert_same(values, twins)
 
 
 def test_a_bad_gradient_and_a_diverging_iteration_are_skipped(place):

@@ -3,53 +3,15 @@
 import copy
 import pickle
 
-import lightning
-import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.optim import lr_scheduler
 
 import pyrift
 from pyrift.torch import muon_with_adamw
-from tests.torch.muons import in_float64
-from tests.torch.trainers import tiny
+from tests.torch.muons import given_to_muon, in_float64
 from tests.torch.twins import assert_same, randn, snapshot, through_a_file
-
-
-def given_to_muon(model, stacked=False, **options):
-    optimizer = muon_with_adamw(model, **options)
-    listed = [id(each) for group in optimizer.param_groups for each in group["params"]]
-    assert sorted(listed) == sorted(map(id, model.parameters()))
-    groups = (each for each in optimizer.optimizers[0].param_groups if each["stacked"] == stacked)
-    hidden = {id(each) for group in groups for each in group["params"]}
-    return {name for name, each in model.named_parameters() if id(each) in hidden}
-
-
-@pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("family", ["gpt2", "llama", "phi", "mixtral"])
-def test_a_language_model_has_only_its_blocks_matrices_chosen(family, is_tied):
-    model = tiny(family, tie_word_embeddings=is_tied)
-    in_blocks = {name: each.dim() for name, each in model.named_parameters() if ".0." in name}
-    assert given_to_muon(model) == {name for name, rank in in_blocks.items() if rank == 2}
-    experts = given_to_muon(model, stacked=True)
-    assert experts == {name for name, rank in in_blocks.items() if rank == 3}
-    assert bool(experts) == (family == "mixtral")
-
-
-def test_adapters_go_with_the_layers_that_they_adapt():
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens", "lm_head"])
-    chosen = given_to_muon(peft.get_peft_model(tiny(), config))
-    assert {name.split(".")[-4] for name in chosen if "lora" in name} == {"q_proj"}
-
-
-def test_a_vision_transformer_keeps_its_tokens_positions_and_classifier_from_muon():
-    sizes = {"hidden_size": 8, "intermediate_size": 12, "image_size": 4, "patch_size": 2}
-    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
-    chosen = given_to_muon(transformers.ViTForImageClassification(config))
-    outside = {name for name in chosen if ".0." not in name}
-    assert outside == {"vit.embeddings.patch_embeddings.projection.weight"}
 
 
 def network(dtype=torch.float32):
@@ -142,7 +104,7 @@ def test_a_bad_gradient_under_either_rule_stops_both(place, name):
     [
         lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5),
         lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 5),
-        lambda optimizer: transformers.get_linear_schedule_with_warmup(optimizer, 1, 5),
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: step / 5),
     ],
 )
 def test_a_scheduler_reaches_both_rules(schedule):
@@ -170,6 +132,17 @@ def test_it_resumes_bit_for_bit(place, precision):
         assert_same(snapshot(twin), snapshot(optimizer))
 
 
+def test_both_rules_keep_an_average(place):
+    model = network().to(place)
+    optimizer, seen = muon_with_adamw(model, 0.05, ema_decay=0.75), []
+    for step in range(2):
+        train(model, optimizer, [step])
+        seen.append(copy.deepcopy(model.state_dict()))
+    with optimizer.averaged_parameters():
+        expected = {name: first.lerp(seen[1][name], 0.25) for name, first in seen[0].items()}
+        torch.testing.assert_close(model.state_dict(), expected)
+
+
 def test_under_a_grad_scaler(place):
     model, twin = network().to(place), network().to(place)
     optimizer, scaler = muon_with_adamw(model, max_grad_norm=30), torch.amp.GradScaler(place, 1024)
@@ -184,6 +157,8 @@ def test_under_a_grad_scaler(place):
 
 
 def test_under_lightning():
+    lightning = pytest.importorskip("lightning")
+
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()

@@ -1,14 +1,41 @@
-"""`prepare(trainer, muon=True)`, against a Trainer that is given torch's Muon and AdamW."""
+"""Muon on Hugging Face's models, and `prepare(trainer, muon=True)` against torch's two rules."""
 
+import peft
 import pytest
 import torch
+import transformers
 
 import pyrift.torch
 from pyrift.errors import InvalidArgumentError
 from pyrift.transformers import prepare
-from tests.torch.muons import in_float64
+from tests.torch.muons import given_to_muon, in_float64
 from tests.torch.trainers import assert_same_run, logged, tiny, trainer_of, weights
 from tests.torch.twins import assert_same
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "phi", "mixtral"])
+def test_a_language_model_has_only_its_blocks_matrices_chosen(family, is_tied):
+    model = tiny(family, tie_word_embeddings=is_tied)
+    in_blocks = {name: each.dim() for name, each in model.named_parameters() if ".0." in name}
+    assert given_to_muon(model) == {name for name, rank in in_blocks.items() if rank == 2}
+    experts = given_to_muon(model, stacked=True)
+    assert experts == {name for name, rank in in_blocks.items() if rank == 3}
+    assert bool(experts) == (family == "mixtral")
+
+
+def test_adapters_go_with_the_layers_that_they_adapt():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens", "lm_head"])
+    chosen = given_to_muon(peft.get_peft_model(tiny(), config))
+    assert {name.split(".")[-4] for name in chosen if "lora" in name} == {"q_proj"}
+
+
+def test_a_vision_transformer_keeps_its_tokens_positions_and_classifier_from_muon():
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "image_size": 4, "patch_size": 2}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    chosen = given_to_muon(transformers.ViTForImageClassification(config))
+    outside = {name for name in chosen if ".0." not in name}
+    assert outside == {"vit.embeddings.patch_embeddings.projection.weight"}
 
 
 def torchs_two(model):
