@@ -73,7 +73,7 @@ def dropin_compact(bench: Bench, workload: str) -> Iterator[Result]:
     field, peer = Field(bench, workload), "torch clip + fused"
     field.add_torch(peer, _torchs("AdamW")["fused"], zeroes=False)
     on_cpu = bench.device == "cpu"
-    targets = {"bfloat16": 2, "int8": 1.7} if on_cpu else {"bfloat16": 1.25, "int8": 2}
+    targets = {"bfloat16": 2, "int8": 2} if on_cpu else {"bfloat16": 1.25, "int8": 2}
     names = {each: _add_with_precision(field, each, f"{each} state") for each in targets}
     field.race(tolerance=None)
     for precision, name in names.items():
@@ -90,7 +90,7 @@ def dropin_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:
     ]
     field.race(tolerance=None)
     for name in names:
-        yield field.result(name, peer, 1)
+        yield field.result(name, peer, 1.5 if bench.device == "cpu" else 1)
 
 
 def _add_with_precision(field: Field, precision: str, label: str) -> str:

@@ -10,7 +10,7 @@ namespace {
 template <class T> void average_part_in(const rt_constants &constants, const Tile &part) {
     const T keep = T(constants.average_keep), gain = T(constants.average_gain);
     T *const average = static_cast<T *>(part.span.average) + part.begin;
-    alignas(64) T decoded[part_size];
+    alignas(64) T decoded[longest_part<T>];
     const T *value = decoded;
     if (part.span.formats[RT_VALUE] == dtype_of<T>)
         value = part.elements<Plain<T>>(RT_VALUE);

@@ -7,15 +7,13 @@
 
 namespace {
 
-template <class A, class B> constexpr bool is_same = __is_same(A, B);
-
 // Compilers load a whole register and then take it apart. Converting half of one at a time,
-// straight from memory, is twice as fast.
+// straight from memory, takes fewer instructions.
 template <class Element> RT_INLINE void to_doubles(double *to, const Element *from, uint64_t size) {
 #ifdef RT_INTRINSIC
     constexpr uint64_t count = word_count / 2;
     using Floats = VectorOf<float, 4 * count>::Type;
-    if constexpr (is_same<Element, float> || is_same<Element, BFloat16>)
+    if constexpr (__is_same(Element, float) || __is_same(Element, BFloat16))
         for (; size >= count; to += count, from += count, size -= count) {
             Floats floats;
             if constexpr (sizeof(Element) == 4) {

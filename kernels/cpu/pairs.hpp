@@ -46,21 +46,30 @@ template <Order order> constexpr uint32_t place_of(uint32_t lane) {
 }
 template <Order order> constexpr uint32_t pair_gap = order == Order::dealt ? 4 : word_count;
 
-// Lanes for `shuffle`. A piece is the part of a section that belongs to one of `Count` registers.
+// The patterns for `shuffle`. A piece is the share of a section that belongs to one register.
+
+// From memory's order, so that `join` puts the first half of the elements in the first register.
 constexpr int scattered(int piece) { return piece % 2 * section_count + piece / 2; }
+
+// Back to memory's order, after `Count` registers were narrowed into one.
 template <int Count> constexpr int gathered(int piece) {
     return piece % section_count * Count + piece / section_count;
 }
+
+// Low and high halves in turn, from the first or last four lanes of each section.
 template <int Second> constexpr int interleaved(int lane) {
     return lane % 2 * pair_size + lane / 8 * 8 + Second * 4 + lane % 8 / 2;
 }
+
+// The inverse of that, in one step, and in two.
 template <int High> constexpr int halves_of_pair(int lane) {
     return lane / 4 % 2 * pair_size + lane / 8 * 8 + lane % 4 * 2 + High;
 }
 constexpr int lows_then_highs(int lane) { return lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2; }
-template <int Second> constexpr int piece_of_each(int piece) {
-    return piece % 2 * 2 * section_count + piece / 2 * 2 + Second;
+template <int High> constexpr int piece_of_each(int piece) {
+    return piece % 2 * 2 * section_count + piece / 2 * 2 + High;
 }
+
 constexpr int even(int lane) { return 2 * lane; }
 
 template <class Piece, int (*pick)(int)> RT_INLINE Shorts shuffle_pieces(Shorts a, Shorts b) {

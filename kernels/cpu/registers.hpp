@@ -42,37 +42,25 @@ template <> struct Kin<Words> {
     }
 };
 
-// A register of 8- or 16-bit integers, each widened to 32. GCC 12 makes slow work of the portable
+// A register of 16-bit integers, each widened to 32. GCC 12 makes slow work of the portable
 // conversions, which then cost more than the formula does.
-template <class Small> RT_INLINE Words load_words(const Small *from) {
+RT_INLINE Words load_words(const int16_t *from) {
+    VectorOf<int16_t, register_bytes / 2>::Type halves;
+    memcpy(&halves, from, sizeof halves);
 #ifdef RT_INTRINSIC
-    typedef long long Source __attribute__((vector_size(register_bytes / 2)));
-    if constexpr (sizeof(Small) == 2) {
-        Source halves;
-        memcpy(&halves, from, sizeof halves);
-        return Words(Small(-1) < 0 ? RT_INTRINSIC(cvtepi16_epi32)(halves)
-                                   : RT_INTRINSIC(cvtepu16_epi32)(halves));
-    } else {
-        const auto *at = reinterpret_cast<const __m128i *>(from);
-        const __m128i bytes = word_count == 8 ? _mm_loadl_epi64(at) : _mm_loadu_si128(at);
-        return Words(Small(-1) < 0 ? RT_INTRINSIC(cvtepi8_epi32)(bytes)
-                                   : RT_INTRINSIC(cvtepu8_epi32)(bytes));
-    }
+    return Words(RT_INTRINSIC(cvtepi16_epi32)(VectorOf<long long, sizeof halves>::Type(halves)));
 #else
-    typename VectorOf<Small, word_count * sizeof(Small)>::Type small;
-    memcpy(&small, from, sizeof small);
-    return __builtin_convertvector(small, Words);
+    return __builtin_convertvector(halves, Words);
 #endif
 }
 
-// Narrows two registers, whose words must fit an int16_t, or the 8-bit type.
-template <class Small> RT_INLINE void store_words(Small *to, Words first, Words second) {
+// Narrows two registers, whose words must fit an int16_t.
+RT_INLINE void store_words(int16_t *to, Words first, Words second) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-    static_assert(sizeof(Small) == 2);
     const __m256i halves = _mm256_packs_epi32(__m256i(first), __m256i(second));
     _mm256_storeu_si256(reinterpret_cast<__m256i *>(to), _mm256_permute4x64_epi64(halves, 0xd8));
 #else
-    using Narrow = typename VectorOf<Small, word_count * sizeof(Small)>::Type;
+    using Narrow = VectorOf<int16_t, register_bytes / 2>::Type;
     const auto low = __builtin_convertvector(first, Narrow);
     const auto high = __builtin_convertvector(second, Narrow);
     memcpy(to, &low, sizeof low);

@@ -10,7 +10,7 @@ namespace {
 template <class T> struct Coders {
     struct {
         void (*decode)(const Tile &, int, T *);
-        void (*choose_scales)(const Tile &, int, T *);
+        void (*choose_scales)(const Tile &, int, const T *);
         void (*encode)(const Tile &, int, T *, uint32_t);
     } of[RT_FORMAT_FLOAT16_AND_INT8 + 1] = {};
 
@@ -32,7 +32,7 @@ constexpr Coders<T> coders_for = [] {
 }();
 
 template <class T> class Stage {
-    alignas(64) T buffers[RT_OPERAND_COUNT][part_size];
+    alignas(64) T buffers[RT_OPERAND_COUNT][longest_part<T>];
     const Coders<T> *coders = &coders_for<T, Order::memory>;
 
     bool is_buffered(int operand) const { return operands[operand] == buffers[operand]; }
@@ -63,6 +63,8 @@ template <class T> class Stage {
                 operands[operand] = buffers[operand];
             if (is_buffered(operand) && is_read(span.uses, operand))
                 coders->of[span.formats[operand]].decode(part, operand, buffers[operand]);
+            else if (is_buffered(operand))
+                pad_last_block(buffers[operand], part.size);
         }
     }
 
