@@ -33,14 +33,17 @@ class Layouts:
 
     def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
         """One gradient or None per value."""
-        if isinstance(gradients, dict | Mapping):
+        if type(gradients) is list:
+            listed = gradients.copy()
+        elif isinstance(gradients, dict | Mapping):
             if not gradients.keys() <= self.index_of.keys():
                 unknown = next(name for name in gradients if name not in self.index_of)
                 raise InvalidArgumentError(f"there is no parameter named {shown(unknown)}")
             return list(map(gradients.get, self.names))
-        if not isinstance(gradients, list | Iterable):
+        elif isinstance(gradients, Iterable):
+            listed = [gradients] if is_array(gradients) else list(gradients)
+        else:
             raise InvalidArgumentError("gradients must be a mapping or a sequence")
-        listed = [gradients] if is_array(gradients) else list(gradients)
         if len(listed) != len(self.names):
             raise InvalidArgumentError(
                 f"{len(listed)} gradients were given for {len(self.names)} parameters"
@@ -63,12 +66,12 @@ class GradientTable:
     """
 
     __slots__ = (
+        "_classes",
         "_held",
         "_written",
         "converted",
         "gradients",
         "is_complete",
-        "libraries",
         "statuses",
         "table",
     )
@@ -100,7 +103,11 @@ class GradientTable:
                 else:
                     table[index] = self._examine(gradient, label, device, value)
                     classes.append(type(gradient))
-        self.libraries: list[Library] = list(dict.fromkeys(map(library_of_class, classes)))
+        self._classes = classes
+
+    @property
+    def libraries(self) -> list[Library]:
+        return list(dict.fromkeys(map(library_of_class, self._classes)))
 
     def _examine_rows(
         self, rows: SparseRows, label: str, device: Device, value: View | None

@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pyrift._arrays.libraries import library_of
+from pyrift._arrays.library import Library
 from pyrift._arrays.reader import LOCATED, locate
 from pyrift._arrays.references import are_held
 from pyrift._arrays.tables import GradientTable, Layouts
+from pyrift._arrays.views import HOST
 from pyrift._ffi.forks import watch_lock_of
 from pyrift._ffi.native import ffi, lib, number
 from pyrift._gradients.clipping import call_on_gradients
@@ -67,7 +69,7 @@ class GradientAccumulator:
                 names,
                 self._table.table,
                 layouts.device,
-                dict.fromkeys([self._libraries[0], *self._table.libraries, *passed.libraries]),
+                () if layouts.device is HOST else self._libraries_beside(passed),
                 passed.table,
                 weight,
                 self._total_weight,
@@ -93,6 +95,9 @@ class GradientAccumulator:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an accumulator cannot be copied or pickled; make another")
+
+    def _libraries_beside(self, passed: GradientTable) -> Iterable[Library]:
+        return dict.fromkeys([self._libraries[0], *self._table.libraries, *passed.libraries])
 
     def _start_afresh(self) -> None:
         self._given = 0

@@ -276,7 +276,9 @@ def test_state_that_nobody_can_write_to_is_not_read_twice(monkeypatch, tmp_path,
         return len(checks)
 
     checks, check_again = [], BoundState._check_again
-    monkeypatch.setattr(BoundState, "_check_again", lambda s: checks.append(0) or check_again(s))
+    monkeypatch.setattr(
+        BoundState, "_check_again", lambda *all: checks.append(0) or check_again(*all)
+    )
     weight, optimizer = adam(state_spill=tmp_path if spills else None)
     take_steps(optimizer, 2)
     assert checks_in_three_steps() == 0

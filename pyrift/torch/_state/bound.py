@@ -204,24 +204,31 @@ class BoundState:
             return False
         if self._running and not self._running.are_as_left():
             return False
-        if watch.needs_check or (counters and not counters.are_as_left()):
-            if not self._check_again():
+        recounts = counters is not None and (counters.has_shared or not counters.are_as_left())
+        if recounts and not self._read_counts():
+            return False
+        if watch.needs_check or recounts:
+            if not self._check_again(recounts):
                 return False
             watch.needs_check = watch.is_within_reach
         return True
 
-    def _check_again(self) -> bool:
-        """Has librift read the counts, and check and measure the slots' numbers."""
-        if self._counters and not self._counters.read_into(self._counts):
+    def _read_counts(self) -> bool:
+        if not (self._counters and self._counters.read_into(self._counts)):
             return False
         np.maximum(self._counts, self._least_count, out=self._counts)
+        return True
+
+    def _check_again(self, with_counts: bool) -> bool:
+        """Has librift check and measure the slots' numbers. It counts on by itself unless told."""
         for lent in self._lent:
             if lent.arguments is None:
-                # Without counters, only librift goes on counting.
-                counted = range(lent.begin, lent.end) if self._counters else ()
-                lent.arguments = state_arguments(lent.rows | self._count_rows(counted))
+                counts = self._count_rows(range(lent.begin, lent.end))
+                lent.arguments = state_arguments(lent.rows | counts)
+            keys, arrays, count = lent.arguments
             lent.handle.follow_stream()
-            if lib.rt_adam_bind_state(lent.handle.pointer, *lent.arguments):
+            given = count if with_counts else len(lent.rows)
+            if lib.rt_adam_bind_state(lent.handle.pointer, keys, arrays, given):
                 return False
         return True
 
