@@ -878,6 +878,9 @@ typedef struct rt_loss {
     /* Absent, or one float64 on the device. It divides the value and the gradients, in place of the
      * number that the reduction would, and leaves the terms alone. 0 makes them 0. */
     rt_array divisor;
+    /* 0, or for a loss with a term per row, the elements from the start of one row to the next in
+     * its inputs and gradients. Those then hold rows * row_stride, and the gaps are not touched. */
+    uint64_t row_stride;
 } rt_loss;
 
 enum { RT_LOSS_SCRATCH_SIZE = 16384 };

@@ -43,7 +43,7 @@ static rt_status admit(run *run, rt_loss_operand operand, uint64_t size, bool wr
 static rt_status admit_inputs(run *run) {
     const rt_loss_call *call = run->call;
     rt_loss_job *job = &run->job;
-    const uint64_t size = job->rows * job->columns;
+    const uint64_t size = job->rows * job->stride;
     for (int i = 0; i < RT_INPUT_LIMIT && call->inputs[i].array; i++)
         RT_TRY(admit(run, call->inputs[i], size, false, &job->inputs[i]));
     if (call->labels.array)
@@ -52,7 +52,7 @@ static rt_status admit_inputs(run *run) {
         const uint64_t given = call->weights.array->size;
         const uint64_t count = rt_is_elementwise(job->formula) ? given : job->columns;
         RT_TRY(admit(run, call->weights, count, false, &job->weights));
-        if (size > 0 && (given == 0 || size % given != 0))
+        if (rt_is_elementwise(job->formula) && size > 0 && (given == 0 || size % given != 0))
             return RT_REFUSE("%s has %" PRIu64
                              " elements, which do not repeat evenly over %" PRIu64,
                              call->weights.name, given, size);
@@ -63,7 +63,7 @@ static rt_status admit_inputs(run *run) {
 /* An output may be exactly one of the inputs. That input is then left out of the overlap check. */
 static rt_status admit_output(run *run, int index, rt_loss_operand output) {
     rt_loss_job *job = &run->job;
-    RT_TRY(admit(run, output, job->rows * job->columns, true, &job->outputs[index]));
+    RT_TRY(admit(run, output, job->rows * job->stride, true, &job->outputs[index]));
     for (int i = 0; i < RT_INPUT_LIMIT; i++)
         if (job->inputs[i].data && job->inputs[i].data == output.array->data &&
             job->inputs[i].dtype == output.array->dtype)
@@ -146,9 +146,15 @@ static rt_status describe_job(run *run) {
     rt_loss_job *job = &run->job;
     if (loss->reduction < RT_REDUCTION_MEAN || loss->reduction > RT_REDUCTION_NONE)
         return RT_REFUSE("%" PRId32 " is not a reduction", loss->reduction);
-    if (loss->rows > RT_MOST_ELEMENTS / (loss->columns ? loss->columns : 1))
+    const bool is_flat = rt_is_elementwise(job->formula);
+    const uint64_t stride = loss->row_stride ? loss->row_stride : loss->columns;
+    if (stride < loss->columns || (is_flat && stride != loss->columns))
+        return RT_REFUSE("row_stride is %" PRIu64 "; it must be 0 or, for a loss with a term per "
+                         "row, at least the %" PRIu64 " columns",
+                         stride, loss->columns);
+    if (loss->rows > RT_MOST_ELEMENTS / (stride ? stride : 1))
         return RT_REFUSE("%" PRIu64 " rows of %" PRIu64 " are more than 2^48 elements", loss->rows,
-                         loss->columns);
+                         stride);
     if (job->formula == RT_LOSS_INFO_NCE && loss->rows != loss->columns)
         return RT_REFUSE("similarities must be square, not %" PRIu64 " by %" PRIu64, loss->rows,
                          loss->columns);
@@ -156,9 +162,9 @@ static rt_status describe_job(run *run) {
                              job->formula == RT_LOSS_ADJUSTED_SOFT_CROSS_ENTROPY;
     if (has_softmax && loss->rows > 0 && loss->columns == 0)
         return RT_REFUSE("logits must have at least one class");
-    const bool is_flat = rt_is_elementwise(job->formula);
     job->rows = is_flat ? loss->rows * loss->columns : loss->rows;
     job->columns = is_flat ? 1 : loss->columns;
+    job->stride = is_flat ? 1 : stride;
     job->sharpness = run->call->temperature ? 1 / run->call->temperature : 1;
     job->softcap = run->call->softcap;
     job->inverse_softcap = job->softcap ? 1 / job->softcap : 0;

@@ -64,7 +64,7 @@ template <class Formula, class S> class RowLoop {
         uint64_t start; // of the row
 
         RT_INLINE Arrays(const rt_loss_job &job, uint64_t row)
-            : weights(job.weights), start(row * job.columns) {
+            : weights(job.weights), start(row * job.stride) {
             for (int i = 0; i < Formula::inputs; i++)
                 inputs[i] = job.inputs[i];
             for (int i = 0; i < Formula::outputs; i++)
@@ -170,7 +170,7 @@ template <class Formula, class S> class RowLoop {
             const Arrays arrays(job, rows.begin);
             Summary total;
             for (uint64_t column = 0; column < job.columns; column++)
-                take_any(total, arrays, {column, count, job.columns});
+                take_any(total, arrays, {column, count, job.stride});
             return total;
         }
         Summary transposed[width];
@@ -190,7 +190,7 @@ template <class Formula, class S> class RowLoop {
         const Arrays first(job, rows.begin);
         if (across)
             for (uint64_t column = 0; column < job.columns; column++)
-                output_any(finished, first, {column, count, job.columns});
+                output_any(finished, first, {column, count, job.stride});
         else
 #pragma GCC unroll 1
             for (uint64_t i = 0; i < count; i++)
@@ -200,7 +200,7 @@ template <class Formula, class S> class RowLoop {
             for (uint64_t i = 0; i < count; i++) {
                 const uint64_t column = class_of<Formula>(job, rows.begin + i);
                 if (column >= columns.begin && column < columns.end)
-                    store(job.outputs[0], first.start + i * job.columns + column,
+                    store(job.outputs[0], first.start + i * job.stride + column,
                           finished.at_class[i]);
             }
     }

@@ -104,7 +104,7 @@ template <class Formula, class T> struct RowWork {
     Stretch<T> stretch;
 
     RT_INLINE T weight_at(uint64_t at) const {
-        return Formula::weighted ? factor_at<T>(job.weights, at - row * job.columns) : T(1);
+        return Formula::weighted ? factor_at<T>(job.weights, at - row * job.stride) : T(1);
     }
 
     RT_INLINE void take_elements(Summary &summary) const {
@@ -134,7 +134,7 @@ template <class Formula, class T> struct RowWork {
     RT_INLINE void write_outputs(const Row &finished) const {
         const uint64_t column = class_of<Formula>(job, row);
         const uint64_t class_at =
-            column == no_class ? job.rows * job.columns : row * job.columns + column;
+            column == no_class ? job.rows * job.stride : row * job.stride + column;
         const auto write = [&]<class Loaded>(uint64_t at, const Loaded *loaded) {
             Loaded outputs[Formula::outputs];
 #pragma unroll
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(most_threads<T>, 1) by_rows(rt_loss_job job) {
         const uint64_t row = first + threadIdx.x / team.size;
         const bool has_row = row < tile.rows.end;
         const Work work = {
-            job, k, team, row, {job, row * job.columns + tile.columns.begin, size, packed}};
+            job, k, team, row, {job, row * job.stride + tile.columns.begin, size, packed}};
         Facts<T> facts = {};
         Summary summary;
         if (joins) {

@@ -57,6 +57,7 @@ typedef struct rt_loss_job {
     rt_loss_formula formula;
     rt_loss_stage stage;
     uint64_t rows, columns;
+    uint64_t stride; /* from one row to the next in the inputs and outputs; at least `columns` */
     /* The float arrays are all float64, or none is: then the formula computes in float32. */
     rt_array inputs[RT_INPUT_LIMIT];
     rt_array outputs[RT_OUTPUT_LIMIT]; /* all or none; each may be one of the inputs */

@@ -90,7 +90,7 @@ RT_INLINE Facts<T> facts_of(const rt_loss_job &job, T scale, uint64_t row) {
         if (Formula::labels == Labels::classes && column == no_class)
             return is_ignored(job, row) ? Facts<T>{} : of_bad_row;
         facts.label = factor_at<T>(job.weights, column);
-        facts.logit = load<T>(job.inputs[0], row * job.columns + column);
+        facts.logit = load<T>(job.inputs[0], row * job.stride + column);
     }
     return facts;
 }

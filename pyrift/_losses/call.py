@@ -74,6 +74,7 @@ class Call:
         "divisor",
         "first",
         "precision",
+        "row_stride",
         "rows",
         "shape",
         "terms",
@@ -89,6 +90,7 @@ class Call:
         self._name, self.shape, self.precision = name, shape, "float32" if is_single else "float64"
         self.terms, self.columns = (shape[:-1], shape[-1]) if by_rows else (shape, 1)
         self.rows = math.prod(self.terms)
+        self.row_stride = 0  # unless only the start of each row counts
         self._libraries: list[Library] = [library_of(array)]
         self._held: list[Any] = []
         self._waits = wait
@@ -210,6 +212,8 @@ class Call:
         device = self._device
         fields = LOSS_SIZE, device, ffi.NULL, self.rows, self.columns, reduction, upstream
         loss = ffi.new(_LOSS, (*fields, gradients, values, upstreams, total))
+        if self.row_stride:
+            loss.row_stride = self.row_stride
         if self.divisor:
             loss.divisor = self.divisor
         if not self._waits:

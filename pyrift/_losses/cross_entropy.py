@@ -59,9 +59,15 @@ def run_cross_entropy(
     *,
     wait: bool = True,
     divisor: Any = None,
+    class_count: int = 0,
 ) -> tuple[Any, Any]:
-    """Gives the value and the gradient. `divisor` is a float64 array with no axes."""
+    """Gives the value and the gradient.
+
+    `divisor` is a float64 array with no axes. With a `class_count`, later columns are padding.
+    """
     call, found = Call("logits", logits, by_rows=True, wait=wait), find("targets", targets)
+    if class_count:
+        call.row_stride, call.columns = call.columns, class_count
     if divisor is not None:
         call.divisor = call.take("a divisor", find("a divisor", divisor), (), "float64")[0]
     if are_classes(found, call.terms):

@@ -8,6 +8,7 @@ Nothing here waits for a GPU: the divisor of the mean and the total stay on the 
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +28,12 @@ class Sizes(NamedTuple):
     least_rows: int
     most_rows: int
     tile: int  # the elements of a tile of the logits or of the weight
+    # cuBLAS keeps its quick kernels for matrices whose rows are a multiple of 16 bytes long.
+    alignment: int = 1
 
 
 CPU_SIZES = Sizes(18 << 20, 128, 2048, 1 << 20)
-GPU_SIZES = Sizes(64 << 20, 1024, 1 << 16, 32 << 20)
+GPU_SIZES = Sizes(64 << 20, 1024, 1 << 16, 32 << 20, 8)
 # What a float16 gradient of the logits is scaled to, so that small probabilities do not underflow.
 _FLOAT16_SCALE = 64.0
 
@@ -45,6 +48,12 @@ class Scales(NamedTuple):
     divisor: Any
     value_factor: Any = None
     gradient_factor: Any = None
+
+
+class Plan(NamedTuple):
+    chunks: list[Any]  # the index of each one's rows
+    tiles: list[slice]  # of classes
+    shape: tuple[int, int]  # of the memory for a chunk's logits, whose rows may be padded
 
 
 class Outcome(NamedTuple):
@@ -75,17 +84,17 @@ def run_head(
     if entropy_upstream is not None:
         entropy_upstream = head.per_row("the entropy's upstream", entropy_upstream)
 
-    chunks, chunk_rows, tiles = _plan(head)
+    chunks, tiles, shape = _plan(head)
     factor = scales.gradient_factor
     gradients = HeadGradients(head, wanted, tiles, len(chunks), factor, will_be_scaled)
     terms = None if is_reduced else products.full((head.row_count,), products.precision, 0)
     entropies = products.full((head.row_count,), products.precision, 0) if entropy else None
-    memory = products.empty((chunk_rows, head.class_count), products.dtype)
+    memory = products.empty(shape, products.dtype)
     total, has_gradient = None, any(wanted)
     for rows in chunks:
         inputs = head.input_rows(rows)
         count = inputs.shape[0]
-        logits = memory if count == chunk_rows else memory[:count]
+        logits = memory if count == shape[0] else memory[:count]
         _compute_logits(head, inputs, tiles, logits)
         extra = None
         if entropy:
@@ -104,6 +113,7 @@ def run_head(
             extra,
             wait=False,
             divisor=scales.divisor,
+            class_count=head.class_count,
         )
         if terms is not None:
             terms[rows] = value
@@ -133,11 +143,8 @@ def _for_float16(head: HeadArrays, wanted: Scales) -> Scales:
     return Scales(_FLOAT16_SCALE, largest, ratio, ratio * (wanted.upstream / _FLOAT16_SCALE))
 
 
-def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:
-    """The index of each chunk's rows, the most rows that one has, and the tiles of classes.
-
-    There is always a chunk, even if it is empty, so that librift always checks the options.
-    """
+def _plan(head: HeadArrays) -> Plan:
+    """There is always a chunk, even if it is empty, so that librift always checks the options."""
     sizes = CPU_SIZES if head.products.device == HOST else GPU_SIZES
     if head.types[1].endswith("16"):  # the float32 sum of its gradient leaves less memory for these
         sizes = sizes._replace(logits=sizes.logits * 7 // 8, tile=sizes.tile // 2)
@@ -149,7 +156,11 @@ def _plan(head: HeadArrays) -> tuple[list[Any], int, list[slice]]:
     if kept is not None:
         chunks = [head.products.index_of(kept[chunk]) for chunk in chunks]
     width = _even_step(classes, max(sizes.tile // max(step, head.width, 1), 1), 64)
-    return chunks, step, [slice(at, min(at + width, classes)) for at in range(0, classes, width)]
+    edges, stride = {*range(0, classes, width), classes}, classes
+    if width < classes and head.has_classes:  # the odd classes at the end get a tile of their own
+        edges.add(classes - classes % sizes.alignment)
+        stride += -classes % sizes.alignment
+    return Plan(chunks, list(starmap(slice, pairwise(sorted(edges)))), (step, stride))
 
 
 def _even_step(count: int, most: int, multiple: int) -> int:

@@ -53,6 +53,9 @@ class HeadArrays:
             self.bias = self._take("bias", trained["bias"], (self.class_count,))
         self.types = [_float_type(name, found) for name, found in trained.items()]
         self.products = self._products_kind()(self._library, device, dtype or self._common_type())
+        if device != HOST and self.products.dtype.endswith("16"):
+            # Converting each tile as it is used would read the weight twice for each chunk.
+            self.weight = self.products.convert(self.weight, self.products.dtype)
         self.inputs = self._as_rows(_detached(inputs), self.width)
         if class_weights is not None:
             found = find("class_weights", class_weights)
@@ -62,8 +65,8 @@ class HeadArrays:
         found = find("targets", targets)
         self.kept_rows: np.ndarray | None = None  # None if every row goes through the products
         self._is_kept = None  # a column of flags, if ignored rows go through them too
-        self._has_classes = are_classes(found, self.leading_shape)
-        if self._has_classes:
+        self.has_classes = are_classes(found, self.leading_shape)
+        if self.has_classes:
             classes = self._as_rows(self._take("targets", found, self.leading_shape))
             self.targets = self.products.convert(classes, "int64")
             if wait or device == HOST:
@@ -90,7 +93,7 @@ class HeadArrays:
 
     def sum_of_weights(self) -> Any:
         """What the mean divides by, as a float64 array with no axes."""
-        if not self._has_classes:
+        if not self.has_classes:
             return self.products.full((), "float64", self.row_count)
         divisor, ignored = self.products.empty((), "float64"), self.options.ignore_index
         write_divisor(divisor, self.targets, self.class_count, self.class_weights, ignored)

@@ -63,7 +63,8 @@ class TorchProducts(Products):
         elif self.device == HOST:
             product = a @ b
         else:
-            product = torch.mm(a, b, out_dtype=torch.float32)
+            torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(adds), out=out)
+            return
         (out.add_ if adds else out.copy_)(product)
 
 

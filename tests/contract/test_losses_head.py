@@ -16,9 +16,9 @@ CASES = [case for case in loss_oracle.CASES if case.name == "cross_entropy"]
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    """Chunks of 16 rows, and tiles of 64 classes."""
+    """Chunks of 16 rows, tiles of 64 classes, and rows of logits that are padded."""
     for name in ("CPU_SIZES", "GPU_SIZES"):
-        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1))
+        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1, 8))
 
 
 def sample(case, leading, classes, dtype, width=5):
@@ -70,6 +70,13 @@ def test_without_waiting_a_bad_class_spoils_every_gradient(device, reduction):
     value, gradients = run(device, "linear_cross_entropy", *arrays, **options)
     assert value.dtype == np.float32
     assert all(np.isnan(x).all() for x in (value, gradients[0][33], *gradients[1:]))
+
+
+def test_long_padded_rows_are_cut_into_parts(device, monkeypatch):
+    for name in ("CPU_SIZES", "GPU_SIZES"):
+        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1 << 17, 8))
+    arrays, options = sample(CASES[3], (3,), 70_001, np.float64)
+    check(device, arrays, **options)
 
 
 def test_any_layout(device):

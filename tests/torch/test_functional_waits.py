@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import pyrift.torch
 from pyrift._losses import head, head_arrays, torch_products
 from pyrift.torch import functional
+from pyrift.torch._losses import short_cut
 from pyrift.torch._losses.backward import rescale
 
 ROWS, CLASSES, WIDTH = 45, 150, 8
@@ -65,7 +66,8 @@ each_with_labels = pytest.mark.parametrize("name", WITH_LABELS)
 def heads_as_on_a_gpu(monkeypatch):
     """Several chunks and tiles, and no short cut for the CPU's knowing which rows are ignored."""
     for name in ("CPU_SIZES", "GPU_SIZES"):
-        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1))
+        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1, 8))
+    monkeypatch.setattr(short_cut, "_LEAST_CHUNKED_ON_GPU", 0)
     monkeypatch.setattr(head_arrays, "HOST", None)
 
 
@@ -205,6 +207,19 @@ def test_losses_without_labels_are_captured(gpu, name):
     refill(tensors, sample(gpu, seed=1))
     graph.replay()
     assert_close(results, outcome(loss, *tensors))
+
+
+@pytest.mark.gpu
+def test_a_small_head_is_captured_and_ignores_rows(gpu, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(functional, "evaluate", None)  # the general path
+    (ours, theirs), (x, w, y) = WITH_LABELS["head"], sample(gpu)
+    clean = x.detach().clone().requires_grad_()
+    x.detach()[y == -100] = math.nan
+    graph, results = captured(lambda: outcome(ours, x, w, y))
+    graph.replay()
+    for result in (results, outcome(ours, x, w, y)):
+        assert_matches(result, theirs, clean, w, y)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import pyrift
 from pyrift._losses import head, torch_products
 from pyrift.torch import functional
+from pyrift.torch._losses import short_cut
 
 _no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -18,7 +19,8 @@ _no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"
 def place(request, monkeypatch):
     """Also makes chunks of 16 rows, and tiles of 64 classes."""
     for name in ("CPU_SIZES", "GPU_SIZES"):
-        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1))
+        monkeypatch.setattr(head, name, head.Sizes(1, 16, 16, 1, 8))
+    monkeypatch.setattr(short_cut, "_LEAST_CHUNKED_ON_GPU", 0)
     torch.manual_seed(0)
     return request.param
 

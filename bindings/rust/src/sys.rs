@@ -392,6 +392,7 @@ pub struct rt_loss {
     pub never_waits: i32,
     pub scratch: rt_array,
     pub divisor: rt_array,
+    pub row_stride: u64,
 }
 
 pub const RT_LOSS_SCRATCH_SIZE: i32 = 16384;

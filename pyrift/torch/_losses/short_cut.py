@@ -63,6 +63,7 @@ _KERNELS: dict[str, tuple[Any, Callable[[Options], tuple[Any, ...]]]] = {
     definitions.GAUSSIAN_KL.name: (lib.rt_loss_gaussian_kl, lambda _: ()),
 }
 _LEAST_WIDTH = 16  # a narrower head counts as this wide, which keeps a small head to 2^20 logits
+_LEAST_CHUNKED_ON_GPU = 1 << 30  # terms in a product; with fewer, a GPU outruns the general path
 _attach = quick_apply(Fused)
 
 
@@ -125,14 +126,14 @@ def pair(definition: Definition, options: Options, tensors: Tensors) -> Tensor |
 
 
 def small_head(options: Options, tensors: Tensors) -> Tensor | None:
-    """For a head on the CPU whose logits are too few to be worth chunks, with no row ignored."""
+    """For a head whose logits are too few to be worth chunks. On the CPU no row may be ignored."""
     input, weight, bias, target, class_weights = tensors
     is_plain = class_weights is None and options["softcap"] is None and not options["z_loss"]
     if not (is_plain and _is_usual(options, tensors)):
         return None
-    dtype = options["product_type"]
+    dtype, device = options["product_type"], target.device
     for tensor in (input, weight) if bias is None else (input, weight, bias):
-        if tensor.dtype is not dtype or not tensor.is_cpu or not locate_plain(tensor):
+        if tensor.dtype is not dtype or tensor.device != device or not locate_plain(tensor):
             return None
     wanted = input.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
     if dtype not in _WIDE or weight.dim() != 2 or True not in wanted:
@@ -140,13 +141,18 @@ def small_head(options: Options, tensors: Tensors) -> Tensor | None:
     classes, width = weight.shape
     if not (
         target.dtype is torch.int64
-        and target.is_cpu
         and input.shape == (*target.shape, width)
         and (bias is None or bias.shape == (classes,))
-        and target.numel() * classes * max(width, _LEAST_WIDTH) < LEAST_CONVOLVED_TERMS
         and locate_plain(target)
-        and not np.count_nonzero(target.numpy() == options["ignore_index"])
     ):
+        return None
+    terms = target.numel() * classes * max(width, _LEAST_WIDTH)
+    if not target.is_cpu:
+        is_small = target.is_cuda and terms < _LEAST_CHUNKED_ON_GPU
+    else:
+        ignored = options["ignore_index"]
+        is_small = terms < LEAST_CONVOLVED_TERMS and not np.count_nonzero(target.numpy() == ignored)
+    if not is_small:
         return None
     return _attach(((_SMALL_HEAD, options, wanted), None), *tensors)
 
@@ -155,6 +161,8 @@ def _compute_small_head(tensors: Tensors, options: Options, wanted: Sequence[boo
     input, weight, bias, target, _ = tensors
     is_flat = input.dim() == 2
     rows, count = input if is_flat else input.reshape(-1, weight.shape[1]), target.numel()
+    if target.is_cuda:  # a NaN in an ignored row must not reach the weight's gradient
+        rows = rows.where(target.view(-1, 1) != options["ignore_index"], 0)
     logits = torch.nn.functional.linear(rows, weight, bias)
     in_place = logits.data_ptr(), logits.numel(), _CODES[logits.dtype]
     arrays = [in_place], [(target.data_ptr(), count, _CODES[target.dtype])]

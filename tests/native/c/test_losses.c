@@ -63,6 +63,19 @@ TEST(chunks_that_never_wait_share_one_divisor) {
     CHECK(value == 2.5);
 }
 
+TEST(the_gaps_between_rows_are_not_touched) {
+    float logits[] = {0, 0, NAN, 1, 1, 7}, weights[] = {1, 3};
+    int64_t classes[] = {0, 1};
+    rt_loss loss = loss_of(2, 2);
+    loss.row_stride = 3;
+    loss.gradients[0] = FLOATS(logits);
+    double value = 0;
+    OK(rt_loss_cross_entropy(&loss, &FLOATS(logits), &(rt_array){classes, 2, RT_INT64},
+                             &FLOATS(weights), -100, 0, &value));
+    CHECK(is_near(value, log(2), 1e-6) && isnan(logits[2]) && logits[5] == 7);
+    CHECK(is_near(logits[0], -0.125, 1e-6) && is_near(logits[4], -0.375, 1e-6));
+}
+
 TEST(cross_entropy_takes_a_cap_a_temperature_and_a_z_loss) {
     float logits[] = {1e9F, 0, 5, -5}, terms[2], entropies[2];
     int64_t classes[] = {1, -100};
@@ -186,6 +199,8 @@ TEST(losses_refuse_bad_arguments) {
     MSE_REFUSES((loss.divisor = (rt_array){terms, 1, RT_FLOAT32}), "divisor must be float64");
     LOSS_REFUSES((void)0, rt_rescale_gradient(&loss, &x, &y), "one element");
     LOSS_REFUSES((void)0, rt_cross_entropy_divisor(&loss, &y, NULL, -100, &value), "int64");
+    MSE_REFUSES(loss.row_stride = 4, "row_stride is 4");
+    LOSS_REFUSES(loss.row_stride = 2, rt_loss_gaussian_kl(&loss, &x, &y, &value), "row_stride");
     MSE_REFUSES(y.size = 5, "targets has 5 elements");
     LOSS_REFUSES((void)0, rt_loss_gaussian_kl(&loss, &x, &y, &value), "second gradient");
     LOSS_REFUSES((void)0, rt_loss_info_nce(&loss, &x, 1, &value), "square");
