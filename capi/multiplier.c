@@ -20,7 +20,7 @@ rt_status rt_take_products(rt_multiplier *multiplier, const rt_products *product
     /* A CPU is fastest on a batch that stays in its cache. A GPU needs large ones to fill it. */
     const bool is_cpu = backend == RT_BACKEND_CPU;
     if (known.batch_bytes == 0)
-        known.batch_bytes = is_cpu ? 4 << 20 : 256 << 20;
+        known.batch_bytes = is_cpu ? 8 << 20 : 256 << 20;
     if (known.least_panel == 0)
         known.least_panel = is_cpu ? 128 : 1024;
     multiplier->products = known;

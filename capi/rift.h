@@ -700,7 +700,7 @@ typedef struct rt_products {
      * aligned as by malloc. It is asked for in every step, and is yours again when that returns. */
     int32_t (*reserve)(void *context, uint64_t bytes, void **memory);
     /* Equal matrices are batched while the workspace stays within this, though one matrix may need
-     * more. 0 is 4 MiB on the CPU and 256 MiB on CUDA. */
+     * more. 0 is 8 MiB on the CPU and 256 MiB on CUDA. */
     uint64_t batch_bytes;
     /* A symmetric product is asked for in panels of at least this many columns, each from its
      * diagonal down, if it has room for three. 0 is 128 on the CPU and 1024 on CUDA. */

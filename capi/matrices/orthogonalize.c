@@ -40,8 +40,8 @@ static void plan_family(const rt_multiplier *multiplier, const rt_stack *first, 
     for (; family->end < end && rt_batch_together(first, family->end); family->end++)
         family->matrix_count += family->end->count;
     const uint64_t size = first->rows * first->columns, side = least(first->rows, first->columns);
-    rt_plan_schedule(first->options, side, size / side, &family->schedule);
     family->dtype = rt_product_type(multiplier, first->array.dtype);
+    rt_plan_schedule(first->options, family->dtype, side, size / side, &family->schedule);
     family->square_count = family->schedule.has_long_rounds ? 4 : 3;
     family->rectangle_bytes = size * rt_dtype_size(family->dtype);
     family->square_bytes = side * side * rt_dtype_size(family->dtype);

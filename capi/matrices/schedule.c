@@ -32,32 +32,51 @@ static rt_polynomial polynomial_at(const double *options, int step) {
 
 /* Rounding shifts the eigenvalues of R, and makes small ones negative. A round magnifies that by
  * the square of its gain, the product of its a's, and so a singular value overshoots. After the
- * last round that is only an error, but a later step would make it diverge. These limits hold it in
- * bfloat16. They give the usual five steps one restart, after the second. */
+ * last round that is only an error, but a later step could make it diverge.
+ *
+ * These limits cut the usual five steps into rounds of 2 and 3. In bfloat16 a round of 3 can double
+ * a singular value, so there they are 2, 1 and 2, which is as exact as five plain steps. */
 enum { MOST_GAIN = 16, MOST_GAIN_OF_LAST_ROUND = 41, MOST_STEPS_PER_ROUND = 3 };
 
-void rt_plan_schedule(const double *options, uint64_t short_side, uint64_t long_side,
-                      rt_schedule *schedule) {
+static double most_gain_of(bool is_last_round, const double *options, rt_dtype dtype) {
+    if (dtype != RT_BFLOAT16)
+        return is_last_round ? MOST_GAIN_OF_LAST_ROUND : MOST_GAIN;
+    /* Polar Express has next to no room for an overshoot between its steps. */
+    return is_last_round || options[RT_MUON_POLAR_EXPRESS] == 0 ? MOST_GAIN : 0;
+}
+
+/* How many of the `available` steps from `first` on, going by `stride`, fit in one round. */
+static int round_length(const rt_schedule *schedule, int first, int stride, int available,
+                        double most_gain) {
+    double gain = 1;
+    for (int length = 0;; length++) {
+        if (length == available || length == MOST_STEPS_PER_ROUND)
+            return length;
+        gain *= fabs(schedule->steps[first + length * stride].polynomial.a);
+        if (length > 0 && !(gain < most_gain))
+            return length;
+    }
+}
+
+void rt_plan_schedule(const double *options, rt_dtype dtype, uint64_t short_side,
+                      uint64_t long_side, rt_schedule *schedule) {
+    const int count = (int)options[RT_MUON_ITERATIONS];
     schedule->first_factor = options[RT_MUON_POLAR_EXPRESS] != 0 ? polar_margin : 1;
-    schedule->step_count = (int)options[RT_MUON_ITERATIONS];
+    schedule->step_count = count;
     schedule->has_long_rounds = false;
+    for (int step = 0; step < count; step++)
+        schedule->steps[step] = (rt_scheduled_step){polynomial_at(options, step), true};
     /* Joining a step to a round saves two products with X, and costs three of squares. */
-    const bool is_worth_joining = 2 * long_side > 3 * short_side;
-    double gain = 1, most_gain = MOST_GAIN_OF_LAST_ROUND;
-    int length = 0;
-    for (int step = schedule->step_count - 1; step >= 0; step--) {
-        const rt_polynomial polynomial = polynomial_at(options, step);
-        const bool joins = is_worth_joining && length > 0 && length < MOST_STEPS_PER_ROUND &&
-                           gain * fabs(polynomial.a) <= most_gain;
-        if (!joins) {
-            most_gain = length > 0 ? MOST_GAIN : most_gain;
-            gain = 1;
-            length = 0;
-        }
-        gain *= fabs(polynomial.a);
-        length++;
-        schedule->steps[step].polynomial = polynomial;
-        schedule->steps[step].ends_round = !joins;
-        schedule->has_long_rounds |= joins;
+    if (2 * long_side <= 3 * short_side)
+        return;
+    const int last_round =
+        count - round_length(schedule, count - 1, -1, count, most_gain_of(true, options, dtype));
+    for (int step = 0; step < count; step++) {
+        const int length = step == last_round ? count - step
+                                              : round_length(schedule, step, 1, last_round - step,
+                                                             most_gain_of(false, options, dtype));
+        for (const int end = step + length - 1; step < end; step++)
+            schedule->steps[step].ends_round = false;
+        schedule->has_long_rounds |= length > 1;
     }
 }

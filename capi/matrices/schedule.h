@@ -9,18 +9,20 @@
 #include "kernels/matrices/job.h"
 #include "kernels/rules/muon_options.h"
 
+typedef struct rt_scheduled_step {
+    rt_polynomial polynomial;
+    bool ends_round;
+} rt_scheduled_step;
+
 typedef struct rt_schedule {
     double first_factor; /* multiplies the normalised matrix */
     int step_count;
     bool has_long_rounds; /* of more than one step */
-    struct {
-        rt_polynomial polynomial;
-        bool ends_round;
-    } steps[RT_MUON_MOST_ITERATIONS];
+    rt_scheduled_step steps[RT_MUON_MOST_ITERATIONS];
 } rt_schedule;
 
-/* `options` are Muon's own. */
-void rt_plan_schedule(const double *options, uint64_t short_side, uint64_t long_side,
-                      rt_schedule *schedule);
+/* `options` are Muon's own, and `dtype` is that of the products. */
+void rt_plan_schedule(const double *options, rt_dtype dtype, uint64_t short_side,
+                      uint64_t long_side, rt_schedule *schedule);
 
 #endif
