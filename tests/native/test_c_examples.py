@@ -82,6 +82,14 @@ def test_as_a_subproject(tmp_path, only_meson):
     builds.run("meson", "compile", "-C", tmp_path / "build", PATH=only_meson)
 
 
+def test_muon_with_cblas(tmp_path):
+    builds.require("pkg-config")
+    if builds.attempt("pkg-config", "openblas").returncode:
+        pytest.skip("needs OpenBLAS")
+    first, *_, last = numbers(follow("Muon with CBLAS", tmp_path), "loss")
+    assert first > 0.1 and last < first / 1000
+
+
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
     """The program, and what it printed on two ranks."""

@@ -71,6 +71,11 @@ def clip_from_c(address, size, dtype=lib.RT_FLOAT32):
     return query("double", lib.rt_clip_gradient_norm, gradients, 1)
 
 
+def test_muon_is_refused():
+    with pytest.raises(InvalidArgumentError, match="Muon runs on the CPU and on CUDA, but not on"):
+        pyrift.Muon([DEVICE.put(np.ones((2, 2), np.float32))])
+
+
 def test_a_c_caller_registers_its_buffers():
     array = arrays.to_device(np.float32([7, 3, 4, 7]))
     buffer, address = ffi.cast("void*", array.buffer.object), array.buffer.contents + 4

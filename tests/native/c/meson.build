@@ -11,6 +11,7 @@ c_tests = declare_dependency(
     'test_full_values.c',
     'test_guard.c',
     'test_losses.c',
+    'test_muon.c',
     'test_phases.c',
     'test_resume.c',
     'test_rules.c',

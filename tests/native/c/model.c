@@ -31,15 +31,20 @@ rt_gradients gradient_set(const rt_array *arrays, uint64_t count) {
 void model_init(model *made, options_init *init) {
     *made = (model){
         .values = samples(0), .gradients = samples(1), .stats.struct_size = sizeof made->stats};
-    static const uint64_t shapes[2][2] = {{W_SIZE, 1}, {1, B_SIZE}};
     for (int i = 0; i < 2; i++)
         made->parameters[i] = (rt_parameter){.struct_size = sizeof(rt_parameter),
                                              .name = i == 0 ? "w" : "b",
                                              .value = arrays_of(&made->values).of[i],
-                                             .gradient = arrays_of(&made->gradients).of[i],
-                                             .rank = 2,
-                                             .shape = shapes[i]};
+                                             .gradient = arrays_of(&made->gradients).of[i]};
     OK(init(&made->options, sizeof made->options));
+}
+
+void model_init_named(model *made, const char *rule) {
+    static const uint64_t shapes[2][2] = {{W_SIZE, 1}, {1, B_SIZE}};
+    model_init(made, rt_adam_options_init);
+    OK(rt_rule_options_init(&made->options, sizeof made->options, rule));
+    for (int i = 0; i < 2; i++)
+        made->parameters[i].rank = 2, made->parameters[i].shape = shapes[i];
 }
 
 rt_status create_optimizer(const rt_parameter *parameters, uint64_t count,

@@ -35,6 +35,8 @@ rt_gradients gradient_set(const rt_array *arrays, uint64_t count);
 
 /* Fills in all but the optimizer, so that a test can change it before model_create. */
 void model_init(model *model, options_init *init);
+/* The same for a rule by name, with "w" as a column and "b" as a row. */
+void model_init_named(model *model, const char *rule);
 rt_status create_optimizer(const rt_parameter *parameters, uint64_t count,
                            const rt_adam_options *options, rt_adam **optimizer);
 rt_status model_create(model *model);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "bound.h"
+#include "products.h"
 
 static _Thread_local int64_t allocations, failing = -1;
 
@@ -141,6 +142,27 @@ TEST(steps_survive_each_failed_allocation) {
     check_each_failure(step_in_phases, 1e-8);
     check_each_failure(step_in_phases, 1e-40);
     check_each_failure(step_together, 1e-8);
+}
+
+static rt_status create_and_step_muon(model *m) {
+    const rt_products products = plain_products();
+    rt_status status = model_create(m);
+    status = status ? status : rt_adam_set_products(m->optimizer, &products);
+    return status ? status : model_step(m);
+}
+
+TEST(muon_survives_each_failed_allocation) {
+    for (int64_t allocation = 0, failed = true; failed; allocation++) {
+        model m;
+        model_init_named(&m, "Muon");
+        const numbers values = m.values;
+        failed = fails_at(allocation, create_and_step_muon, &m);
+        CHECK(failed == same_numbers(&values, &m.values));
+        if (m.optimizer) {
+            OK(model_step(&m));
+            model_close(&m);
+        }
+    }
 }
 
 static rt_adam *second_optimizer;

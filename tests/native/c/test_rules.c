@@ -9,11 +9,6 @@
     rt_rule_info info = {.struct_size = sizeof(rt_rule_info)};                                     \
     for (rt_rule rule = 0; rt_describe_rule(rule, &(info)) == RT_OK; (rule)++)
 
-static void init_named(model *m, const char *name) {
-    model_init(m, rt_adam_options_init);
-    OK(rt_rule_options_init(&m->options, sizeof m->options, name));
-}
-
 static rt_override for_optimizer(const char *option, double value) {
     return (rt_override){(uint64_t)RT_ALL_GROUPS, option, value};
 }
@@ -52,7 +47,7 @@ TEST(described_options_are_those_that_an_optimizer_has) {
         rt_option_info option = {.struct_size = sizeof option};
         OK(rt_describe_option(rule, i, &option));
         model m;
-        init_named(&m, info.name);
+        model_init_named(&m, info.name);
         OK(model_create(&m));
         CHECK(option_of(&m, 0, option.name) == option.default_value);
         const double usual = option.default_value;
@@ -128,7 +123,7 @@ TEST(an_option_by_name_replaces_its_field_and_yields_to_a_group) {
                                      for_optimizer("epsilon", 1e-3),
                                      for_optimizer("spike_factor", 7)};
     model m;
-    init_named(&m, "Adagrad");
+    model_init_named(&m, "Adagrad");
     m.options.epsilon = -1;
     m.options.group_count = 2;
     m.options.overrides = overrides;
@@ -150,7 +145,7 @@ TEST(an_option_by_name_replaces_its_field_and_yields_to_a_group) {
 
 TEST(lion_decays_the_value_and_moves_it_by_the_rate) {
     model m;
-    init_named(&m, "Lion");
+    model_init_named(&m, "Lion");
     m.options.learning_rate = 0.1;
     m.options.weight_decay = 0.5;
     m.values.w[0] = m.values.w[1] = 1;
@@ -163,7 +158,7 @@ TEST(lion_decays_the_value_and_moves_it_by_the_rate) {
 
 static void open_adagrad(model *m, rt_state_storage storage, rt_state_precision precision,
                          double initial) {
-    init_named(m, "Adagrad");
+    model_init_named(m, "Adagrad");
     const rt_override override = for_optimizer("initial_accumulator_value", initial);
     m->options.overrides = &override;
     m->options.override_count = 1;
