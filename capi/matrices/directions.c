@@ -28,15 +28,15 @@ rt_status rt_directions_create(rt_adam *optimizer) {
         return RT_REFUSE("%s runs on the CPU and on CUDA, but not on %s",
                          optimizer->settings.rule->name,
                          rt_backend_name(optimizer->queue.device.backend));
-    /* A framework's optimizer may hold shards, or parameters that never get a gradient. */
-    for (uint64_t i = 0; i < optimizer->count && !rt_has_bound_state(optimizer); i++)
-        RT_TRY(check_has_matrices(optimizer, i));
     rt_directions *directions = &optimizer->directions;
     directions->arrays = calloc(optimizer->count, sizeof(rt_array));
     directions->extents = calloc(optimizer->count, sizeof(rt_extent));
     directions->stacks = calloc(optimizer->count, sizeof(rt_stack));
     if (!directions->arrays || !directions->extents || !directions->stacks)
         return RT_OUT_OF_MEMORY();
+    /* A framework's optimizer may hold shards, or parameters that never get a gradient. */
+    for (uint64_t i = 0; i < optimizer->count && !rt_has_bound_state(optimizer); i++)
+        RT_TRY(check_has_matrices(optimizer, i));
     return RT_OK;
 }
 
