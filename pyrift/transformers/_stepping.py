@@ -45,7 +45,7 @@ class Stepping(TrainerCallback):
         self._users: dict[str, Any] = {}  # the keywords of an optimizer of ours that the user made
         self._takes_norm = False
         self._previous_step: object = None
-        self._norm = math.nan
+        self._has_overflowed = False  # whether GradScaler skipped the latest step
 
     def install(self) -> None:
         trainer = self._trainer
@@ -148,25 +148,30 @@ class Stepping(TrainerCallback):
         if optimizer and optimizer._shares_work and optimizer.model is trainer.model:
             optimizer.model = trainer.model_wrapped
 
+    def _has_scaler(self) -> bool:
+        """Only then is each step looked at, which makes a capturable optimizer wait for its GPU."""
+        return getattr(self._trainer.optimizer, "scaler", None) is not None
+
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._previous_step = self._optimizer and self._optimizer.last_step
+        if self._optimizer is not None and self._has_scaler():
+            self._previous_step = self._optimizer.last_step
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self._optimizer is None:
+        if self._optimizer is None or not self._has_scaler():
             return
-        step, wrapper = self._optimizer.last_step, self._trainer.optimizer
-        if step is not None and step is not self._previous_step:
-            self._norm = step.gradient_norm
-        elif getattr(wrapper, "scaler", None) is not None:
-            # GradScaler found an overflow. Trainer then holds the schedule back, unless the
-            # optimizer is a fused one, and accelerate takes ours for one of those.
-            self._norm = math.inf
-            wrapper._is_overflow = not self._optimizer.defaults.get("fused")
+        step = self._optimizer.last_step
+        self._has_overflowed = step is None or step is self._previous_step
+        if self._has_overflowed:
+            # Trainer then holds the schedule back, unless the optimizer is a fused one, and
+            # accelerate takes ours for one of those.
+            self._trainer.optimizer._is_overflow = not self._optimizer.defaults.get("fused")
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         if self._optimizer is not None and "loss" in logs and "learning_rate" in logs:
             if self._takes_norm:
-                logs["grad_norm"] = self._norm
+                step = self._optimizer.last_step
+                norm = math.nan if step is None else step.gradient_norm
+                logs["grad_norm"] = math.inf if self._has_overflowed else norm
             logs["skipped_steps"] = self._optimizer.skipped_step_count
             logs["spikes"] = self._optimizer.spike_count
         self._log(logs, *arguments, **options)

@@ -42,6 +42,21 @@ def test_the_step_takes_over_the_norm(monkeypatch):
     assert min(logged(trainer, "grad_norm")) > 0.7  # so the comparisons below cover clipping
 
 
+def test_a_step_is_read_only_for_the_log(monkeypatch):
+    """Reading it makes a capturable optimizer wait for the GPU."""
+    trainer, readers = prepare(trainer_of(tiny(), logging_steps=2, max_steps=4)), []
+
+    def spy(self, name):
+        caller = sys._getframe(1)
+        if name == "last_step" and caller.f_globals["__name__"].startswith("pyrift.transformers"):
+            readers.append(caller.f_code.co_name)
+        return object.__getattribute__(self, name)
+
+    monkeypatch.setattr(pyrift.torch.AdamW, "__getattribute__", spy, raising=False)
+    trainer.train()
+    assert readers == ["log", "log"]
+
+
 def test_without_clipping():
     compare(lambda: trainer_of(tiny(), max_grad_norm=0))
 
