@@ -1,11 +1,17 @@
 """That the emulator's strict mode and its captures catch what they are there to catch."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import pyrift
+from pyrift._arrays.libraries import view_of
+from pyrift._ffi.native import check, ffi, lib
 from tests.backends.emulation.arrays import to_device
 from tests.backends.emulation.control import CaptureError, capturing, never_waiting, tracing
+
+STREAM, OTHER_STREAM = 0xC0, 0xB0
 
 
 @pytest.fixture
@@ -53,6 +59,39 @@ def test_a_capture_refuses_a_read(parameter):
         parameter.value.get()
 
 
-def test_a_capture_refuses_an_allocation(parameter):
-    with pytest.raises(CaptureError, match=r"cuda(Malloc|HostAlloc)"), capturing():
-        pyrift.Adam([parameter])
+def test_a_capture_refuses_freeing(parameter):
+    optimizer = pyrift.Adam([parameter])
+    with pytest.raises(CaptureError, match="not permitted"), capturing():
+        optimizer.close()
+
+
+def follow(stream, other):
+    streams = (ffi.cast("void*", each) for each in (stream, other))
+    check(lib.rt_stream_wait((lib.RT_BACKEND_CUDA, 0), *streams))
+
+
+def double_on(stream, array, factor):
+    fields = ffi.sizeof("rt_loss"), (lib.RT_BACKEND_CUDA, 0), ffi.cast("void*", stream), 5, 1
+    rows = ([view_of(each, "an array").row] for each in (array, factor))
+    check(lib.rt_rescale_gradient([fields], *rows))
+
+
+def test_a_capture_refuses_an_event_from_outside():
+    refusal = pytest.raises(CaptureError, match="outside the capture")
+    with refusal, capturing(STREAM), contextlib.suppress(pyrift.DeviceError):
+        follow(STREAM, OTHER_STREAM)
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_stream_that_follows_a_capture_is_captured_and_has_to_be_joined(parameter, joins):
+    two = to_device(np.float32([2]))
+    refusal = pytest.raises(CaptureError, match="not waited for")
+    with contextlib.nullcontext() if joins else refusal, capturing(STREAM) as graph:
+        follow(OTHER_STREAM, STREAM)
+        double_on(OTHER_STREAM, parameter.gradient, two)
+        if joins:
+            follow(STREAM, OTHER_STREAM)
+    assert (parameter.gradient.get() == 1).all()
+    if joins:
+        graph.replay()
+        assert (parameter.gradient.get() == 2).all()

@@ -88,6 +88,29 @@ def test_a_captured_head_counts_the_kept_rows_at_each_replay(monkeypatch):
         assert_matches(fetch(EmulatedDevice(), loss), expected, np.float64)
 
 
+def test_a_bad_class_skips_only_its_own_replay_of_a_whole_step():
+    def train(batches):
+        x, classes = arrays(6, 5)
+        weight = to_device(np.zeros((6, 5), np.float32))
+
+        def step():
+            loss = losses.linear_cross_entropy(x, weight, classes, wait=False)
+            optimizer.step([loss.gradient[1]])
+
+        with pyrift.Adam([weight], capturable=True) as optimizer:
+            step()
+            with capturing() as graph:
+                step()
+            for batch in batches:
+                classes.set(batch)
+                graph.replay()
+            return optimizer.skipped_step_count, weight.get()
+
+    (skips, weight), (no_skips, expected) = train([1, 6, 2]), train([1, 2])
+    assert (skips, no_skips) == (1, 0)
+    assert (weight == expected).all() and (weight != train([])[1]).all()
+
+
 def test_a_waiting_head_reads_only_its_classes_and_its_value(monkeypatch):
     monkeypatch.setattr(head, "GPU_SIZES", head.Sizes(1, 16, 16, 1))
     x, classes = arrays(64, 5)
