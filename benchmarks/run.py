@@ -11,6 +11,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+import adafactor
 import averages
 import bindings
 import chart
@@ -53,6 +54,8 @@ SUITES = {
         Suite(steps.rmsprop, MODELS, MODELS),
         Suite(steps.lion, MODELS, MODELS),
         Suite(steps.adagrad, MODELS, MODELS),
+        Suite(adafactor.adafactor, MODELS, MODELS),
+        Suite(adafactor.adafactor_channels_last, ["resnet50"], ["resnet50"]),
         Suite(steps.hard_data, ["lora"], ["resnet50"]),
         Suite(bindings.bindings, MODELS[:3]),
         Suite(unusual.float64, MODELS[:3], MODELS),

@@ -43,6 +43,10 @@ MEANINGS = {
     "coefficient_a": "the coefficient of x in the iteration's polynomial",
     "coefficient_b": "the coefficient of the cube",
     "coefficient_c": "the coefficient of the fifth power",
+    "beta2_decay": "the power of the step count that gives a new square's weight in the mean",
+    "epsilon1": "the least that a denominator can be; when off, the value type's machine epsilon",
+    "epsilon2": "the least size that a tensor counts as having, since its step is relative to that",
+    "update_threshold": "the root mean square to which a tensor's direction is clipped",
 }
 GO_SPELLINGS = {
     "match_rms_adamw": "MatchRMSAdamW",

@@ -10,6 +10,7 @@
 #include "capi/state/start.h"
 #include "capi/state/storage.h"
 #include "capi/step/ledger.h"
+#include "capi/step/reductions.h"
 #include "capi/step/sparse.h"
 #include "capi/structs.h"
 
@@ -43,6 +44,7 @@ static void destroy(rt_adam *optimizer) {
     rt_release_sparse(optimizer);
     rt_directions_release(optimizer);
     rt_ledger_close(optimizer);
+    rt_reductions_release(optimizer);
     rt_storage_release(&optimizer->storage, &optimizer->queue);
     rt_queue_close(&optimizer->queue);
     rt_start_release(optimizer);
@@ -137,6 +139,7 @@ static rt_status build(rt_adam *optimizer, const rt_parameter_list *list,
             RT_TRY(check_finite(optimizer, "value", optimizer->values));
         RT_TRY(check_finite(optimizer, "gradient", optimizer->gradients));
     }
+    RT_TRY(rt_reductions_create(optimizer));
     RT_TRY(rt_start_reserve(optimizer));
     RT_TRY(rt_storage_create(optimizer, options->state_spill));
     if (!rt_has_bound_state(optimizer))

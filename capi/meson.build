@@ -52,6 +52,7 @@ portable_core = declare_dependency(
     'step/phases.c',
     'step/plan.c',
     'step/queued.c',
+    'step/reductions.c',
     'step/sparse.c',
     'step/step.c',
     'step/tables.c',

@@ -156,14 +156,17 @@ rt_status rt_queue_gather(rt_queue *queue, rt_batch *batch) {
     const bool out_of_memory = queue->out_of_memory, writes = batch->task == RT_TASK_APPLY;
     batch->spans = queue->spans;
     batch->span_count = queue->span_count;
+    batch->reductions = queue->reductions;
     queue->span_count = 0;
+    queue->reductions = NULL;
     queue->out_of_memory = false;
     if (out_of_memory)
         return RT_OUT_OF_MEMORY();
     for (uint64_t i = 0; i < batch->span_count; i++) {
         rt_span *span = &queue->spans[i];
-        span->tile_size = writes ? queue->backend->apply_tile_size
-                                 : finding_tile_size(queue->backend, span->size);
+        span->tile_size = writes || batch->reductions
+                              ? queue->backend->apply_tile_size
+                              : finding_tile_size(queue->backend, span->size);
         span->first_tile = batch->tile_count;
         batch->tile_count += rt_tile_count(span);
         batch->element_count += span->size;

@@ -11,9 +11,10 @@ typedef struct rt_queue {
     void *context, *stream;
     rt_span *spans;
     uint64_t span_count, span_capacity;
-    bool out_of_memory;   /* a push failed, which the next run reports */
-    bool write_in_flight; /* the latest write has not been seen to finish */
-    bool write_lost;      /* the device failed while one was in flight */
+    const struct rt_tensor_job *reductions; /* NULL, or one for each span of the next batch */
+    bool out_of_memory;                     /* a push failed, which the next run reports */
+    bool write_in_flight;                   /* the latest write has not been seen to finish */
+    bool write_lost;                        /* the device failed while one was in flight */
 } rt_queue;
 
 /* The first result of a rehearsal that does not fit its type. */

@@ -208,6 +208,10 @@ typedef struct rt_slot_info {
     const char *enabled_by;   /* the option that needs the slot unless it is 0; NULL for always */
     const char *starts_at;    /* the option that gives its initial value; NULL for zeros */
     int32_t is_second_moment; /* never negative */
+    /* 0, or for a factor -1 or -2: it holds means along the last axis or the last but one, and so
+     * has the parameter's shape and order of axes, with that length made 1. A parameter of two axes
+     * or more keeps its rule's factors in place of the first slot; others keep no factors. */
+    int64_t averaged_axis;
 } rt_slot_info;
 
 /* Every rule's last slot is "ema", the average of the values: see rt_adam_swap_in_average. */
@@ -238,7 +242,8 @@ typedef struct rt_field_info {
     rt_dtype dtype;
 } rt_field_info;
 
-/* The fields of all the rule's slots, for a parameter of `size` elements of `value_type`. */
+/* The fields of all the rule's slots, for a vector of `size` elements of `value_type`. A factor has
+ * the type of the slot that it stands for. */
 rt_status rt_state_field_count(rt_rule rule, rt_dtype value_type, rt_state_precision precision,
                                uint64_t *count);
 rt_status rt_describe_state_field(rt_rule rule, rt_dtype value_type, rt_state_precision precision,
@@ -257,7 +262,8 @@ typedef int32_t rt_validation;
 enum {
     RT_VALIDATION_FULL = 0,
     /* Values that are already non-finite are not looked for, unless coupled weight decay would
-     * carry them into the state. An infinite one stays as it is. Saves reading the values twice. */
+     * carry them into the state, or the rule measures the values, as Adafactor does. An infinite
+     * one stays as it is. Saves reading the values twice. */
     RT_VALIDATION_GRADIENTS = 1,
     RT_VALIDATION_NONE = 2 /* one pass: no guarantee and no norm, so no skipping or clipping */
 };

@@ -35,6 +35,12 @@ typedef struct rt_backend_table {
     rt_outcome (*probe)(void);
     uint64_t apply_tile_size;
     uint64_t least_finding_tile_size;
+    /* How many lines that lie side by side a tile of a reduction sums. 0 in a backend that has no
+     * reductions. */
+    uint64_t lines_side_by_side;
+    /* Not 0 in a backend that sums matrices in blocks. It takes tensors of at least this size one
+     * after another, so their partial sums can share memory. */
+    uint64_t least_size_in_turn;
 
     rt_outcome (*open)(int32_t device, void **context);
     void (*close)(void *context);

@@ -111,6 +111,7 @@ typedef struct rt_batch {
     uint64_t element_count;
     const rt_constants *constants;
     uint64_t constants_count;
+    const struct rt_tensor_job *reductions; /* NULL, or one per span: see reductions/job.h */
     rt_finding *findings; /* one per tile, in the backend's memory; not for RT_TASK_APPLY */
 } rt_batch;
 
@@ -119,6 +120,8 @@ typedef struct rt_batch {
 #else
 #define RT_EVERYWHERE static inline
 #endif
+
+RT_EVERYWHERE uint64_t rt_divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
 RT_EVERYWHERE uint64_t rt_tile_count(const rt_span *span) {
     return span->size <= span->tile_size ? 1 : (span->size - 1) / span->tile_size + 1;

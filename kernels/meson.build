@@ -20,10 +20,12 @@ foreach name, flags : instruction_sets
     'cpu/loops.cpp',
     'cpu/loss_loops.cpp',
     'cpu/matrix_loops.cpp',
+    'cpu/reduction_loops.cpp',
     cpp_args: flags + [
       '-DRT_RUN_TILES=rt_run_tiles_' + name,
       '-DRT_RUN_LOSS_TILES=rt_run_loss_tiles_' + name,
       '-DRT_RUN_MATRIX_PARTS=rt_run_matrix_parts_' + name,
+      '-DRT_RUN_REDUCTION_TILES=rt_run_reduction_tiles_' + name,
       '-fopenmp-simd',
       '-fno-math-errno',
       '-fno-trapping-math',
@@ -53,12 +55,19 @@ openmp = dependency(
 )
 
 cpu_backend = declare_dependency(
-  sources: files('cpu/backend.c', 'cpu/isa.c', 'cpu/loss.c', 'cpu/parallel.c', 'forks.c'),
+  sources: files(
+    'cpu/backend.c',
+    'cpu/isa.c',
+    'cpu/loss.c',
+    'cpu/parallel.c',
+    'cpu/reductions.c',
+    'forks.c',
+  ),
   link_whole: cpu_loops,
   dependencies: openmp,
 )
 
-cuda_rule_sources = files('cuda/apply.cu', 'cuda/clerk.cu')
+cuda_rule_sources = files('cuda/apply.cu', 'cuda/clerk.cu', 'cuda/reductions.cu')
 cuda_other_sources = files(
   'cuda/backend.cu',
   'cuda/loss.cu',

@@ -26,5 +26,6 @@ tidy() { # compiler flags; the files come on standard input
 git ls-files 'capi/*.c' 'kernels/*.c' 'bindings/python/*.c' examples/c/train.c |
     tidy -std=gnu11 -Icapi -DRT_VERSION='""'
 git ls-files 'kernels/*.cpp' | tidy -std=c++20 -fopenmp-simd \
+    -DRT_RUN_REDUCTION_TILES=rt_run_reduction_tiles_baseline \
     -DRT_RUN_TILES=rt_run_tiles_baseline -DRT_RUN_LOSS_TILES=rt_run_loss_tiles_baseline
 git ls-files 'kernels/*.cu' | tidy -std=c++20 -xc++ -Itests/backends/emulation/cuda -Wno-unknown-pragmas

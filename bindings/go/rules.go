@@ -4,7 +4,7 @@ package rift
 
 // Rules returns the names of the rules, for [New].
 func Rules() []string {
-	return []string{"Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad", "AdamWScheduleFree", "Muon"}
+	return []string{"Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad", "AdamWScheduleFree", "Muon", "Adafactor"}
 }
 
 // NewAdam is [New] for Adam, whose weight decay reaches its state. It starts with learning_rate
@@ -67,11 +67,19 @@ func NewMuon[T Element](parameters []Parameter[T], options ...Option) (*Optimize
 	return New("Muon", parameters, options...)
 }
 
+// NewAdafactor is [New] for Adafactor, whose weight decay acts on the values alone. It starts
+// with learning_rate 0.01, beta2_decay -0.8, epsilon2 0.001 and update_threshold 1, and its
+// other options at 0 or off. Its state is made of variance, row_var, col_var and ema, as the
+// options need.
+func NewAdafactor[T Element](parameters []Parameter[T], options ...Option) (*Optimizer[T], error) {
+	return New("Adafactor", parameters, options...)
+}
+
 // LearningRate sets "learning_rate". The size of a step; read from a group, it includes the
 // group's scale. Adam, AdamW, SGD and Muon: finite and at least 0, and 0.001 by default.
-// RMSProp and Adagrad: finite and at least 0, and 0.01 by default. Lion: finite and at least 0,
-// and 0.0001 by default. AdamWScheduleFree: finite and at least 0, and 0.0025 by default. A
-// group cannot have its own.
+// RMSProp, Adagrad and Adafactor: finite and at least 0, and 0.01 by default. Lion: finite and
+// at least 0, and 0.0001 by default. AdamWScheduleFree: finite and at least 0, and 0.0025 by
+// default. A group cannot have its own.
 func LearningRate(value float64) Hyperparameter {
 	return Named("learning_rate", value)
 }
@@ -83,9 +91,9 @@ func LearningRateScale(value float64) Hyperparameter {
 	return Named("learning_rate_scale", value)
 }
 
-// WeightDecay sets "weight_decay". Adam, SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree:
-// finite and at least 0, and 0 by default. AdamW: finite and at least 0, and 0.01 by default.
-// Muon: finite and at least 0, and 0.1 by default.
+// WeightDecay sets "weight_decay". Adam, SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree and
+// Adafactor: finite and at least 0, and 0 by default. AdamW: finite and at least 0, and 0.01 by
+// default. Muon: finite and at least 0, and 0.1 by default.
 func WeightDecay(value float64) Hyperparameter {
 	return Named("weight_decay", value)
 }
@@ -97,7 +105,8 @@ func Maximize(on bool) Hyperparameter {
 
 // MaximumGradientNorm sets "maximum_gradient_norm". The L2 norm to which all gradients together
 // are clipped. Adam and AdamW: above 0, and 1 by default. SGD, RMSProp, Lion, Adagrad,
-// AdamWScheduleFree and Muon: above 0, and off by default. A group cannot have its own.
+// AdamWScheduleFree, Muon and Adafactor: above 0, and off by default. A group cannot have its
+// own.
 func MaximumGradientNorm(value float64) Hyperparameter {
 	return Named("maximum_gradient_norm", value)
 }
@@ -240,6 +249,30 @@ func CoefficientC(value float64) Hyperparameter {
 	return Named("coefficient_c", value)
 }
 
+// Beta2Decay sets "beta2_decay". The power of the step count that gives a new square's weight
+// in the mean. Adafactor: finite and at most 0, and -0.8 by default.
+func Beta2Decay(value float64) Hyperparameter {
+	return Named("beta2_decay", value)
+}
+
+// Epsilon1 sets "epsilon1". The least that a denominator can be; when off, the value type's
+// machine epsilon. Adafactor: at least 0, and off by default.
+func Epsilon1(value float64) Hyperparameter {
+	return Named("epsilon1", value)
+}
+
+// Epsilon2 sets "epsilon2". The least size that a tensor counts as having, since its step is
+// relative to that. Adafactor: finite and at least 0, and 0.001 by default.
+func Epsilon2(value float64) Hyperparameter {
+	return Named("epsilon2", value)
+}
+
+// UpdateThreshold sets "update_threshold". The root mean square to which a tensor's direction
+// is clipped. Adafactor: finite and at least 1, and 1 by default.
+func UpdateThreshold(value float64) Hyperparameter {
+	return Named("update_threshold", value)
+}
+
 // rulesWith lists the rules that have an option, for the options that some rule lacks.
 var rulesWith = map[string][]string{
 	"beta1":                     {"Adam", "AdamW", "Lion", "AdamWScheduleFree"},
@@ -264,4 +297,8 @@ var rulesWith = map[string][]string{
 	"coefficient_a":             {"Muon"},
 	"coefficient_b":             {"Muon"},
 	"coefficient_c":             {"Muon"},
+	"beta2_decay":               {"Adafactor"},
+	"epsilon1":                  {"Adafactor"},
+	"epsilon2":                  {"Adafactor"},
+	"update_threshold":          {"Adafactor"},
 }

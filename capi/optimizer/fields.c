@@ -1,8 +1,16 @@
 #include "capi/optimizer/fields.h"
 
 rt_layout rt_layout_of(const rt_adam *optimizer, uint64_t tensor) {
-    return (rt_layout){optimizer->settings.rule, optimizer->values[tensor].dtype,
-                       optimizer->settings.state_precision};
+    rt_layout layout = {.rule = optimizer->settings.rule,
+                        .value_type = optimizer->values[tensor].dtype,
+                        .precision = optimizer->settings.state_precision};
+    const rt_shape *shape = &optimizer->tensors[tensor].shared->shape;
+    layout.is_factored = layout.rule->is_factored && shape->rank >= 2;
+    if (layout.is_factored) {
+        layout.line_lengths[RT_ROWS] = shape->axes[shape->rank - 1].length;
+        layout.line_lengths[RT_COLUMNS] = shape->axes[shape->rank - 2].length;
+    }
+    return layout;
 }
 
 unsigned rt_possible_fields(const rt_adam *optimizer, uint64_t tensor) {
@@ -16,8 +24,9 @@ bool rt_has_field(const rt_adam *optimizer, uint64_t tensor, int field) {
 }
 
 rt_array rt_field_of(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece, int field) {
-    return (rt_array){piece->fields[field], rt_field_size(field, piece->size),
-                      rt_field_type(rt_layout_of(optimizer, tensor), field)};
+    const rt_layout layout = rt_layout_of(optimizer, tensor);
+    return (rt_array){piece->fields[field], rt_stored_size(layout, field, piece->size),
+                      rt_field_type(layout, field)};
 }
 
 rt_array rt_measurable_slot(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece,

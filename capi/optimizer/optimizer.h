@@ -106,7 +106,8 @@ struct rt_adam {
     struct rt_start_scratch *start_scratch;
     rt_constants *constants; /* 1 per row */
     rt_row *rows;
-    rt_group_plan *group_plans; /* 1 per group */
+    rt_group_plan *group_plans;       /* 1 per group */
+    struct rt_reductions *reductions; /* NULL unless the rule reduces */
 };
 
 /* These three keep a ledger in step with the optimizer: see ledger.h. The first two need

@@ -181,6 +181,13 @@ static rt_status read_kinds(const rt_adam_options *options, rt_settings *setting
         options->page_size % RT_BLOCK_SIZE != 0)
         return RT_REFUSE("page_size is %" PRIu64 "; for int8 state it must be a multiple of %d",
                          options->page_size, RT_BLOCK_SIZE);
+    if (settings->rule->reduces && options->state_storage == RT_STATE_PAGED)
+        return RT_REFUSE("%s works on whole tensors, so its state_storage cannot be \"paged\"",
+                         settings->rule->name);
+    if (settings->rule->is_factored && options->state_precision != RT_PRECISION_FLOAT32)
+        return RT_REFUSE("%s keeps only a number per row and column, so its state_precision must "
+                         "be \"float32\"",
+                         settings->rule->name);
     if (options->reserved != 0)
         return RT_REFUSE("rt_adam_options sets fields that librift %s does not have", rt_version());
     return RT_OK;

@@ -45,10 +45,10 @@ static inline double rt_most_skips(const rt_settings *settings) {
                                                           : 0;
 }
 
-/* Whether a value that is not finite fails the step. Coupled decay would carry it into the state.
- */
+/* Whether a value that is not finite fails the step. Coupled decay would carry it into the state,
+ * and a sum over its tensor into the other values. */
 static inline bool rt_checks_values(const rt_settings *settings, double weight_decay) {
-    return settings->validation == RT_VALIDATION_FULL ||
+    return settings->validation == RT_VALIDATION_FULL || settings->rule->reduces ||
            (!settings->rule->decouples_decay && weight_decay != 0);
 }
 

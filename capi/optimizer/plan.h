@@ -46,6 +46,7 @@ typedef struct rt_maxima {
     uint32_t count;
     bool is_proved;
     double gradient, value, direction;
+    uint64_t size;
     rt_bounds bounds;
 } rt_maxima;
 
@@ -56,6 +57,7 @@ typedef struct rt_row {
     int64_t step_count;
     rt_running running, next_running; /* before the step, and after it */
     unsigned uses;                    /* their RT_USES_SLOT and RT_KEEPS_AVERAGE bits */
+    rt_dtype value_type;              /* theirs if the rule reduces, and else 0 */
     bool suits_float;
     rt_maxima wide, float16; /* by the values' type: float16 has far less room than the others */
 } rt_row;

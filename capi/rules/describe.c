@@ -81,7 +81,8 @@ rt_status rt_describe_slot(rt_rule rule, uint64_t index, rt_slot_info *info) {
     const rt_slot_info found = {.name = slot->name,
                                 .enabled_by = option_name(definition, slot->enabled_by),
                                 .starts_at = option_name(definition, slot->starts_at),
-                                .is_second_moment = slot->is_square};
+                                .is_second_moment = slot->is_square,
+                                .averaged_axis = slot->averaged_axis};
     rt_write_struct(info, &found, sizeof found);
     return RT_OK;
 }
@@ -99,7 +100,7 @@ rt_status rt_describe_running_number(rt_rule rule, uint64_t index, const char **
 /* Gives the layout, and a bit for each field that it can have. */
 static rt_status find_layout(rt_rule rule, rt_dtype value_type, rt_state_precision precision,
                              rt_layout *layout, unsigned *fields) {
-    *layout = (rt_layout){NULL, value_type, precision};
+    *layout = (rt_layout){.value_type = value_type, .precision = precision};
     RT_TRY(rt_definition_of(rule, &layout->rule));
     if (!rt_is_float_type(value_type))
         return RT_REFUSE("%" PRId32 " is not one of the four float types", value_type);

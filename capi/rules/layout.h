@@ -1,8 +1,9 @@
 /* The fields of a parameter's state: the arrays that it is stored in. Their names, types and sizes
- * follow from the rule, the value's type and the state's precision. */
+ * follow from the rule, the value's type and shape, and the state's precision. */
 #ifndef RT_LAYOUT_H
 #define RT_LAYOUT_H
 
+#include "kernels/reductions/job.h"
 #include "kernels/rules/table.h"
 
 /* The slots come first. The fields after the arrays are single numbers, which are on the host. */
@@ -21,6 +22,9 @@ typedef struct rt_layout {
     const rt_rule_definition *rule;
     rt_dtype value_type;
     rt_state_precision precision;
+    /* If the parameter keeps factors, the lengths of its rows and of its columns. */
+    bool is_factored;
+    uint64_t line_lengths[2];
 } rt_layout;
 
 static inline bool rt_is_block_type(rt_dtype type) { return type == RT_INT8 || type == RT_UINT8; }
@@ -31,9 +35,17 @@ static inline bool rt_is_scale_field(int field) {
 
 static inline bool rt_is_number_field(int field) { return field >= RT_ARRAY_FIELDS; }
 
-/* The size of a field over so many of a tensor's elements. */
+/* The size of a field that is not a factor, over so many of a tensor's elements. */
 static inline uint64_t rt_field_size(int field, uint64_t elements) {
     return rt_is_scale_field(field) ? (elements + RT_BLOCK_SIZE - 1) / RT_BLOCK_SIZE : elements;
+}
+
+/* The same for any field. A factored tensor is always one piece. */
+static inline uint64_t rt_stored_size(rt_layout layout, int field, uint64_t elements) {
+    const bool is_factor =
+        layout.is_factored && field >= RT_FIRST_FACTOR_SLOT && field < RT_SLOT_LIMIT;
+    return is_factor && elements > 0 ? elements / layout.line_lengths[field - RT_FIRST_FACTOR_SLOT]
+                                     : rt_field_size(field, elements);
 }
 
 static inline bool rt_is_square(const rt_rule_definition *rule, int field) {
@@ -64,7 +76,9 @@ static inline unsigned rt_slots_in_blocks(rt_layout layout) {
 
 /* A bit for each array that a tensor with these RT_USES_SLOT and RT_KEEPS_AVERAGE bits has. */
 static inline unsigned rt_fields_for(rt_layout layout, unsigned slots) {
-    const unsigned fields = (slots & ~(unsigned)RT_KEEPS_AVERAGE) >> RT_SLOT;
+    unsigned fields = (slots & ~(unsigned)RT_KEEPS_AVERAGE) >> RT_SLOT;
+    if (layout.rule->is_factored && fields != 0)
+        fields = layout.is_factored ? 3U << RT_FIRST_FACTOR_SLOT : 1U << RT_UNFACTORED_SLOT;
     return fields | (fields & rt_slots_in_blocks(layout)) << RT_SCALE_FIELD |
            (rt_dtype_size(layout.value_type) == 2 ? 1U << RT_REMAINDER_FIELD : 0) |
            (slots & RT_KEEPS_AVERAGE ? 1U << RT_AVERAGE_FIELD : 0);

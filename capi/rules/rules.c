@@ -22,14 +22,15 @@ unsigned rt_needed_slots(const rt_rule_definition *rule, const double *options) 
     unsigned uses = options[RT_EMA_DECAY] != 0 ? RT_KEEPS_AVERAGE : 0;
     for (int slot = 0; slot < rule->slot_count; slot++) {
         const int enabled_by = rule->slots[slot].enabled_by;
-        if (enabled_by == RT_NO_OPTION || options[enabled_by] != 0)
+        const bool is_factor = rule->slots[slot].averaged_axis != 0;
+        if (!is_factor && (enabled_by == RT_NO_OPTION || options[enabled_by] != 0))
             uses |= RT_USES_SLOT_0 << slot;
     }
     return uses;
 }
 
 rt_status rt_check_can_be_captured(const rt_rule_definition *rule) {
-    if (rule->takes_direction)
+    if (rule->takes_direction || rule->reduces)
         return RT_REFUSE("%s cannot be capturable: only rules that work element by element can",
                          rule->name);
     return RT_OK;

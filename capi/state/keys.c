@@ -70,8 +70,8 @@ rt_status rt_check_number(const char *text, rt_state_key key, const rt_array *ar
 rt_array rt_state_shape(const rt_adam *optimizer, rt_state_key key) {
     if (rt_is_number_field(key.field))
         return (rt_array){NULL, 1, key.field >= RT_RUNNING_FIELD ? RT_FLOAT64 : RT_INT64};
-    return (rt_array){NULL, rt_field_size(key.field, optimizer->values[key.tensor].size),
-                      rt_field_type(rt_layout_of(optimizer, key.tensor), key.field)};
+    const rt_piece whole = {.size = optimizer->values[key.tensor].size};
+    return rt_field_of(optimizer, key.tensor, &whole, key.field);
 }
 
 rt_status rt_check_slot_numbers(rt_adam *optimizer, rt_queue *queue, const rt_array *slots) {

@@ -150,11 +150,12 @@ static rt_status copy_field(const load *load, rt_state_key key) {
         rt_stored_slot to = {.elements = rt_field_of(optimizer, key.tensor, piece, key.field)};
         if (key.field < RT_SLOT_LIMIT)
             to.scales = rt_field_of(optimizer, key.tensor, piece, RT_SCALE_FIELD + key.field);
-        for (uint64_t at = 0, size = 0; at < piece->size; at += size) {
+        const uint64_t end = to.elements.size;
+        for (uint64_t at = 0, size = 0; at < end; at += size) {
             /* Pages may begin inside a block of the source. The rest of that goes on its own. */
             const uint64_t into_block = (piece->begin + at) % RT_BLOCK_SIZE;
             const uint64_t most = into_block > 0 ? RT_BLOCK_SIZE - into_block : BATCH_SIZE;
-            size = piece->size - at < most ? piece->size - at : most;
+            size = end - at < most ? end - at : most;
             RT_TRY(copy_batch(load, key, rt_slice_slot(&to, at, size), piece->begin + at));
         }
     }

@@ -55,8 +55,8 @@ static rt_status close_allocation(walk *walk) {
 static uint64_t field_bytes(const rt_adam *optimizer, uint64_t tensor, int field, uint64_t size) {
     if (!(rt_possible_fields(optimizer, tensor) >> field & 1))
         return 0;
-    return rt_field_size(field, size) *
-           rt_dtype_size(rt_field_type(rt_layout_of(optimizer, tensor), field));
+    const rt_layout layout = rt_layout_of(optimizer, tensor);
+    return rt_stored_size(layout, field, size) * rt_dtype_size(rt_field_type(layout, field));
 }
 
 static void add_piece(walk *walk, uint64_t tensor, rt_piece piece) {

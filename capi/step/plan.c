@@ -5,6 +5,11 @@
 #include "capi/step/step.h"
 #include "kernels/step/policy.h"
 
+/* Other rules' constants are the same for every type, so their tensors share rows. */
+static rt_dtype type_for_constants(const rt_adam *optimizer, const rt_tensor *tensor) {
+    return optimizer->reductions ? optimizer->values[tensor - optimizer->tensors].dtype : 0;
+}
+
 static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     rt_adam *optimizer = step->optimizer;
     const rt_settings *settings = &optimizer->settings;
@@ -13,7 +18,8 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
                                   step->gradient_scale * step->stats.clip_scale,
                                   settings->state_precision,
                                   settings->rule->decouples_decay,
-                                  tensor->running};
+                                  tensor->running,
+                                  type_for_constants(optimizer, tensor)};
     const uint32_t index = (uint32_t)step->row_count++;
     rt_row *row = &optimizer->rows[index];
     row->suits_float =
@@ -22,6 +28,7 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
     row->options = occasion.options;
     row->step_count = tensor->step_count;
     row->running = tensor->running;
+    row->value_type = occasion.value_type;
     row->uses = rt_needed_slots(settings->rule, occasion.options);
     row->wide.count = row->float16.count = 0;
     return index;
@@ -31,8 +38,9 @@ static uint32_t add_constants(rt_step *step, const rt_tensor *tensor) {
  * back only this far keeps the time linear when all groups differ. */
 enum { ROWS_SEARCHED = 4 };
 
-static bool has_same_past(const rt_row *row, const rt_tensor *tensor) {
-    bool is_same = row->step_count == tensor->step_count;
+static bool has_same_past(const rt_adam *optimizer, const rt_row *row, const rt_tensor *tensor) {
+    bool is_same = row->step_count == tensor->step_count &&
+                   row->value_type == type_for_constants(optimizer, tensor);
     for (int i = 0; i < RT_RUNNING_LIMIT; i++)
         is_same &= row->running.of[i] == tensor->running.of[i];
     return is_same;
@@ -42,7 +50,7 @@ static uint32_t find_or_add_constants(rt_step *step, const rt_tensor *tensor) {
     const rt_group *group = &step->optimizer->settings.groups[tensor->group];
     for (uint64_t back = 1; back <= ROWS_SEARCHED && back <= step->row_count; back++) {
         const rt_row *row = &step->optimizer->rows[step->row_count - back];
-        bool is_alike = has_same_past(row, tensor);
+        bool is_alike = has_same_past(step->optimizer, row, tensor);
         for (int i = 0; is_alike && i < RT_OPTION_LIMIT; i++)
             is_alike = row->options[i] == group->options[i];
         if (is_alike)
@@ -55,7 +63,8 @@ static uint32_t find_or_add_constants(rt_step *step, const rt_tensor *tensor) {
  * numbers agree. */
 static void assign_constants(rt_step *step, rt_tensor *tensor) {
     rt_group_plan *plan = &step->optimizer->group_plans[tensor->group];
-    if (!plan->has_row || !has_same_past(&step->optimizer->rows[plan->row], tensor))
+    if (!plan->has_row ||
+        !has_same_past(step->optimizer, &step->optimizer->rows[plan->row], tensor))
         *plan = (rt_group_plan){true, find_or_add_constants(step, tensor)};
     tensor->row = plan->row;
 }
@@ -75,6 +84,7 @@ static rt_maxima own_maxima(const rt_step *step, uint64_t i, rt_bounds bounds) {
                        .value = step->value_extents[i].largest,
                        .direction =
                            step->direction_extents ? step->direction_extents[i].largest : 0,
+                       .size = step->optimizer->values[i].size,
                        .bounds = bounds};
 }
 
@@ -91,6 +101,7 @@ static void include(rt_maxima *all, rt_maxima one) {
     raise_to(&all->gradient, one.gradient);
     raise_to(&all->value, one.value);
     raise_to(&all->direction, one.direction);
+    all->size = one.size > all->size ? one.size : all->size;
     raise_to(&all->bounds.ratio, one.bounds.ratio);
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
         raise_to(&all->bounds.of[slot], one.bounds.of[slot]);
@@ -100,7 +111,8 @@ static void include(rt_maxima *all, rt_maxima one) {
 static void prove(const rt_adam *optimizer, uint64_t index, bool is_float16, rt_maxima *maxima) {
     const rt_row *row = &optimizer->rows[index];
     const rt_premises known = {row->uses,        is_float16,    optimizer->settings.state_precision,
-                               maxima->gradient, maxima->value, maxima->direction};
+                               maxima->gradient, maxima->value, maxima->direction,
+                               maxima->size};
     maxima->is_proved =
         maxima->count > 0 && row->suits_float &&
         optimizer->settings.rule->prove(&optimizer->constants[index], &known, &maxima->bounds);

@@ -9,6 +9,7 @@
 #include "capi/state/bind.h"
 #include "capi/state/storage.h"
 #include "capi/step/explain.h"
+#include "capi/step/reductions.h"
 #include "capi/step/sparse.h"
 #include "capi/structs.h"
 
@@ -139,16 +140,20 @@ rt_status rt_step_rehearse(rt_step *step) {
         RT_TRY(find_and_prove_directions(step));
     if (step->all_proved || step->misfit.value || !rt_is_checked(optimizer))
         return RT_OK;
+    RT_TRY(rt_push_rehearsed_reductions(step));
     FOR_EACH_STEPPED(i, step)
         if (!optimizer->tensors[i].proved)
             push_update(step, i);
-    return rt_queue_rehearse(&optimizer->queue, optimizer->settings.rule->formula,
-                             optimizer->constants, step->row_count, &step->misfit,
-                             step->slot_extents);
+    const rt_status status =
+        rt_queue_rehearse(&optimizer->queue, optimizer->settings.rule->formula,
+                          optimizer->constants, step->row_count, &step->misfit, step->slot_extents);
+    rt_release_rehearsed_factors(optimizer);
+    return status;
 }
 
 rt_status rt_step_write(rt_step *step) {
     rt_adam *optimizer = step->optimizer;
+    rt_push_reductions(step);
     FOR_EACH_STEPPED(i, step)
         push_update(step, i);
     RT_TRY(rt_queue_apply(&optimizer->queue, optimizer->settings.rule->formula,

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/isa.h"
 #include "kernels/cpu/loss.h"
+#include "kernels/cpu/reductions.h"
 
 /* Less work than this does not pay for waking a thread. */
 enum { ELEMENTS_PER_THREAD = 1 << 16, COPIED_BYTES_PER_THREAD = 1 << 19 };
@@ -107,8 +108,11 @@ static rt_outcome run(void *context, rt_batch *batch) {
         *held = (scratch){larger, batch->tile_count};
     }
     batch->findings = held->findings;
-    rt_parallel_for(rt_chosen_isa()->run_tiles, batch, batch->tile_count,
-                    batch->element_count / ELEMENTS_PER_THREAD);
+    if (batch->reductions)
+        rt_cpu_run_reductions(batch);
+    else
+        rt_parallel_for(rt_chosen_isa()->run_tiles, batch, batch->tile_count,
+                        batch->element_count / ELEMENTS_PER_THREAD);
     return done;
 }
 
@@ -123,6 +127,8 @@ const rt_backend_table rt_cpu_backend = {
     .probe = probe,
     .apply_tile_size = 1 << 16,
     .least_finding_tile_size = 1 << 16,
+    .lines_side_by_side = 256,
+    .least_size_in_turn = RT_CPU_LEAST_SIZE_IN_TURN,
     .open = open_context,
     .close = close_context,
     .set_stream = set_stream,

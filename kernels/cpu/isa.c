@@ -8,7 +8,8 @@
 static rt_isa chosen;
 
 #define ISA(name)                                                                                  \
-    ((rt_isa){#name, rt_run_tiles_##name, rt_run_loss_tiles_##name, rt_run_matrix_parts_##name})
+    ((rt_isa){#name, rt_run_tiles_##name, rt_run_loss_tiles_##name, rt_run_matrix_parts_##name,    \
+              rt_run_reduction_tiles_##name})
 
 static void offer(rt_isa isa, bool supported) {
     const char *forced = getenv("RIFT_ISA");

@@ -12,13 +12,16 @@ extern "C" {
 rt_range_function rt_run_tiles_baseline, rt_run_tiles_avx2, rt_run_tiles_avx512;
 /* The same for an rt_loss_job. */
 rt_range_function rt_run_loss_tiles_baseline, rt_run_loss_tiles_avx2, rt_run_loss_tiles_avx512;
+/* The same for an rt_stage_job. */
+rt_range_function rt_run_reduction_tiles_baseline, rt_run_reduction_tiles_avx2,
+    rt_run_reduction_tiles_avx512;
 /* The same for the parts of an rt_matrix_job. */
 rt_range_function rt_run_matrix_parts_baseline, rt_run_matrix_parts_avx2,
     rt_run_matrix_parts_avx512;
 
 typedef struct rt_isa {
     const char *name;
-    rt_range_function *run_tiles, *run_loss_tiles, *run_matrix_parts;
+    rt_range_function *run_tiles, *run_loss_tiles, *run_matrix_parts, *run_reduction_tiles;
 } rt_isa;
 
 /* The best that this CPU has, or the one that RIFT_ISA names; NULL if that one cannot run here. */

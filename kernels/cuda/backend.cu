@@ -9,6 +9,7 @@
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/loss.hpp"
 #include "kernels/cuda/matrices.hpp"
+#include "kernels/reductions/job.h"
 
 #define CUDA_TRY(call)                                                                             \
     do {                                                                                           \
@@ -65,7 +66,8 @@ struct Context {
     bool is_busy;
     bool was_captured; // so a graph may run its work on any stream
     cudaEvent_t other_stream;
-    Mirror spans[RT_TASK_COUNT], constants[RT_TASK_COUNT];
+    Mirror spans[RT_TASK_COUNT], constants[RT_TASK_COUNT], reductions;
+    bool is_half_written; // a write of several launches failed after its first
     rt_finding *findings; // pinned: kernels write them straight to the host
     uint64_t findings_capacity;
     void *loss_scratch;
@@ -116,12 +118,30 @@ struct Context {
         return cudaSuccess;
     }
 
+    // All stages are one kernel, so once the first has been launched, only a lost device can stop
+    // the others.
+    cudaError_t launch_stages(rt_batch batch) {
+        const rt_tensor_job last = batch.reductions[batch.span_count - 1];
+        CUDA_TRY(reductions.send(batch.reductions, batch.span_count, stream));
+        const rt_cuda_staged_kernel kernel = rt_cuda_reduction_kernel(batch.task, batch.formula);
+        for (int stage = 0; stage < RT_REDUCTION_STAGES; stage++) {
+            const uint64_t tiles = last.first_tile[stage] + last.tile_count[stage];
+            void *arguments[] = {&batch, &stage};
+            if (tiles > 0)
+                CUDA_TRY(cudaLaunchKernel(kernel, unsigned(tiles), rt_cuda_block_threads, arguments,
+                                          0, stream));
+            is_half_written |= stage == RT_SUM_LINES && tiles > 0 && batch.task == RT_TASK_APPLY;
+        }
+        is_half_written = false;
+        return cudaSuccess;
+    }
+
     cudaError_t launch(rt_batch batch) {
         CUDA_TRY(follow_latest_work());
         CUDA_TRY(spans[batch.task].send(batch.spans, batch.span_count, stream));
         if (batch.constants)
             CUDA_TRY(constants[batch.task].send(batch.constants, batch.constants_count, stream));
-        return launch_as_it_is(batch);
+        return batch.reductions ? launch_stages(batch) : launch_as_it_is(batch);
     }
 
     cudaError_t launch_as_it_is(rt_batch &batch) const {
@@ -145,6 +165,7 @@ void close_context(void *opaque) {
             context.spans[task].release();
             context.constants[task].release();
         }
+        context.reductions.release();
         if (context.findings)
             (void)cudaFreeHost(context.findings);
         if (context.loss_scratch)
@@ -253,7 +274,7 @@ rt_outcome copy(void *opaque, void *to, const void *from, uint64_t bytes) {
 rt_outcome run(void *opaque, rt_batch *batch) {
     if (batch->tile_count > INT32_MAX)
         return {RT_ERROR_INVALID_ARGUMENT, "too many elements for one launch"};
-    return on_device(opaque, [&](Context &context) {
+    rt_outcome outcome = on_device(opaque, [&](Context &context) {
         CUDA_TRY(context.check_not_capturing());
         const bool writes = batch->task == RT_TASK_APPLY;
         CUDA_TRY(context.reserve_findings(writes ? 0 : batch->tile_count));
@@ -266,6 +287,10 @@ rt_outcome run(void *opaque, rt_batch *batch) {
             context.leave_running();
         return error;
     });
+    bool &is_half_written = static_cast<Context *>(opaque)->is_half_written;
+    if (is_half_written)
+        outcome.status = RT_ERROR_TORN, is_half_written = false;
+    return outcome;
 }
 
 // For a loss in the context's own memory, which each call has to itself until the next follows it.
@@ -350,6 +375,8 @@ extern "C" const rt_backend_table rt_cuda_backend = {
     .probe = probe,
     .apply_tile_size = 4096,
     .least_finding_tile_size = 1 << 15,
+    .lines_side_by_side = 32,
+    .least_size_in_turn = 0,
     .open = open_context,
     .close = close_context,
     .set_stream = set_stream,

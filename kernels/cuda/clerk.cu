@@ -121,12 +121,14 @@ RT_INLINE bool prepare_tensor(const rt_errand &errand, uint64_t i) {
         terms.options[RT_LEARNING_RATE] = number_at(errand.learning_rate);
     if (const rt_reference scale = rate_scale_of(errand, i))
         terms.options[RT_LEARNING_RATE_SCALE] = number_at(scale);
-    const rt_occasion occasion = {terms.options,
-                                  account.step_count + 1,
-                                  ledger.draft->gradient_scale * ledger.draft->stats.clip_scale,
-                                  policy.precision,
-                                  policy.decouples_decay,
-                                  account.running};
+    const rt_occasion occasion = {
+        terms.options,
+        account.step_count + 1,
+        ledger.draft->gradient_scale * ledger.draft->stats.clip_scale,
+        policy.precision,
+        policy.decouples_decay,
+        account.running,
+        0}; // the type matters only to rules that reduce, which no GPU decides
     rt_constants constants = {};
     rt_running next = {};
     bool suits = false;

@@ -107,8 +107,6 @@ RT_EVERYWHERE void rt_store_total(const rt_loss_job *job, double sum) {
         *(float *)job->total.data = (float)rt_share_of(job, sum);
 }
 
-static inline uint64_t rt_divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
-
 /* Gives each tile a multiple of `least_rows` rows, or one of `parts` parts of a row. A job of no
  * rows has one empty tile. */
 static inline void rt_plan_tiles(rt_loss_job *job, uint64_t least_rows, uint64_t most_tiles,

@@ -12,6 +12,14 @@
 //   prepare        fills in its constants for one step
 //   find_conflict  optional: says what is wrong with a combination of options, or gives nullptr
 //   tighten        optional: bounds the quotient in divide_by_root better than intervals can
+//
+// A rule that looks at whole tensors, such as Adafactor or LAMB, also has:
+//
+//   rescale         the factor for a tensor's learning rate, from its RootMeanSquares
+//   largest_move    for the proof: the most by which that rate can move an element
+//   rescales_decay  optional: the "direction" that is measured, and rescaled, is the whole move,
+//                   with the learning rate and decoupled decay in it
+//   least_row_mean  if its one slot is factored: the floor under the mean of the row factor
 #pragma once
 
 #include "kernels/rules/powers.hpp"
@@ -42,6 +50,9 @@ struct Slot {
     int starts_at = RT_NO_OPTION;  // its initial value, if not 0
     bool is_square = false;        // a second moment: never negative
     bool has_ratio = false; // `tighten` follows its ratio to the root of the first second moment
+    // For the two factors, which follow a second moment: the means of that slot along the last axis
+    // and the last but one. A tensor of two axes or more keeps them in its place.
+    int averaged_axis = 0;
 };
 
 // In eval mode, each value is less by a slot times one of the rule's running numbers.
@@ -57,7 +68,23 @@ struct Occasion {
     // The rule's running numbers, to be advanced in place. They start at 0, and must stay finite
     // and at least 0. They are kept only if the step is taken.
     double *running;
+    rt_dtype value_type; // only for a rule that has `rescale`
 };
+
+// Over a tensor: of its values before the step, and of what `apply` returns.
+struct RootMeanSquares {
+    double value, direction;
+};
+
+// Bounds on the magnitudes in a tensor.
+struct Largest {
+    double value, direction;
+    double over_root_mean_square; // of any array of its size: the square root of that size
+};
+
+template <class Rule> constexpr bool reduces = requires { &Rule::rescale; };
+template <class Rule> constexpr bool is_factored = requires { &Rule::least_row_mean; };
+template <class Rule> constexpr bool rescales_decay = requires { requires Rule::rescales_decay; };
 
 template <class Rule, class Test> constexpr unsigned slots_where(Test test) {
     unsigned uses = 0, bit = RT_USES_SLOT_0;
@@ -67,13 +94,13 @@ template <class Rule, class Test> constexpr unsigned slots_where(Test test) {
 }
 
 constexpr bool is_optional(Slot slot) { return slot.enabled_by != RT_NO_OPTION; }
-constexpr bool is_required(Slot slot) { return !is_optional(slot); }
+constexpr bool is_required(Slot slot) { return !is_optional(slot) && !slot.averaged_axis; }
 constexpr bool is_square(Slot slot) { return slot.is_square; }
 
 template <class Rule> constexpr bool has_direction = requires { Rule::takes_direction; };
 template <class Rule> constexpr int slot_count_of = sizeof Rule::slots / sizeof(Slot);
 
-// A rule's slots as RT_USES_SLOT bits.
+// The slots that a rule's formula works on, as RT_USES_SLOT bits.
 template <class Rule> struct SlotsOf {
     static constexpr unsigned always = slots_where<Rule>(is_required);
     static constexpr unsigned optional = slots_where<Rule>(is_optional);

@@ -17,7 +17,8 @@ constexpr rt_slot_definition define_slot(const Slot &slot) {
                                   {},
                                   option_number(slot.enabled_by),
                                   option_number(slot.starts_at),
-                                  slot.is_square};
+                                  slot.is_square,
+                                  slot.averaged_axis};
     int length = 0;
     for (const char *letter = slot.name; *letter; letter++)
         defined.scale_name[length++] = *letter;
@@ -41,6 +42,11 @@ template <class Rule> constexpr rt_rule_definition define(const Preset &preset, 
     rule.decouples_decay = preset.decouples_decay;
     rule.takes_direction = has_direction<Rule>;
     rule.can_rest = requires { Rule::can_rest; };
+    rule.reduces = reduces<Rule>;
+    rule.is_factored = is_factored<Rule>;
+    if constexpr (is_factored<Rule>)
+        static_assert(reduces<Rule> && Rule::slots[0].is_square &&
+                      Rule::slots[1].averaged_axis == -1 && Rule::slots[2].averaged_axis == -2);
 
     rule.options[RT_LEARNING_RATE] = {"learning_rate", preset.learning_rate, nonnegative};
     rule.options[RT_LEARNING_RATE_SCALE] = {"learning_rate_scale", 1, nonnegative};

@@ -54,7 +54,7 @@ RT_INLINE bool prepare(const rt_occasion *step, rt_constants *k, rt_running *nex
     *next = step->running;
     prepare_average(options[RT_EMA_DECAY], *k, next->of[RT_EMA_COUNT]);
     Rule::prepare({options + RT_FIRST_OWN_OPTION, step->count, step->precision,
-                   next->of + RT_FIRST_OWN_RUNNING},
+                   next->of + RT_FIRST_OWN_RUNNING, step->value_type},
                   *k);
     const bool needs_headroom = k->epsilon < least_epsilon_without_headroom * k->root_correction;
     k->root_headroom = needs_headroom ? most_root_headroom : 1;
@@ -99,10 +99,16 @@ RT_INLINE bool prove(const rt_constants *exact, const rt_premises *known, rt_bou
     Constants<Interval> k(*exact, Interval(FLT_MIN));
     k.quotient_limit = Interval(quotient_limit<Rule>(*exact, known->uses, bounds->ratio));
 
-    const Interval update =
-        k.learning_rate * direction_of<Rule>(k, known->uses,
-                                             Interval::within(known->gradient, true),
-                                             Interval::within(value, true), state);
+    const Interval direction =
+        direction_of<Rule>(k, known->uses, Interval::within(known->gradient, true),
+                           Interval::within(value, true), state);
+    const Interval update = k.learning_rate * direction;
+    double move = update.magnitude();
+    if constexpr (reduces<Rule>) {
+        // The factor of 2 covers the rounding of the sums and of the rescaled rate.
+        const Largest largest = {value, direction.magnitude(), sqrt(double(known->size))};
+        move = 2 * Rule::largest_move(*exact, largest);
+    }
 
     const double growth = growth_in_storage(known->precision);
     double peak = update.peak;
@@ -116,7 +122,7 @@ RT_INLINE bool prove(const rt_constants *exact, const rt_premises *known, rt_bou
     // Decoupled decay only shrinks a value, so it is the update that has to fit. One below half the
     // spacing of the largest floats, 2^103, cannot overflow any type but float16.
     const double room = known->is_float16 ? 65504 - value : 0x1p102;
-    return known->gradient <= FLT_MAX && peak < 0x1p126 && update.magnitude() < room;
+    return known->gradient <= FLT_MAX && peak < 0x1p126 && move < room;
 }
 
 } // namespace

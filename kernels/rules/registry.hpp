@@ -1,6 +1,7 @@
 // Every rule. The C ABI, the three backends and the bindings all follow from this list.
 #pragma once
 
+#include "kernels/rules/adafactor.hpp"
 #include "kernels/rules/adagrad.hpp"
 #include "kernels/rules/adam.hpp"
 #include "kernels/rules/lion.hpp"
@@ -10,7 +11,8 @@
 #include "kernels/rules/sgd.hpp"
 
 // Add at the end: the order gives the numbers in rt_rule.
-#define RT_FOR_EACH_RULE(X) X(Adam) X(Sgd) X(RmsProp) X(Lion) X(Adagrad) X(ScheduleFree) X(Muon)
+#define RT_FOR_EACH_RULE(X)                                                                        \
+    X(Adam) X(Sgd) X(RmsProp) X(Lion) X(Adagrad) X(ScheduleFree) X(Muon) X(Adafactor)
 
 namespace {
 

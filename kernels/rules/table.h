@@ -43,6 +43,7 @@ typedef struct rt_slot_definition {
     char scale_name[RT_FIELD_NAME_BYTES];
     int enabled_by, starts_at; /* options, or RT_NO_OPTION */
     bool is_square;
+    int averaged_axis; /* -1 for a factor with a number per row, -2 per column, and else 0 */
 } rt_slot_definition;
 
 /* Running numbers are state with one number per tensor, which `prepare` advances at each step. They
@@ -75,8 +76,9 @@ typedef struct rt_premises {
     unsigned uses;
     bool is_float16;
     rt_state_precision precision;
-    double gradient, value; /* the largest magnitudes; the value's for coupled decay or float16 */
+    double gradient, value; /* the largest magnitudes; the value's only where it matters */
     double direction;       /* the largest magnitude, for a rule that takes one */
+    uint64_t size;          /* the most elements */
 } rt_premises;
 
 /* What a parameter's constants depend on. */
@@ -86,13 +88,16 @@ typedef struct rt_occasion {
     double gradient_scale;
     rt_state_precision precision;
     bool decouples_decay;
-    rt_running running; /* before the step */
+    rt_running running;  /* before the step */
+    rt_dtype value_type; /* only for a rule that reduces */
 } rt_occasion;
 
 typedef struct rt_rule_definition {
     const char *name;
     rt_formula formula;
     bool decouples_decay, takes_direction, can_rest;
+    bool reduces;     /* it rescales each tensor's move by sums over the tensor */
+    bool is_factored; /* a matrix keeps factors, the later slots, in place of the first */
     int option_count, slot_count, running_count;
     rt_option_definition options[RT_OPTION_LIMIT];
     rt_slot_definition slots[RT_SLOT_LIMIT];

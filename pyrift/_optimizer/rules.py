@@ -12,7 +12,17 @@ from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Parameters
 from pyrift._optimizer.signatures import OPTION, rule
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "Muon", "RMSProp"]
+__all__ = [
+    "SGD",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AdamWScheduleFree",
+    "Lion",
+    "Muon",
+    "RMSProp",
+]
 
 
 @rule
@@ -261,3 +271,36 @@ class Muon(_Multiplying):
     coefficient_a: float = OPTION
     coefficient_b: float = OPTION
     coefficient_c: float = OPTION
+
+
+@rule
+class Adafactor(Optimizer):
+    """Adafactor (Shazeer and Stern, 2018), as in torch.optim.Adafactor.
+
+    A parameter of two axes or more is a stack of matrices, and keeps only the means of its second
+    moment along their rows and columns. rms is the root mean square over the whole parameter.
+
+        w = t**beta2_decay
+        r += w * (mean(g**2, axis=-1) - r)
+        c += w * (mean(g**2, axis=-2) - c)
+        v = r * c / max(mean(r, axis=-2), epsilon1)     # a vector has v += w * (g**2 - v)
+        u = g / max(sqrt(v), epsilon1)
+        u /= max(1, rms(u) / update_threshold)
+        p -= min(learning_rate, t**-0.5) * max(rms(p), epsilon2) * u
+             + learning_rate * weight_decay * p
+
+    An `epsilon1` of None is the machine epsilon of the parameter's type.
+
+    >>> import numpy as np
+    >>> w = np.full((2, 3), 10.0)
+    >>> optimizer = Adafactor({"w": w})
+    >>> _ = optimizer.step({"w": np.ones((2, 3))})
+    >>> w[0], optimizer.state()["row_var.w"].shape
+    (array([9.9, 9.9, 9.9]), (2, 1))
+    """
+
+    __slots__ = ()
+    beta2_decay: float = OPTION
+    epsilon1: float | None = OPTION
+    epsilon2: float = OPTION
+    update_threshold: float = OPTION

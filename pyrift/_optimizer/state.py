@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,28 @@ def running_numbers_of(rule: int) -> list[str]:
     return [decode(query("char*", describe, rule, index)) for index in range(info.running_count)]
 
 
+def factors_of(rule: int) -> dict[str, int]:
+    """The slots that hold means along an axis of a parameter, each with that axis."""
+    info, slot, factors = new_struct("rt_rule_info"), new_struct("rt_slot_info"), {}
+    check(lib.rt_describe_rule(rule, info))
+    for index in range(info.slot_count):
+        check(lib.rt_describe_slot(rule, index, slot))
+        if slot.averaged_axis:
+            factors[decode(slot.name)] = slot.averaged_axis
+    return factors
+
+
+def shape_of_factor(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """An empty parameter has empty factors."""
+    lengths = list(shape)
+    lengths[axis] = min(lengths[axis], 1)
+    return tuple(lengths)
+
+
+_RULES = range(query("int32_t", lib.rt_rule_count))
 _COUNTS = {"step", "mode"}
-_RUNNING_NUMBERS = {
-    name for rule in range(query("int32_t", lib.rt_rule_count)) for name in running_numbers_of(rule)
-}
+_RUNNING_NUMBERS = {name for rule in _RULES for name in running_numbers_of(rule)}
+FACTORS = {name: axis for rule in _RULES for name, axis in factors_of(rule).items()}
 
 
 def _is_number(key: str) -> bool:
@@ -121,10 +140,14 @@ def _decode_unless_in_c_order(
 
 
 def _value_shaped(key: str, layouts: Layouts) -> View | None:
-    """The view of the value whose shape an entry has. None for single numbers and scales."""
+    """A view with the entry's shape and order of axes. None for single numbers and scales."""
     field, _, name = key.partition(".")
-    has_own = _is_number(key) or field.endswith("_scale")
-    return None if has_own else layouts.views[layouts.index_of[name]]
+    if _is_number(key) or field.endswith("_scale"):
+        return None
+    view = layouts.views[layouts.index_of[name]]
+    if field in FACTORS and len(view.shape) >= 2:
+        return replace(view, shape=shape_of_factor(view.shape, FACTORS[field]))
+    return view
 
 
 def _shaped(key: str, flat: np.ndarray, layouts: Layouts, spill: str | None) -> np.ndarray:

@@ -9,7 +9,17 @@ from typing import Any
 from pyrift._optimizer.signatures import OPTION
 from pyrift.jax._optimizer import Optimizer, rule
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "AdamWScheduleFree", "Lion", "Muon", "RMSProp"]
+__all__ = [
+    "SGD",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AdamWScheduleFree",
+    "Lion",
+    "Muon",
+    "RMSProp",
+]
 
 
 @rule
@@ -124,3 +134,14 @@ class Muon(Optimizer):
     coefficient_a: float = OPTION
     coefficient_b: float = OPTION
     coefficient_c: float = OPTION
+
+
+@rule
+class Adafactor(Optimizer):
+    """`pyrift.Adafactor` over a pytree. It has torch's equations, which are not optax's."""
+
+    __slots__ = ()
+    beta2_decay: float = OPTION
+    epsilon1: float | None = OPTION
+    epsilon2: float = OPTION
+    update_threshold: float = OPTION

@@ -9,10 +9,12 @@ from torch.optim.optimizer import ParamsT
 
 import pyrift
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._optimizer.optimizer import Optimizer
 from pyrift.torch._settings import Extras, Rule
+from pyrift.torch._state.factors import check_whole
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
+__all__ = ["SGD", "Adafactor", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
 
 
 class Adam(Optimizer, torch.optim.Adam):
@@ -232,6 +234,45 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
                 # The remainder too: a distributed checkpoint loads only the keys that it finds.
                 entry.update(maker.fit(parameter, "", {}, setting, is_saved=False))
                 entry["sum"].fill_(initial_accumulator_value)
+
+
+class Adafactor(Optimizer, torch.optim.Adafactor):
+    """`torch.optim.Adafactor`, with a step that is all or nothing. No parameter may be sharded."""
+
+    _rule = Rule(
+        lambda _: pyrift.Adafactor,
+        numbers=("lr", "beta2_decay", "eps", "d", "weight_decay"),
+        flags=("maximize",),
+        has_two_epsilons=True,
+    )
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        super().__init__(
+            params,
+            extras,
+            lr=lr,
+            beta2_decay=beta2_decay,
+            eps=eps,
+            d=d,
+            weight_decay=weight_decay,
+            foreach=foreach,
+            maximize=maximize,
+        )
+        for parameter, name, _ in named_parameters(self.param_groups):
+            if parameter.requires_grad:
+                check_whole(self._rule.name, parameter, name)
 
 
 class Lion(Optimizer):

@@ -1,18 +1,19 @@
 """Translates torch's hyperparameters, and pyrift's keywords, into librift's options."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
 
 import pyrift
 from pyrift._optimizer.options import OnNonfinite, Precision, Validation
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._state.fields import AVERAGE, running_of, slots_of
+from pyrift.torch._state.fields import AVERAGE, factors_in, running_of, slots_of
 
 ParamGroup = Mapping[str, Any]
 Numbers = dict[str, float]  # by librift's names
@@ -20,6 +21,7 @@ Numbers = dict[str, float]  # by librift's names
 _ROUNDING = 1e-12
 # A group's rate is its scale, since the optimizer's own rate is kept at 1.
 _NATIVE_NAMES = {"lr": "learning_rate_scale", "lr_decay": "learning_rate_decay", "eps": "epsilon"}
+_NATIVE_NAMES |= {"d": "update_threshold"}
 _TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
     "maximum_gradient_norm": "max_grad_norm",
     "iterations": "ns_steps",
@@ -83,6 +85,7 @@ class Rule:
     takes_sparse: bool = False
     orthogonalizes: bool = False  # whole matrices, which is work that ranks can share
     has_modes: bool = False  # train() and eval()
+    has_two_epsilons: bool = False  # of which the first may be None
 
     @cached_property
     def name(self) -> str:
@@ -92,6 +95,17 @@ class Rule:
     @cached_property
     def slots(self) -> Mapping[str, str | None]:
         return slots_of(self.name)
+
+    @cached_property
+    def factors(self) -> tuple[str, ...]:
+        return factors_in(self.name)
+
+    def stored_slots(self, slots: Iterable[str], parameter: Tensor) -> tuple[str, ...]:
+        """The same slots, with factors in place of the first if the parameter keeps them."""
+        if not self.factors or parameter.dim() < 2:
+            return tuple(slots)
+        first = next(iter(self.slots))
+        return tuple(key for slot in slots for key in (self.factors if slot == first else [slot]))
 
     @cached_property
     def running(self) -> Sequence[str]:
@@ -110,6 +124,10 @@ class Rule:
             for key in self.numbers:
                 if key == "betas":
                     numbers["beta1"], numbers["beta2"] = map(float, group[key])
+                elif key == "eps" and self.has_two_epsilons:
+                    first, second = group[key]
+                    numbers |= {} if first is None else {"epsilon1": float(first)}
+                    numbers["epsilon2"] = float(second)
                 else:
                     numbers[_NATIVE_NAMES.get(key, key)] = float(group[key])
             if group.get(key := "ema_decay") is not None:

@@ -6,7 +6,7 @@ from tests.support.variants import CODED_FORMATS, RULES, VARIANTS
 
 
 def pytest_ignore_collect(collection_path, config):
-    is_not_for_metal = collection_path.name.startswith(("test_loss", "test_muon"))
+    is_not_for_metal = collection_path.name.startswith(("test_loss", "test_muon", "test_adafactor"))
     return (config.getoption("--device") == "metal" and is_not_for_metal) or None
 
 

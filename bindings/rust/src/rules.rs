@@ -5,8 +5,17 @@
 use crate::Options;
 
 /// The names of the rules, for [`Options::for_rule`].
-pub const RULES: &[&str] =
-    &["Adam", "AdamW", "SGD", "RMSProp", "Lion", "Adagrad", "AdamWScheduleFree", "Muon"];
+pub const RULES: &[&str] = &[
+    "Adam",
+    "AdamW",
+    "SGD",
+    "RMSProp",
+    "Lion",
+    "Adagrad",
+    "AdamWScheduleFree",
+    "Muon",
+    "Adafactor",
+];
 
 impl Options {
     /// Adam, whose weight decay reaches its state. It starts with learning_rate 0.001,
@@ -67,18 +76,25 @@ impl Options {
         Self::for_rule("Muon")
     }
 
+    /// Adafactor, whose weight decay acts on the values alone. It starts with learning_rate 0.01,
+    /// beta2_decay -0.8, epsilon2 0.001 and update_threshold 1, and its other options at 0 or off.
+    /// Its state is made of variance, row_var, col_var and ema, as the options need.
+    pub fn adafactor() -> Self {
+        Self::for_rule("Adafactor")
+    }
+
     /// The size of a step; read from a group, it includes the group's scale. Adam, AdamW, SGD and
-    /// Muon: finite and at least 0, and 0.001 by default. RMSProp and Adagrad: finite and at least
-    /// 0, and 0.01 by default. Lion: finite and at least 0, and 0.0001 by default.
+    /// Muon: finite and at least 0, and 0.001 by default. RMSProp, Adagrad and Adafactor: finite
+    /// and at least 0, and 0.01 by default. Lion: finite and at least 0, and 0.0001 by default.
     /// AdamWScheduleFree: finite and at least 0, and 0.0025 by default. A group cannot have its
     /// own.
     pub fn learning_rate(self, value: f64) -> Self {
         self.with(settings::LEARNING_RATE, value)
     }
 
-    /// Adam, SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree: finite and at least 0, and 0 by
-    /// default. AdamW: finite and at least 0, and 0.01 by default. Muon: finite and at least 0, and
-    /// 0.1 by default.
+    /// Adam, SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree and Adafactor: finite and at least 0,
+    /// and 0 by default. AdamW: finite and at least 0, and 0.01 by default. Muon: finite and at
+    /// least 0, and 0.1 by default.
     pub fn weight_decay(self, value: f64) -> Self {
         self.with(settings::WEIGHT_DECAY, value)
     }
@@ -89,8 +105,8 @@ impl Options {
     }
 
     /// The L2 norm to which all gradients together are clipped. Adam and AdamW: above 0, and 1 by
-    /// default. SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree and Muon: above 0, and off by
-    /// default. A group cannot have its own.
+    /// default. SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree, Muon and Adafactor: above 0, and
+    /// off by default. A group cannot have its own.
     pub fn maximum_gradient_norm(self, value: impl Into<Option<f64>>) -> Self {
         self.with(settings::MAXIMUM_GRADIENT_NORM, value.into())
     }
@@ -221,29 +237,53 @@ impl Options {
     pub fn coefficient_c(self, value: f64) -> Self {
         self.with(settings::COEFFICIENT_C, value)
     }
+
+    /// The power of the step count that gives a new square's weight in the mean. Adafactor: finite
+    /// and at most 0, and -0.8 by default.
+    pub fn beta2_decay(self, value: f64) -> Self {
+        self.with(settings::BETA2_DECAY, value)
+    }
+
+    /// The least that a denominator can be; when off, the value type's machine epsilon. Adafactor:
+    /// at least 0, and off by default.
+    pub fn epsilon1(self, value: impl Into<Option<f64>>) -> Self {
+        self.with(settings::EPSILON1, value.into())
+    }
+
+    /// The least size that a tensor counts as having, since its step is relative to that.
+    /// Adafactor: finite and at least 0, and 0.001 by default.
+    pub fn epsilon2(self, value: f64) -> Self {
+        self.with(settings::EPSILON2, value)
+    }
+
+    /// The root mean square to which a tensor's direction is clipped. Adafactor: finite and at
+    /// least 1, and 1 by default.
+    pub fn update_threshold(self, value: f64) -> Self {
+        self.with(settings::UPDATE_THRESHOLD, value)
+    }
 }
 
 pub(crate) mod settings {
     use crate::setting::{Setting, flag, limit, number};
 
     /// The size of a step; read from a group, it includes the group's scale. Adam, AdamW, SGD and
-    /// Muon: finite and at least 0, and 0.001 by default. RMSProp and Adagrad: finite and at least
-    /// 0, and 0.01 by default. Lion: finite and at least 0, and 0.0001 by default.
+    /// Muon: finite and at least 0, and 0.001 by default. RMSProp, Adagrad and Adafactor: finite
+    /// and at least 0, and 0.01 by default. Lion: finite and at least 0, and 0.0001 by default.
     /// AdamWScheduleFree: finite and at least 0, and 0.0025 by default. A group cannot have its
     /// own.
     pub const LEARNING_RATE: Setting<f64> = number(c"learning_rate");
     /// A group's rate over the optimizer's, a ratio that a schedule keeps. Every rule: finite and
     /// at least 0, and 1 by default. Only a group can be given it.
     pub const LEARNING_RATE_SCALE: Setting<f64> = number(c"learning_rate_scale");
-    /// Adam, SGD, RMSProp, Lion, Adagrad and AdamWScheduleFree: finite and at least 0, and 0 by
-    /// default. AdamW: finite and at least 0, and 0.01 by default. Muon: finite and at least 0, and
-    /// 0.1 by default.
+    /// Adam, SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree and Adafactor: finite and at least 0,
+    /// and 0 by default. AdamW: finite and at least 0, and 0.01 by default. Muon: finite and at
+    /// least 0, and 0.1 by default.
     pub const WEIGHT_DECAY: Setting<f64> = number(c"weight_decay");
     /// Steps up the gradient instead of down. Every rule: off by default.
     pub const MAXIMIZE: Setting<bool> = flag(c"maximize");
     /// The L2 norm to which all gradients together are clipped. Adam and AdamW: above 0, and 1 by
-    /// default. SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree and Muon: above 0, and off by
-    /// default. A group cannot have its own.
+    /// default. SGD, RMSProp, Lion, Adagrad, AdamWScheduleFree, Muon and Adafactor: above 0, and
+    /// off by default. A group cannot have its own.
     pub const MAXIMUM_GRADIENT_NORM: Setting<Option<f64>> = limit(c"maximum_gradient_norm");
     /// The decay of a moving average of the values, which 0 turns off. Every rule: in [0, 1), and 0
     /// by default.
@@ -315,4 +355,16 @@ pub(crate) mod settings {
     pub const COEFFICIENT_B: Setting<f64> = number(c"coefficient_b").only_in(&["Muon"]);
     /// The coefficient of the fifth power. Muon: finite, and 2.0315 by default.
     pub const COEFFICIENT_C: Setting<f64> = number(c"coefficient_c").only_in(&["Muon"]);
+    /// The power of the step count that gives a new square's weight in the mean. Adafactor: finite
+    /// and at most 0, and -0.8 by default.
+    pub const BETA2_DECAY: Setting<f64> = number(c"beta2_decay").only_in(&["Adafactor"]);
+    /// The least that a denominator can be; when off, the value type's machine epsilon. Adafactor:
+    /// at least 0, and off by default.
+    pub const EPSILON1: Setting<Option<f64>> = limit(c"epsilon1").only_in(&["Adafactor"]);
+    /// The least size that a tensor counts as having, since its step is relative to that.
+    /// Adafactor: finite and at least 0, and 0.001 by default.
+    pub const EPSILON2: Setting<f64> = number(c"epsilon2").only_in(&["Adafactor"]);
+    /// The root mean square to which a tensor's direction is clipped. Adafactor: finite and at
+    /// least 1, and 1 by default.
+    pub const UPDATE_THRESHOLD: Setting<f64> = number(c"update_threshold").only_in(&["Adafactor"]);
 }

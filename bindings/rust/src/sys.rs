@@ -121,6 +121,7 @@ pub struct rt_slot_info {
     pub enabled_by: *const c_char,
     pub starts_at: *const c_char,
     pub is_second_moment: i32,
+    pub averaged_axis: i64,
 }
 
 pub type rt_state_precision = i32;

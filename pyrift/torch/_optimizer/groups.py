@@ -43,7 +43,7 @@ class Group:
         else:
             new = self.setting = self._rule.read(group)
             self._values = list(map(_frozen, values))
-            if new._replace(numbers=old.numbers) != old:
+            if new._replace(numbers=old.numbers) != old or new.numbers.keys() != old.numbers.keys():
                 return False
             changed = dict(new.numbers.items() - old.numbers.items())
         return all(

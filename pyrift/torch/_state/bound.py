@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyrift._arrays.views import Row
 from pyrift._ffi.native import lib
+from pyrift._optimizer.state import FACTORS
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle, state_arguments
 from pyrift.torch._optimizer.member import Member
@@ -25,19 +26,25 @@ from pyrift.torch._state.zeroing import zero_state
 from pyrift.torch._tensors import is_distributed, local
 
 
-def _check_complete(rule: Rule, entry: object, name: str) -> None:
+def _check_complete(rule: Rule, parameter: Tensor, entry: object, name: str) -> None:
     """An entry has all that the rule needs, or none of it."""
     if not isinstance(entry, dict):
         raise InvalidArgumentError(f"the state of {name!r} is a {type(entry).__name__}, not a dict")
-    if entry and any(has_slot(entry, key) for key in ("step", *rule.slots) if key != AVERAGE):
-        required = [slot for slot, key in rule.slots.items() if key is None]
+    keys = "step", *rule.slots, *rule.factors
+    if entry and any(has_slot(entry, key) for key in keys if key != AVERAGE):
+        always = (slot for slot, key in rule.slots.items() if key is None)
+        required = list(rule.stored_slots(always, parameter))
         for key in ["step"] * rule.keeps_count + required + list(rule.running[1:]):
             if not has_slot(entry, key):
                 raise InvalidArgumentError(f"the state of {name!r} lacks {key!r}")
 
 
 def has_slots(entry: Entry | None, setting: Setting) -> bool:
-    return all(has_slot(entry or {}, slot) for slot in setting.own_slots)
+    """Factors stand for the only slot of their rule."""
+    entry = entry or {}
+    return all(has_slot(entry, slot) for slot in setting.own_slots) or any(
+        has_slot(entry, factor) for factor in FACTORS
+    )
 
 
 def _first_count(rule: Rule, entry: Entry, setting: Setting, name: str) -> int:
@@ -53,7 +60,7 @@ def copy_for_loading(
     """Checks a saved entry, and copies it so that it shares nothing with its source."""
     if not entry:
         return {}
-    _check_complete(rule, entry, name)
+    _check_complete(rule, parameter, entry, name)
     running_in(rule, entry, name)
     copied = {
         key: new_counter(count_in(entry, name)) if key == "step" else copy.deepcopy(item)
@@ -113,12 +120,12 @@ class BoundState:
         for index, member in enumerate(members):
             parameter, name, setting = member.parameter, member.name, settings[member.group]
             if entry := state.get(parameter) or {}:
-                _check_complete(rule, entry, name)
+                _check_complete(rule, parameter, entry, name)
                 fields = maker.fit(parameter, name, entry, setting, is_saved=False)
                 self._unpublished[index] = fields
                 self._stand_ins |= {(index, key) for key in self._to_copy_back(entry, fields, name)}
             elif not member.is_waiting:
-                self._unpublished[index] = maker.new(parameter, setting, unzeroed)
+                self._unpublished[index] = maker.new(parameter, name, setting, unzeroed)
             counts.append(_first_count(rule, entry, setting, name))
             steps.append(entry.get("step"))
             entries.append(entry)
@@ -175,7 +182,9 @@ class BoundState:
         for index in indices:
             member = self._members[index]
             setting = self._settings[member.group]
-            self._unpublished[index] = self._maker.new(member.parameter, setting, unzeroed)
+            self._unpublished[index] = self._maker.new(
+                member.parameter, member.name, setting, unzeroed
+            )
             self._counts[index] = self._first_counts[index]
         zero_state(unzeroed)
         self.waiting.difference_update(indices)

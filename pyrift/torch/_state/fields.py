@@ -12,7 +12,7 @@ import torch
 
 from pyrift._ffi.native import check, decode, encode, lib, name_of, new_struct, query
 from pyrift._optimizer.options import CHOICES, Precision
-from pyrift._optimizer.state import STATE_TYPES, running_numbers_of
+from pyrift._optimizer.state import STATE_TYPES, factors_of, running_numbers_of
 from pyrift.torch._tensors import TYPE_CODES
 
 # An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
@@ -32,14 +32,23 @@ def _code_of(rule: str) -> Any:
 
 
 def slots_of(rule: str) -> dict[str, str | None]:
-    """Each with the option that turns it on, or None if it is always kept."""
+    """Each with the option that turns it on, or None if it is always kept.
+
+    Factors are left out: the slot that they take the place of stands for them.
+    """
     code, slots = _code_of(rule), {}
     info, slot = new_struct("rt_rule_info"), new_struct("rt_slot_info")
     check(lib.rt_describe_rule(code, info))
     for index in range(info.slot_count):
         check(lib.rt_describe_slot(code, index, slot))
-        slots[decode(slot.name)] = decode(slot.enabled_by) if slot.enabled_by else None
+        if not slot.averaged_axis:
+            slots[decode(slot.name)] = decode(slot.enabled_by) if slot.enabled_by else None
     return slots
+
+
+def factors_in(rule: str) -> tuple[str, ...]:
+    """The slots that a matrix keeps in place of the rule's first, if it has such."""
+    return tuple(factors_of(_code_of(rule)))
 
 
 def running_of(rule: str) -> list[str]:

@@ -17,6 +17,7 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.member import Member, check_matches
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
+from pyrift.torch._state.factors import check_factorable, twin_for
 from pyrift.torch._state.fields import CODES, ORDER, REMAINDER, SCALE, Field, fields_of
 from pyrift.torch._state.portable import narrowed, remainder_in
 from pyrift.torch._state.spill import Spill, is_spilled_to
@@ -35,7 +36,8 @@ from pyrift.torch._tensors import (
 
 def keys_of(rule: Rule) -> set[str]:
     """The keys that an entry's fields can have, in any format."""
-    return {ORDER, REMAINDER, *(slot + end for slot in rule.slots for end in ("", CODES, SCALE))}
+    of_slots = (slot + end for slot in rule.slots for end in ("", CODES, SCALE))
+    return {ORDER, REMAINDER, *rule.factors, *of_slots}
 
 
 def has_slot(entry: Entry, slot: str) -> bool:
@@ -98,11 +100,14 @@ class SlotMaker:
         if known := self._known_forms.get((parameter.dtype, slots)):
             return known
         precision = self.precision_of(parameter)
+        fields = fields_of(self._rule.name, parameter.dtype, precision)
         forms = {
             key: _form_of(field, parameter)
-            for key, field in fields_of(self._rule.name, parameter.dtype, precision).items()
+            for key, field in fields.items()
             if field.slot is None or field.slot in slots
         }
+        first = next(iter(self._rule.slots))
+        forms |= {key: _Form(fields[first].dtype) for key in self._rule.factors if key in slots}
         if precision == "int8":
             if slots:
                 forms[ORDER] = _Form(torch.int64, parameter.dim())
@@ -119,9 +124,10 @@ class SlotMaker:
             value = local(parameter)
             if value.dtype in TYPE_CODES and value.device.type in ("cpu", "cuda"):
                 is_trained = parameter.requires_grad or parameter.grad is not None
-                forms = self._forms(parameter, setting.slots) if is_trained else {}
+                slots = self._rule.stored_slots(setting.slots, parameter)
+                forms = self._forms(parameter, slots) if is_trained else {}
                 sizes[value.device] += [
-                    dtype.itemsize * (value.numel() if length is None else length)
+                    dtype.itemsize * (twin_for(key, value).numel() if length is None else length)
                     for key, (dtype, length) in forms.items()
                     if key != ORDER
                 ]
@@ -129,13 +135,15 @@ class SlotMaker:
             for device in [device for device in sizes if sizes[device]] or sizes:
                 self._spill.reserve(device, sizes[device])
 
-    def new(self, parameter: Tensor, setting: Setting, unzeroed: list[Tensor]) -> Entry:
+    def new(self, parameter: Tensor, name: str, setting: Setting, unzeroed: list[Tensor]) -> Entry:
         """`fit` for an empty entry. It may leave the caller to zero fields, by listing them."""
+        if self._rule.factors:
+            return self.fit(parameter, name, {}, setting, is_saved=False)
         forms = self._forms(parameter, setting.slots)
         is_usual = type(parameter) in PLAIN_CLASSES and parameter.numel() < WORTH_HUGE_PAGES
         is_like_value = is_usual and not any(map(_length_of, forms.values()))
         if not is_like_value or ORDER in forms or self._spill or torch.is_inference_mode_enabled():
-            return self.fit(parameter, "", {}, setting, is_saved=False)
+            return self.fit(parameter, name, {}, setting, is_saved=False)
         fields = {}
         for key, (dtype, _) in forms.items():
             field = fields[key] = self.witness.detach()
@@ -154,11 +162,14 @@ class SlotMaker:
         if torch.is_inference_mode_enabled():  # tensors made in it have no version counter
             with torch.inference_mode(False):
                 return self.fit(parameter, name, entry, setting, is_saved=is_saved)
-        value = local(parameter)
+        value, rule = local(parameter), self._rule
+        if rule.factors:
+            check_factorable(rule.name, parameter, name)
         sources = self._sources(parameter, name, entry, is_saved) if entry else {}
-        needed = () if is_saved else setting.slots
+        needed = () if is_saved else rule.stored_slots(setting.slots, parameter)
         if sources:
-            needed = tuple(s for s in self._rule.slots if s in needed or has_slot(sources, s))
+            every = rule.stored_slots(rule.slots, parameter)
+            needed = tuple(slot for slot in every if slot in needed or has_slot(sources, slot))
         forms = self._forms(parameter, needed)
         order = memory_order(value) if ORDER in forms else None
         if ORDER in sources and (ORDER not in forms or tuple(sources[ORDER].tolist()) != order):
@@ -173,11 +184,11 @@ class SlotMaker:
         for key, form in forms.items():
             if key == ORDER:
                 continue
-            source = sources.get(key)
-            if source is not None and not is_saved and self._fits(source, value, form):
+            source, twin = sources.get(key), twin_for(key, parameter)
+            if source is not None and not is_saved and self._fits(source, local(twin), form):
                 fields[key] = source
                 continue
-            fields[key] = self._empty(parameter, form)
+            fields[key] = self._empty(twin, form)
             if source is not None and (key != REMAINDER or source.dtype == form.dtype):
                 local(fields[key]).copy_(local(source).detach())
                 continue
@@ -195,7 +206,7 @@ class SlotMaker:
         def take(key: str, item: Any, *dtypes: torch.dtype, length: int | None = None) -> None:
             label = f"the {key} of {name!r}"
             if length is None:
-                check_matches(parameter, item, label)
+                check_matches(twin_for(key, parameter), item, label)
             elif not isinstance(item, Tensor) or item.shape != (length,):
                 raise InvalidArgumentError(f"{label} must be a tensor of shape ({length},)")
             is_number = item.is_floating_point() or item.is_complex()
@@ -207,7 +218,7 @@ class SlotMaker:
             sources[key] = item
 
         sources: Entry = {}
-        for slot in self._rule.slots:
+        for slot in self._rule.stored_slots(self._rule.slots, parameter):
             numbers, codes = entry.get(slot), entry.get(slot + CODES)
             # SGD saves int8 momentum both ways. The codes hold unless torch's SGD has cast them.
             is_coded = is_saved and not self._rule.keeps_count and is_integer(codes)

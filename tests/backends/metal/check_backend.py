@@ -56,6 +56,11 @@ def test_unshared_storage_is_refused(options):
         ADAM({"w": arrays.empty(4, np.float32, options=options)})
 
 
+def test_a_rule_with_reductions_is_refused():
+    with pytest.raises(InvalidArgumentError, match="Adafactor does not run on the metal backend"):
+        pyrift.Adafactor([DEVICE.put(np.ones((2, 2), np.float32))])
+
+
 def test_losses_and_streams_are_refused():
     array = DEVICE.put(np.ones(4, np.float32))
     with pytest.raises(InvalidArgumentError, match="the metal backend has no losses"):

@@ -2,6 +2,7 @@ c_tests = declare_dependency(
   sources: files(
     'check.c',
     'model.c',
+    'test_adafactor.c',
     'test_allocation.c',
     'test_arguments.c',
     'test_bound_state.c',

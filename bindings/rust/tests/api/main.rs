@@ -1,5 +1,6 @@
 //! The crate as a user meets it. One binary, since each takes a while to link.
 
+mod adafactor;
 mod allocation;
 mod cases;
 mod evaluate;
