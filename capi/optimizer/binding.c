@@ -45,8 +45,17 @@ static rt_status check_gradients_apart(rt_adam *optimizer, const rt_array *gradi
     return rt_check_overlap(optimizer->regions, optimizer->count);
 }
 
-rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
-                          const rt_piece *pieces) {
+static rt_region region_of_field(const rt_adam *optimizer, const rt_piece *pieces, uint64_t tensor,
+                                 int field) {
+    const rt_array array = rt_field_of(optimizer, tensor, &pieces[tensor], field);
+    const char *name = rt_field_name(optimizer->settings.rule, field);
+    return rt_region_of(&array, true, rt_label_of(optimizer, name, tensor));
+}
+
+/* Refuses overlap among these values, gradients and pieces of bound state, or else records the
+ * values and the state in `held`. */
+static rt_status hold_regions(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
+                              const rt_piece *pieces) {
     rt_region *regions = optimizer->regions;
     uint64_t count = 0;
     for (uint64_t i = 0; i < optimizer->count; i++) {
@@ -54,12 +63,8 @@ rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_a
             continue;
         regions[count++] = rt_region_of(&values[i], true, rt_label_of(optimizer, "value", i));
         for (int field = 0; pieces && field < RT_ARRAY_FIELDS; field++)
-            if (pieces[i].fields[field]) {
-                const rt_array array = rt_field_of(optimizer, i, &pieces[i], field);
-                regions[count++] = rt_region_of(
-                    &array, true,
-                    rt_label_of(optimizer, rt_field_name(optimizer->settings.rule, field), i));
-            }
+            if (pieces[i].fields[field])
+                regions[count++] = region_of_field(optimizer, pieces, i, field);
     }
     RT_TRY(rt_check_overlap(regions, count));
     RT_TRY(check_clear_of(optimizer, gradients, regions, count));
@@ -68,6 +73,37 @@ rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_a
     optimizer->held_count = count;
     memset(optimizer->checked_gradients, 0, optimizer->count * sizeof(rt_array));
     return RT_OK;
+}
+
+/* The same for more regions, without sorting again those that are held already. */
+static rt_status hold_more_regions(rt_adam *optimizer, rt_region *added, uint64_t count) {
+    rt_region *held = optimizer->held;
+    uint64_t old = optimizer->held_count;
+    RT_TRY(rt_check_overlap(added, count));
+    for (uint64_t i = 0; i < count; i++)
+        RT_TRY(rt_check_clear_of(added[i], held, old));
+    RT_TRY(check_clear_of(optimizer, optimizer->gradients, added, count));
+    optimizer->held_count += count;
+    for (uint64_t place = old + count; count > 0;) {
+        const bool is_old_last = old > 0 && held[old - 1].begin > added[count - 1].begin;
+        held[--place] = is_old_last ? held[--old] : added[--count];
+    }
+    memset(optimizer->checked_gradients, 0, optimizer->count * sizeof(rt_array));
+    return RT_OK;
+}
+
+rt_status rt_hold_state(rt_adam *optimizer, const rt_piece *pieces) {
+    uint64_t count = 0;
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        for (int field = 0; optimizer->values[i].size > 0 && field < RT_ARRAY_FIELDS; field++) {
+            const void *before = optimizer->storage.pieces[i].fields[field];
+            if (pieces[i].fields[field] == before)
+                continue;
+            if (before)
+                return hold_regions(optimizer, optimizer->values, optimizer->gradients, pieces);
+            optimizer->regions[count++] = region_of_field(optimizer, pieces, i, field);
+        }
+    return count ? hold_more_regions(optimizer, optimizer->regions, count) : RT_OK;
 }
 
 rt_status rt_take_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count) {
@@ -104,8 +140,8 @@ rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gr
     if (gradients_moved)
         RT_TRY(check_gradients_apart(optimizer, gradients));
     if (values_moved)
-        RT_TRY(rt_hold_regions(optimizer, values, gradients,
-                               rt_has_bound_state(optimizer) ? optimizer->storage.pieces : NULL));
+        RT_TRY(hold_regions(optimizer, values, gradients,
+                            rt_has_bound_state(optimizer) ? optimizer->storage.pieces : NULL));
     else if (gradients_moved)
         RT_TRY(check_clear_of(optimizer, gradients, optimizer->held, optimizer->held_count));
     memcpy(optimizer->values, values, count * sizeof *values);

@@ -11,9 +11,8 @@ rt_status rt_take_passed_gradients(rt_adam *optimizer, const rt_array *gradients
 rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
                   uint64_t count);
 
-/* Refuses overlap among these values, gradients and pieces of bound state, or else records the
- * values and the state in `held`. */
-rt_status rt_hold_regions(rt_adam *optimizer, const rt_array *values, const rt_array *gradients,
-                          const rt_piece *pieces);
+/* Refuses pieces of bound state that overlap each other, a value or a gradient, or else records
+ * them in `held`. The caller then has to make them the optimizer's. */
+rt_status rt_hold_state(rt_adam *optimizer, const rt_piece *pieces);
 
 #endif

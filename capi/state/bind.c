@@ -41,15 +41,6 @@ static rt_status take_entry(const candidate *candidate, const char *text, uint64
                            rt_state_label(optimizer, *key));
 }
 
-static bool has_moved(const candidate *candidate) {
-    const rt_adam *optimizer = candidate->optimizer;
-    for (uint64_t i = 0; i < optimizer->count; i++)
-        for (int field = 0; field < RT_ARRAY_FIELDS; field++)
-            if (candidate->pieces[i].fields[field] != optimizer->storage.pieces[i].fields[field])
-                return true;
-    return false;
-}
-
 /* The check has just measured the slots that were given, so the next step need not. */
 static rt_bounds measured_bounds(const candidate *candidate, uint64_t tensor) {
     rt_bounds bounds = rt_unknown_bounds();
@@ -83,9 +74,7 @@ static rt_status check_and_bind(const candidate *candidate, const char *const *k
         RT_TRY(take_entry(candidate, keys[i], i));
     if (rt_is_checked(optimizer))
         RT_TRY(rt_check_slot_numbers(optimizer, &optimizer->queue, candidate->measurable));
-    if (has_moved(candidate))
-        RT_TRY(
-            rt_hold_regions(optimizer, optimizer->values, optimizer->gradients, candidate->pieces));
+    RT_TRY(rt_hold_state(optimizer, candidate->pieces));
     commit(candidate);
     for (uint64_t i = 0; i < candidate->count; i++)
         if (candidate->keys[i].field < RT_REMAINDER_FIELD)

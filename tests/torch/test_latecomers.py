@@ -105,6 +105,14 @@ def test_a_latecomers_state_is_watched_too():
         twins.ours.step()
 
 
+@pytest.mark.parametrize("index", range(4))
+def test_a_gradient_may_not_be_any_latecomers_slot(index):
+    twins = started().train(1, absent=only(3)).train(1, absent=only(2))
+    twins.own[0].grad = twins.ours.state[twins.own[index]]["exp_avg_sq"]
+    with pytest.raises(pyrift.InvalidArgumentError, match="share memory"):
+        twins.ours.step()
+
+
 def test_resumed_parameters_are_bound_together(bindings):
     saved = Twins("cpu", values=values_on("cpu")).train().theirs.state_dict()
     twins = Twins("cpu", values=values_on("cpu"))
