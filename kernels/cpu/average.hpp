@@ -4,6 +4,7 @@
 
 #include "kernels/average.hpp"
 #include "kernels/cpu/coding.hpp"
+#include "kernels/cpu/prefetch.hpp"
 
 namespace {
 
@@ -18,9 +19,20 @@ template <class T> void average_part_in(const rt_constants &constants, const Til
         with_format<remainder_formats>(part.span.formats[RT_VALUE], [&](auto format) {
             decode_part<decltype(format)>(part, RT_VALUE, decoded);
         });
+    const auto advance = [&](uint64_t begin, uint64_t count) __attribute__((always_inline)) {
 #pragma omp simd
-    for (uint64_t i = 0; i < part.size; i++)
-        average[i] = advance_average(keep, gain, average[i], value[i]);
+        for (uint64_t i = begin; i < begin + count; i++)
+            average[i] = advance_average(keep, gain, average[i], value[i]);
+    };
+    // Prefetching here keeps memory at work while the formula's loop, which prefetches the rest,
+    // is not running.
+    constexpr uint64_t line = 64 / sizeof(T);
+    const uint64_t whole = part.size / line * line;
+    for (uint64_t begin = 0; begin < whole; begin += line) {
+        prefetch(average + begin, longest_part<T> * sizeof(T));
+        advance(begin, line);
+    }
+    advance(whole, part.size - whole);
 }
 
 __attribute__((noinline)) inline void average_part(const rt_constants &constants,

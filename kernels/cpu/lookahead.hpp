@@ -12,7 +12,7 @@ namespace {
 template <class T> constexpr uint64_t run_of = 4 * 64 / sizeof(T);
 
 template <class T> class Lookahead {
-    enum { remainder = RT_OPERAND_COUNT, average, array_count };
+    enum { remainder = RT_OPERAND_COUNT, array_count };
 
     uintptr_t places[array_count];
     uint64_t strides[array_count]; // bytes per run, or 0 for an array that is absent
@@ -36,13 +36,11 @@ template <class T> class Lookahead {
 #pragma GCC unroll 8
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
             aim(operand, span.operands[operand], rt_dtype_size(span.formats[operand]));
-        aim(remainder, nullptr, 0), aim(average, nullptr, 0);
+        aim(remainder, nullptr, 0);
         if (remainder_formats >> span.formats[RT_VALUE] & 1)
             with_format<remainder_formats>(span.formats[RT_VALUE], [&]<class Format>(Format) {
                 aim(remainder, span.extras[RT_VALUE], sizeof(typename Format::Extra));
             });
-        if (span.uses & RT_KEEPS_AVERAGE)
-            aim(average, span.average, span.formats[RT_VALUE] == RT_FLOAT64 ? 8 : 4);
     }
 
     // A copy for a loop that starts so many elements into the tile.
