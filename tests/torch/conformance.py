@@ -15,7 +15,7 @@ import pyrift
 import pyrift.torch
 from tests.torch.twins import Twins, randn
 
-NAMES = "Adam", "AdamW", "SGD", "RMSprop", "Adagrad"
+NAMES = "Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adafactor"
 # Neither can be honoured: the step is no torch operation, and it waits for the norm.
 REFUSED = "differentiable", "capturable"
 
@@ -52,7 +52,7 @@ def main(place):
     for info in (info for info in optim_db if info.name in NAMES):
         inputs = _get_optim_inputs_including_global_cliquey_kwargs(place, torch.float32, info)
         for given in inputs:
-            for dtype in (torch.float32, torch.float64, torch.complex64):
+            for dtype in [torch.float32, torch.float64] + [torch.complex64] * info.supports_complex:
                 check_input(info.name, given.kwargs, place, dtype)
         errors = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
         for case in errors:

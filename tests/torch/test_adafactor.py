@@ -176,5 +176,5 @@ def test_a_factor_that_is_missing_or_misshapen_is_refused():
 def test_what_it_cannot_do_is_refused_by_name():
     with pytest.raises(pyrift.InvalidArgumentError, match="state_precision"):
         pyrift.torch.Adafactor(parameters(), state_precision="int8")
-    with pytest.raises(pyrift.InvalidArgumentError, match="complex"):
+    with pytest.raises(RuntimeError, match="complex"):
         train(pyrift.torch.Adafactor(parameters(torch.complex64)), [0])

@@ -42,6 +42,6 @@ def check_whole(rule: str, parameter: Tensor, name: str) -> None:
 
 
 def check_factorable(rule: str, parameter: Tensor, name: str) -> None:
-    if parameter.is_complex():
-        raise InvalidArgumentError(f"{rule} does not support complex parameters, such as {name!r}")
+    if parameter.is_complex():  # the error is torch's
+        raise RuntimeError(f"{rule} does not support complex parameters, such as {name!r}")
     check_whole(rule, parameter, name)
