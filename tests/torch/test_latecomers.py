@@ -52,6 +52,8 @@ def test_they_train_as_under_torch_with_two_bindings(place, bindings, name, opti
         ("AdamWScheduleFree", {}),
         ("SGD", {"momentum": 0.9, "dampening": 0.5, "state_precision": "bfloat16"}),
         ("Lion", {}),
+        ("Adafactor", {}),
+        ("Muon", {}),
     ],
 )
 def test_the_bits_are_those_of_binding_afresh_at_each_step(place, name, options, dtype):
