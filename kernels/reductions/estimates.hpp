@@ -25,9 +25,9 @@ struct LineCursor {
     RT_INLINE uint64_t run() const { return stride == 1 ? length - along : stride - across; }
 
     RT_INLINE void advance(uint64_t count) {
-        if (stride == 1)
-            along += count;
-        else if ((across += count) == stride)
+        along += stride == 1 ? count : 0;
+        across += stride == 1 ? 0 : count;
+        if (across == stride)
             across = 0, along++;
         if (along == length)
             along = 0, first += stride;

@@ -17,6 +17,7 @@ template <class Visitor> inline void with_reducing_rule(uint32_t formula, Visito
             if (formula == number)
                 visit(Rule{});
     };
+    // NOLINTNEXTLINE(bugprone-macro-parentheses): a type
 #define RT_OFFER(Rule) offer(Rule{}, formula_of_##Rule);
     RT_FOR_EACH_RULE(RT_OFFER)
 #undef RT_OFFER
