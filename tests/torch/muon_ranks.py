@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -264,6 +264,17 @@ def pieces_of_other_sizes_are_refused(_):
     with pytest.raises(pyrift.RiftError, match="another" if rows == 2 else r"torch\.chunk"):
         Muon([value]).step()
     assert (value.to_local() == 1).all()
+
+
+@scenario
+def flattened_matrices_are_refused(_):
+    for use_orig_params in (False, True):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+        model = FullyShardedDataParallel(network(), **options)
+        with pytest.raises(pyrift.InvalidArgumentError, match="fully_shard"):
+            muon_with_adamw(model)
+        with pytest.raises(pyrift.InvalidArgumentError, match="only supports 2D"):
+            Muon(model.parameters())
 
 
 @scenario
