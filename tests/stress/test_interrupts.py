@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import pyrift
-from tests.stress.trainers import TRAINERS, Core, trained
+from tests.stress.trainers import TRAINERS, Core, TorchMuon, trained
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:skipped a step"),
@@ -42,7 +42,7 @@ def interrupt(function, point, handle=lambda: None):
 
 
 @pytest.mark.parametrize(("steps", "gradient"), [(0, 1.0), (2, 1.0), (2, np.inf)])
-@pytest.mark.parametrize("kind", TRAINERS)
+@pytest.mark.parametrize("kind", [*TRAINERS, TorchMuon])
 def test_ctrl_c_at_every_point_of_a_step(kind, steps, gradient, size):
     def ready():
         trainer = trained(kind, steps, on_nonfinite="skip")
@@ -68,7 +68,7 @@ def test_ctrl_c_at_every_point_of_a_step(kind, steps, gradient, size):
     assert seen == {0, 1}
 
 
-@pytest.mark.parametrize("kind", TRAINERS)
+@pytest.mark.parametrize("kind", [*TRAINERS, TorchMuon])
 def test_real_signals_in_a_training_loop(kind, size):
     trainer, rng = trained(kind, 2, 20_000), np.random.default_rng(0)
     raised = []

@@ -85,7 +85,17 @@ class TorchInPhases(Torch):
         return [{"params": [first]}, {"params": [second], "decoupled_weight_decay": False}]
 
 
-TRAINERS = [Core, Torch, TorchInPhases]
+class TorchMuon(Torch):
+    """Two optimizers, one of which calls back into Python for its products."""
+
+    def __init__(self, length=3, **options):
+        self.parameters = [torch.nn.Parameter(torch.ones(shape)) for shape in ((1, length), (2,))]
+        matrix, vector = self.parameters
+        both = pyrift.torch.Muon([matrix], ns_steps=1), pyrift.torch.AdamW([vector])
+        self.optimizer = pyrift.torch.Guarded(both, **options)
+
+
+TRAINERS = [Core, Torch, TorchInPhases]  # which can step in a forked child; torch's products hang
 
 
 def trained(kind, steps, *arguments, **options):
