@@ -105,16 +105,19 @@ class GradientAccumulator:
         self._table: GradientTable = self._no_means
 
     def _start_means(self, are_present: bytes) -> None:
-        means = self._take_back(are_present) or self._table.gradients.copy()
-        lacking = [index for index in compress(count(), are_present) if means[index] is None]
-        for index in lacking:
-            means[index] = self._makers[index]()
-        for index in lacking if self._total_weight[0] > 0 else ():
-            self._libraries[index].assign(means[index], 0)
+        """The first micro-batch overwrites every mean. One that starts later has to be zeroed."""
+        old = self._table.gradients
+        means = self._take_back(are_present) or old.copy()
+        starting = [index for index in compress(count(), are_present) if old[index] is None]
+        for index in starting:
+            if means[index] is None:
+                means[index] = self._makers[index]()
+            if self._total_weight[0] > 0:
+                self._libraries[index].assign(means[index], 0)
         self._table = self._table_of(means)
 
     def _take_back(self, are_present: bytes) -> list[Any]:
-        """Of the latest means, those that the caller has let go and not reshaped; else None."""
+        """The arrays of the last `mean()`, with None for each that is held, changed or unneeded."""
         if not self._handed_over:
             return []
         means, self._handed_over = self._handed_over, []

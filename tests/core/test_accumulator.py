@@ -35,6 +35,12 @@ def test_a_mean_that_was_let_go_is_used_again_and_starts_afresh(accumulator):
     assert (means["0"].tolist(), means["1"].tolist()) == ([[2, 2], [2, 2]], [-1.5] * 3)
 
 
+def test_a_mean_that_is_used_again_starts_at_zero_after_an_empty_batch(accumulator):
+    mean_of(accumulator, 100.0)
+    accumulator.add({})
+    assert mean_of(accumulator, 1.0)["1"].tolist() == [-0.5] * 3
+
+
 @pytest.mark.parametrize("spoil", [lambda a: a.resize(4), lambda a: a.setflags(write=False)])
 def test_a_mean_that_was_changed_in_place_is_not(accumulator, spoil):
     spoil(mean_of(accumulator, 1.0)["0"])
