@@ -19,6 +19,7 @@ import checkpoints
 import compact
 import dropin
 import finetuning
+import graphs
 import head
 import helpers
 import lifecycle
@@ -84,6 +85,8 @@ SUITES = {
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
         Suite(muon.muon, list(muon.TARGETS["cpu"]), list(muon.TARGETS["cuda"])),
         Suite(muon.muon_without_bfloat16, ["lora", "matrices-128"]),
+        Suite(graphs.queued_steps, (), MODELS),
+        Suite(graphs.captured_training, (), list(dropin.NETWORKS)),
         # XLA compiles optax leaf by leaf, which is slow at the 20,000 of "tiny".
         Suite(pytrees.jax_adamw, (*MODELS, "odd", "huge")),
         Suite(helpers.clipping, (*MODELS, "small"), MODELS),

@@ -25,6 +25,21 @@ rt_status rt_adam_step_count(rt_adam *optimizer, int64_t *count) {
     RETURN_PROPERTY(count, optimizer->step_count);
 }
 
+static rt_status copy_step_counts(const rt_adam *optimizer, int64_t *counts, uint64_t count) {
+    RT_REQUIRE(counts);
+    if (count != optimizer->count)
+        return RT_REFUSE("there is room for %" PRIu64 " counts, but the optimizer has %" PRIu64
+                         " parameters",
+                         count, optimizer->count);
+    for (uint64_t i = 0; i < count; i++)
+        counts[i] = optimizer->tensors[i].step_count;
+    return RT_OK;
+}
+
+rt_status rt_adam_step_counts(rt_adam *optimizer, int64_t *counts, uint64_t count) {
+    RT_RETURN_IN_TURN(optimizer, copy_step_counts(optimizer, counts, count));
+}
+
 rt_status rt_adam_skipped_step_count(rt_adam *optimizer, int64_t *count) {
     RETURN_PROPERTY(count, optimizer->skipped_step_count);
 }

@@ -450,6 +450,9 @@ rt_status rt_adam_parameter_count(rt_adam *optimizer, uint64_t *count);
 rt_status rt_adam_step_count(rt_adam *optimizer, int64_t *count);
 rt_status rt_adam_skipped_step_count(rt_adam *optimizer, int64_t *count);
 
+/* The steps that each parameter has taken. `count` is the number of parameters. */
+rt_status rt_adam_step_counts(rt_adam *optimizer, int64_t *counts, uint64_t count);
+
 /* For a resumed run: this count is not among the state's entries. */
 rt_status rt_adam_set_skipped_step_count(rt_adam *optimizer, int64_t count);
 
@@ -793,13 +796,14 @@ typedef struct rt_queued_step {
      * 1 to tally[RT_TALLY_FAILED] itself, and still takes part in both sums. */
     double *tally; /* NULL for RT_QUEUE_WHOLE */
     rt_queue_phase phase;
-
-    /* Not 0 if the caller may have written to bound state, which the step then measures afresh. A
-     * bad number there makes it a bad step. */
-    int32_t is_state_written;
 } rt_queued_step;
 
 rt_status rt_adam_queue_step(rt_adam *optimizer, const rt_queued_step *step);
+
+/* Says that the caller may write to bound state before the next step, or has since the last. Unlike
+ * binding it again, this does not wait and checks nothing: a bad number makes that step a bad one.
+ */
+rt_status rt_adam_note_state_written(rt_adam *optimizer);
 
 /* What is known of skips and spikes without waiting. A GPU's latest steps may be missing from it.
  * The pointers are valid until the optimizer's next call. */

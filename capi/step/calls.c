@@ -22,7 +22,7 @@ static rt_status take_step(rt_adam *optimizer, const rt_array *gradients, uint64
         RT_TRY(rt_step_on_host(optimizer, gradients, count, gradient_scale));
     } else {
         if (stats) /* refuses a capture before anything is in it */
-            RT_TRY(rt_settle(optimizer));
+            RT_TRY(rt_queue_synchronize(&optimizer->queue));
         RT_TRY(rt_queue_step(optimizer, &(rt_queued_step){.gradients = gradients,
                                                           .count = count,
                                                           .gradient_scale = gradient_scale}));
@@ -43,9 +43,20 @@ rt_status rt_adam_step_with(rt_adam *optimizer, const rt_array *gradients, uint6
 rt_status rt_adam_queue_step(rt_adam *optimizer, const rt_queued_step *step) {
     RT_REQUIRE(step);
     rt_queued_step known;
-    RT_TRY(rt_read_struct("rt_queued_step", step, RT_SIZE_THROUGH(rt_queued_step, is_state_written),
-                          &known, sizeof known));
+    RT_TRY(rt_read_struct("rt_queued_step", step, RT_SIZE_THROUGH(rt_queued_step, phase), &known,
+                          sizeof known));
     RT_RETURN_AT_ONCE(optimizer, rt_queue_step(optimizer, &known));
+}
+
+static rt_status note_state_written(rt_adam *optimizer) {
+    RT_TRY(rt_abandon_step(optimizer));
+    for (uint64_t i = 0; i < optimizer->count; i++)
+        optimizer->tensors[i].bounds = rt_unknown_bounds();
+    return optimizer->ledger ? rt_queue_forgetting(optimizer) : RT_OK;
+}
+
+rt_status rt_adam_note_state_written(rt_adam *optimizer) {
+    RT_RETURN_AT_ONCE(optimizer, note_state_written(optimizer));
 }
 
 rt_status rt_adam_last_step(rt_adam *optimizer, rt_step_stats *stats) {

@@ -40,7 +40,6 @@ static rt_status begin(rt_adam *optimizer, const rt_queued_step *request) {
         .ledger = optimizer->ledger->remote,
         .clears_gradients = !request->gradients,
         .has_group_rates = request->learning_rate_scales != NULL,
-        .forgets_bounds = request->is_state_written != 0,
         .gradient_scale = request->gradient_scale,
         .learning_rate = rt_reference_to(request->learning_rate),
         .loss_scale = rt_reference_to(request->loss_scale),
@@ -150,5 +149,14 @@ rt_status rt_queue_step(rt_adam *optimizer, const rt_queued_step *request) {
                             : request->phase == RT_QUEUE_MEASURE ? RT_PHASE_QUEUED_MEASURE
                             : request->phase == RT_QUEUE_AGREE   ? RT_PHASE_QUEUED_AGREE
                                                                  : RT_PHASE_IDLE;
+    return status;
+}
+
+rt_status rt_queue_forgetting(rt_adam *optimizer) {
+    optimizer->ledger->errand =
+        (rt_errand){.ledger = optimizer->ledger->remote, .stages = RT_FORGET};
+    RT_TRY(rt_begin_with_tables(optimizer));
+    const rt_status status = send_clerk(optimizer);
+    rt_queue_end_launches(&optimizer->queue);
     return status;
 }

@@ -7,4 +7,7 @@
 /* `request` is of our own size. */
 rt_status rt_queue_step(rt_adam *optimizer, const rt_queued_step *request);
 
+/* Has the device forget its bounds on the state. */
+rt_status rt_queue_forgetting(rt_adam *optimizer);
+
 #endif

@@ -184,14 +184,12 @@ RT_INLINE unsigned uses_in_step(const rt_ledger &ledger, uint64_t i) {
 
 RT_INLINE void plan_tensor(const rt_errand &errand, uint64_t i) {
     const rt_ledger &ledger = errand.ledger;
-    rt_bounds &bounds = ledger.accounts[i].bounds;
-    if (errand.forgets_bounds)
-        bounds = rt_unknown_bounds();
     const bool is_checked = ledger.policy->is_checked;
     bool is_proved = true, is_remeasured = false;
     if (ledger.draft->fate == RT_TAKEN && ledger.posted[i]) {
         const bool suits_float = prepare_tensor(errand, i);
-        is_proved = suits_float && (!is_checked || prove_tensor(ledger, i, bounds));
+        is_proved =
+            suits_float && (!is_checked || prove_tensor(ledger, i, ledger.accounts[i].bounds));
         is_remeasured = suits_float && !is_proved && prove_tensor(ledger, i, {});
     }
     ledger.drafts[i].is_proved = is_proved;
@@ -325,6 +323,10 @@ RT_INLINE void commit(const rt_errand &errand) {
 
 __global__ void __launch_bounds__(rt_cuda_block_threads)
     clerk(const __grid_constant__ rt_errand errand) {
+    const rt_ledger &ledger = errand.ledger;
+    if (errand.stages & RT_FORGET)
+        FOR_EACH_OWN_TENSOR(i)
+    ledger.accounts[i].bounds = rt_unknown_bounds();
     if (errand.stages & RT_ADD_UP)
         add_up(errand);
     if (errand.stages & RT_DECIDE)

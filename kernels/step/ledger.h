@@ -195,12 +195,13 @@ typedef struct rt_posting {
     rt_reference references[RT_PARCEL_WORDS];
 } rt_posting;
 
-enum { RT_ADD_UP = 1, RT_DECIDE = 2, RT_REVIEW = 4, RT_COMMIT = 8 };
+/* The stages of a step, and the forgetting of the bounds. */
+enum { RT_ADD_UP = 1, RT_DECIDE = 2, RT_REVIEW = 4, RT_COMMIT = 8, RT_FORGET = 16 };
 
 typedef struct rt_errand {
     rt_ledger ledger;
     unsigned stages;
-    bool clears_gradients, has_group_rates, forgets_bounds;
+    bool clears_gradients, has_group_rates;
     double gradient_scale;
     rt_reference learning_rate, loss_scale, veto;
     double *tally; /* NULL if there is no other participant */

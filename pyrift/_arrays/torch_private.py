@@ -221,7 +221,7 @@ def zero_each(tensors: list[Tensor]) -> None:
         tensor.zero_()
 
 
-def scale_each(tensors: list[Tensor], factor: float) -> None:
+def scale_each(tensors: list[Tensor], factor: float | Tensor) -> None:
     """In place."""
     tensors = _outside_autograd(tensors)
     if _scale_each and tensors:

@@ -11,7 +11,7 @@ import pyrift
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._optimizer.optimizer import Optimizer
-from pyrift.torch._settings import Extras, Rule
+from pyrift.torch._settings import CommonExtras, Extras, Rule
 from pyrift.torch._state.factors import check_whole
 
 __all__ = ["SGD", "Adafactor", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
@@ -50,7 +50,7 @@ class Adam(Optimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **extras: Unpack[Extras],
+        **extras: Unpack[CommonExtras],
     ) -> None:
         super().__init__(
             params,
@@ -88,7 +88,7 @@ class AdamW(Optimizer, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **extras: Unpack[Extras],
+        **extras: Unpack[CommonExtras],
     ) -> None:
         super().__init__(
             params,
@@ -169,7 +169,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **extras: Unpack[Extras],
+        **extras: Unpack[CommonExtras],
     ) -> None:
         super().__init__(
             params,

@@ -29,10 +29,10 @@ _TORCH_NAMES = {native: name for name, native in _NATIVE_NAMES.items()} | {
 }
 
 
-class Extras(TypedDict, total=False):
-    """The keywords that torch's optimizers lack."""
+class CommonExtras(TypedDict, total=False):
+    """The keywords that all of torch's optimizers lack."""
 
-    ema_decay: float  # an option of each group, unlike the rest
+    ema_decay: float
     max_grad_norm: float | None
     spike_factor: float | None
     on_nonfinite: OnNonfinite
@@ -42,6 +42,12 @@ class Extras(TypedDict, total=False):
     shard_group: ProcessGroup | None
     state_precision: Precision
     state_spill: str | os.PathLike[str] | None
+
+
+class Extras(CommonExtras, total=False):
+    """Those, for a class whose namesake in torch has no `capturable` either."""
+
+    capturable: bool
 
 
 class Unasked(str):
@@ -59,6 +65,7 @@ DEFAULT_EXTRAS: dict[str, Any] = {
     "state_precision": "float32",
     "state_spill": None,
 }
+GROUP_EXTRAS: dict[str, Any] = {"ema_decay": 0.0, "capturable": False}  # options of each group
 STORAGE_KEYWORDS = "state_precision", "state_spill"
 
 
@@ -69,6 +76,7 @@ class Setting(NamedTuple):
     slots: tuple[str, ...]
     flags: dict[str, bool]
     numbers: Numbers
+    is_capturable: bool = False
 
     @property
     def own_slots(self) -> tuple[str, ...]:
@@ -115,10 +123,6 @@ class Rule:
     def read(self, group: ParamGroup) -> Setting:
         if group.get("differentiable"):
             raise InvalidArgumentError("differentiable=True is not supported")
-        if group.get("capturable"):
-            raise InvalidArgumentError(
-                "capturable=True is not supported: a step waits for the norm"
-            )
         numbers = {}
         try:
             for key in self.numbers:
@@ -144,7 +148,7 @@ class Rule:
         )
         if flags.get("nesterov") and not numbers["momentum"]:  # a schedule can take it to 0
             flags["nesterov"] = False
-        return Setting(self.native(group), slots, flags, numbers)
+        return Setting(self.native(group), slots, flags, numbers, bool(group.get("capturable")))
 
 
 def in_torch_terms(error: InvalidArgumentError) -> InvalidArgumentError:

@@ -49,6 +49,15 @@ def native_device(device: torch.device) -> Device:
     return Device(lib.RT_BACKEND_CUDA, device.index) if device.type == "cuda" else HOST
 
 
+def is_on_gpu(device: torch.device) -> bool:
+    return native_device(device) is not HOST
+
+
+def is_capturing() -> bool:
+    """Whether the current stream's work is going into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
 def row_of(tensor: Tensor) -> Row:
     return tensor.data_ptr(), tensor.numel() << tensor.dtype.is_complex, _ROW_TYPES[tensor.dtype]
 

@@ -30,6 +30,18 @@ def test_the_contract_holds(library):
     builds.run(*PYTEST, "tests/contract", "--device=emulated", "--cases=1000", RIFT_LIBRARY=library)
 
 
+def test_the_contract_holds_when_the_device_decides(library):
+    """Every step is queued where a wait or an allocation fails, or is replayed from a graph."""
+    no_step = "--ignore-glob=*/test_loss*", "--ignore-glob=*/test_capturable.py"
+    options = "--device=emulated", "--device-decides", *no_step
+    builds.run(*PYTEST, "tests/contract", *options, RIFT_LIBRARY=library)
+
+
+def test_the_drop_in_is_capturable(library):
+    tests = "tests/torch/test_capturable.py", "-k", "not whole_training_step"
+    builds.run(*PYTEST, *tests, "--device=emulated", RIFT_LIBRARY=library)
+
+
 @pytest.mark.parametrize("name", CHECKS)
 def test_checks(library, name):
     builds.run(*PYTEST, f"tests/backends/emulation/{name}", RIFT_LIBRARY=library)

@@ -16,15 +16,14 @@ import pyrift.torch
 from tests.torch.twins import Twins, randn
 
 NAMES = "Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adafactor"
-# Neither can be honoured: the step is no torch operation, and it waits for the norm.
-REFUSED = "differentiable", "capturable"
+NOT_IN_A_LOOP = "fused", "capturable"
 
 
 def check_input(name, options, place, dtype):
     values = [randn(shape, 0, dtype).to(place) for shape in ((4, 3), (9,))]
     ours, theirs = getattr(pyrift.torch, name), getattr(torch.optim, name)
-    if any(map(options.get, REFUSED)):
-        with pytest.raises(pyrift.InvalidArgumentError, match="|".join(REFUSED)):
+    if options.get("differentiable"):  # the step is no torch operation
+        with pytest.raises(pyrift.InvalidArgumentError, match="differentiable"):
             ours(values, **options)
         return
     twins = Twins(place, name, values=values)
@@ -35,7 +34,7 @@ def check_input(name, options, place, dtype):
             return tuple(map(plain, option))
         return option.item() if torch.is_tensor(option) else option
 
-    loop = {key: plain(option) for key, option in options.items() if key != "fused"}
+    loop = {key: plain(option) for key, option in options.items() if key not in NOT_IN_A_LOOP}
     twins.theirs = theirs(twins.other, **loop | {"foreach": False})
     twins.train(5)
 

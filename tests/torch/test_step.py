@@ -267,7 +267,6 @@ def test_a_skipped_first_step_leaves_sgd_undampened(place):
         ({"eps": 0}, "eps is 0"),
         ({"lr": math.inf}, "lr is inf"),
         ({"differentiable": True}, "differentiable"),
-        ({"capturable": True}, "capturable"),
         ({"max_grad_norm": -1}, "max_grad_norm is -1"),
         ({"max_grad_norm": 1, "validation": "none"}, "max_grad_norm"),
         ({"spike_factor": 0}, "spike_factor is 0"),

@@ -342,7 +342,6 @@ pub struct rt_queued_step {
     pub veto: rt_array,
     pub tally: *mut f64,
     pub phase: rt_queue_phase,
-    pub is_state_written: i32,
 }
 
 #[repr(C)]
@@ -527,6 +526,7 @@ unsafe extern "C" {
     pub fn rt_adam_parameter_count(optimizer: *mut rt_adam, count: *mut u64) -> rt_status;
     pub fn rt_adam_step_count(optimizer: *mut rt_adam, count: *mut i64) -> rt_status;
     pub fn rt_adam_skipped_step_count(optimizer: *mut rt_adam, count: *mut i64) -> rt_status;
+    pub fn rt_adam_step_counts(optimizer: *mut rt_adam, counts: *mut i64, count: u64) -> rt_status;
     pub fn rt_adam_set_skipped_step_count(optimizer: *mut rt_adam, count: i64) -> rt_status;
     pub fn rt_adam_slow_step_count(optimizer: *mut rt_adam, count: *mut i64) -> rt_status;
     pub fn rt_adam_beta_powers(
@@ -639,6 +639,7 @@ unsafe extern "C" {
         count: u64,
     ) -> rt_status;
     pub fn rt_adam_queue_step(optimizer: *mut rt_adam, step: *const rt_queued_step) -> rt_status;
+    pub fn rt_adam_note_state_written(optimizer: *mut rt_adam) -> rt_status;
     pub fn rt_adam_poll(optimizer: *mut rt_adam, news: *mut rt_step_news) -> rt_status;
     pub fn rt_global_gradient_norm(gradients: *const rt_gradients, norm: *mut f64) -> rt_status;
     pub fn rt_clip_gradient_norm(

@@ -22,7 +22,7 @@ from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, publish
 from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._optimizer.plan import Plan
-from pyrift.torch._settings import DEFAULT_EXTRAS, Extras
+from pyrift.torch._settings import DEFAULT_EXTRAS, GROUP_EXTRAS, CommonExtras, Extras
 
 GUARD_KEY = "guard"  # at the top of a state_dict, where torch's tools pass it over
 
@@ -39,7 +39,6 @@ class Base(torch.optim.Optimizer):
     state_spill = Keyword[str | os.PathLike[str] | None]()
 
     # No defaults here: a wrapper that is a subclass would show those, and not the optimizer's.
-    last_step: StepStats | None
     _plan: Plan | None
     _buffers: Buffers | None
 
@@ -47,16 +46,19 @@ class Base(torch.optim.Optimizer):
         super().__init_subclass__()
         publish(cls)
 
-    def _start(self, extras: Extras) -> None:
+    def _start(self, extras: CommonExtras) -> None:
         """Comes before torch's constructor, and after unpickling."""
         for name in extras.keys() - Extras.__annotations__.keys():
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
         self._keywords: Keywords = DEFAULT_EXTRAS | vars(self).get("_keywords", {}) | extras
-        self._keywords.pop("ema_decay", None)  # which belongs to the groups
+        for name in GROUP_EXTRAS:
+            self._keywords.pop(name, None)
         self._lock = threading.RLock()
         watch_lock_of(self)
         self._history = History()
-        self.last_step = self._plan = self._buffers = None
+        self._plan = self._buffers = None
+        # The GPU of a capturable optimizer, once a step has been taken. Later ones are queued.
+        self._queued_on: torch.device | None = None
 
     def _groups_with_keywords(self) -> Sequence[dict[str, Any]]:
         return self.param_groups
@@ -65,17 +67,37 @@ class Base(torch.optim.Optimizer):
         return parameters_in(self.param_groups)
 
     @property
+    def last_step(self) -> StepStats | None:
+        """With `capturable`, reading this waits for the GPU, and raises if a step failed there."""
+        with self._lock:
+            if queue := self._history.queue():
+                queue.read_last_step()
+            return self._history.last_step
+
+    @last_step.setter
+    def last_step(self, stats: StepStats | None) -> None:
+        self._history.last_step = stats
+
+    @property
     def skipped_step_count(self) -> int:
-        return self._history.skipped_step_count
+        return self._history.caught_up().skipped_step_count
 
     @skipped_step_count.setter
     def skipped_step_count(self, count: int) -> None:
-        self._history.skipped_step_count = count
+        self._history.caught_up().skipped_step_count = count
 
     @property
     def spike_count(self) -> int:
         """The steps that were scaled down because of `spike_factor`."""
-        return int(self._history.guard.spike_count)
+        return int(self._history.caught_up().guard.spike_count)
+
+    def forget_graphs(self) -> None:
+        """Says that no CUDA graph with a step in it will be replayed again.
+
+        Until then, the optimizer refuses to load a state, or to step after its groups, keywords or
+        state tensors have been replaced: a graph would go on with the old ones.
+        """
+        self._history.has_graph = False
 
     def _adopt_keywords(self) -> None:
         """Wrappers forward `param_groups` if nothing else, so a keyword may be set there."""
@@ -90,17 +112,18 @@ class Base(torch.optim.Optimizer):
 
     def _with_history(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self._history.check_average_is_out()  # or a run would resume from it
-        saved = self._history.saved(self._parameters())
+        saved = self._history.caught_up().saved(self._parameters())
         return state_dict | {GUARD_KEY: saved} if saved else state_dict
 
     def _load_with_history(self, state_dict: dict[str, Any], load: Callable[[], int]) -> None:
         """`load` takes the rest of the `state_dict`, and returns the number of steps."""
         with self._lock:  # or a step in another thread would write to state that has been freed
             self._history.check_average_is_out()
+            self._history.check_no_graph("the loaded state")
             self._adopt_keywords()  # the groups are about to be replaced
             checker = check_keywords(self._keywords)
             history = History.loaded(state_dict.get(GUARD_KEY), self._parameters(), checker)
-            history.step_count = load()
+            history.step_count, history.last_step = load(), self._history.last_step
             vars(self._history).update(vars(history))  # a wrapper may hold the same object
             self._plan = None
             if self._buffers:  # the model's state may have been loaded in place
@@ -116,7 +139,8 @@ class Base(torch.optim.Optimizer):
     def _pickled(self) -> dict[str, Any]:
         """The keywords and the history, as plain things."""
         given = {k: v for k, v in self._keywords.items() if v is not DEFAULT_EXTRAS[k]}
-        history = {"last_step": self.last_step, "_successful_step_count": self._history.step_count}
+        past = self._history.caught_up()
+        history = {"last_step": past.last_step, "_successful_step_count": past.step_count}
         return self._with_history(given | history)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

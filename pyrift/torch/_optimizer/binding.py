@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
+from pyrift._arrays.views import ABSENT
 from pyrift._arrays.watch import Change, TensorWatch
+from pyrift._ffi.native import ffi
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.enlisting import enlist, enlist_latecomers
 from pyrift.torch._optimizer.gradients import Gradients
-from pyrift.torch._optimizer.groups import Group
+from pyrift.torch._optimizer.groups import Group, check_can_be_captured, rate_on_gpu
 from pyrift.torch._optimizer.handle import Handle, placeholder
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
 from pyrift.torch._ranks.exchange import Exchange
@@ -26,8 +28,8 @@ from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import Rule
 from pyrift.torch._state.bound import BoundState
 from pyrift.torch._state.slots import SlotMaker
-from pyrift.torch._state.watch import state_for_step
-from pyrift.torch._tensors import local
+from pyrift.torch._state.watch import catch_up, state_for_step
+from pyrift.torch._tensors import is_capturing, is_on_gpu, local, row_of
 
 
 class Binding:
@@ -49,10 +51,16 @@ class Binding:
         self._stepped = stepped
         self._noted: object = None  # the list of parameters that `stepped` last took in
         groups, state = optimizer.param_groups, state_for_step(optimizer)
+        catch_up(state)
+        self.is_queued = False  # its steps are, so that nothing here may wait for the GPU
         self._groups = [Group(rule, each, n, optimizer.defaults) for n, each in enumerate(groups)]
         settings = [group.setting for group in self._groups]
 
         listed = [(each, index) for index, group in enumerate(groups) for each in group["params"]]
+        home = torch.device("cpu")  # of a handle that has no parameter
+        if any(setting.is_capturable for setting in settings):
+            extras = {**extras, "capturable": True}
+            home = listed[0][0].device if listed else home
 
         def handle_key(member: Member) -> tuple[bool, int, str, str]:
             native, precision = settings[member.group].native, maker.precision_of(member.parameter)
@@ -62,10 +70,13 @@ class Binding:
             keyed = sorted((handle_key(each), each.position, each) for each in members)
             members = [member for *_, member in keyed]
             self._state = BoundState(rule, maker, state, members, settings)
-            self._gradients = Gradients(members, [each for each, _ in listed], rule.takes_sparse)
+            self._gradients = Gradients(
+                members, [each for each, _ in listed], rule.takes_sparse, not is_on_gpu(home)
+            )
             self._gradients.read(placed)
-            # Running numbers have to advance in an empty shard too: a checkpoint takes any rank's.
-            has_numbers = self._state.has_running_numbers
+            # Numbers that librift keeps must advance in an empty shard too: a checkpoint takes any
+            # rank's. If a GPU decides the steps, they include the counts.
+            has_numbers = self._state.has_running_numbers or is_on_gpu(home)
             self._members = [each for each in members if has_numbers or not each.is_empty]
             self.handles: list[Handle] = []
             begin = 0
@@ -96,7 +107,7 @@ class Binding:
         if not is_bound:
             bind(members)
         if not self.handles:
-            self.handles.append(Handle([placeholder()], {0: settings[0]}, extras, [False]))
+            self.handles.append(Handle([placeholder(home)], {0: settings[0]}, extras, [False]))
         self.exchange: Exchange | None = None
         self._followers = self.handles  # of the groups' options
         if rule.orthogonalizes and ranks.groups:
@@ -118,16 +129,22 @@ class Binding:
     def follow(self, placed: Placed) -> bool:
         optimizer: Any = self._optimizer()
         groups = optimizer.param_groups
+        if len(groups) != len(self._groups):
+            return False
+        if self.is_queued:
+            groups = list(map(Group.without_rate_on_gpu, self._groups, groups))
         is_current = (
-            len(groups) == len(self._groups)
-            and all(map(Group.follow, self._groups, groups, repeat(self._followers)))
+            all(map(Group.follow, self._groups, groups, repeat(self._followers)))
             and self._follow_values()
-            and self._state.is_current(state_for_step(optimizer))
+            and self._state.is_current(state_for_step(optimizer), self.is_queued)
             and self._gradients.read(placed)
         )
         if is_current and (waiting := self._state.waiting):
             present = compress(count(), self._gradients.statuses)
-            self._state.admit(sorted(waiting.intersection(present)))
+            if late := sorted(waiting.intersection(present)):
+                if self.is_queued and is_capturing():
+                    return False
+                self._state.admit(late)
         return is_current
 
     def _follow_values(self) -> bool:
@@ -163,6 +180,12 @@ class Binding:
     def commit(self) -> None:
         gradients = self._gradients
         self._state.record_step(vars(self._optimizer())["state"], gradients.stepped)
+        self._note_writes()
+        for handle in self._on_gpus:
+            handle.finish()
+
+    def _note_writes(self) -> None:
+        gradients = self._gradients
         if self._with_stand_ins:
             for member in compress(self._members, gradients.statuses):
                 member.write_stand_in_back()
@@ -173,8 +196,53 @@ class Binding:
         if written is not self._noted:
             self._stepped.update(map(id, written))
             self._noted = written
-        for handle in self._on_gpus:
-            handle.finish()
+
+    def _param_groups(self) -> list[dict[str, Any]]:
+        optimizer: Any = self._optimizer()
+        groups: list[dict[str, Any]] = optimizer.param_groups
+        return groups
+
+    def rates_for(self, handle: Handle) -> Any:
+        """The `learning_rate_scales` of an rt_queued_step, valid until the next call."""
+        groups = self._param_groups()
+        rates = [rate_on_gpu(groups[index]) for index in handle.slot_of_group]
+        rows = [ABSENT if rate is None else row_of(rate) for rate in rates]
+        handle.rates = ffi.new("rt_array[]", rows) if rows.count(ABSENT) < len(rows) else ffi.NULL
+        return handle.rates
+
+    def check_can_be_captured(self) -> None:
+        for group in self._param_groups():
+            check_can_be_captured(group)
+        for member in self._with_stand_ins:
+            raise InvalidArgumentError(
+                f"{member.name!r} is stepped in a copy, which cannot be captured in a CUDA graph: "
+                "make it a plain, dense tensor"
+            )
+
+    def check_graph_is_current(self) -> None:
+        """Tells librift of numbers that were changed behind a graph's back, and raises if any."""
+        for own, group in zip(self._groups, self._param_groups(), strict=False):
+            if key := own.changed_key(group):
+                own.follow(own.without_rate_on_gpu(group), self._followers)
+                raise InvalidArgumentError(
+                    f"{key} was changed after a step was captured in a CUDA graph, and any replay "
+                    "since then has missed it. Only an lr that is a tensor on the GPU is read anew"
+                )
+
+    def start_queueing(self) -> None:
+        self.is_queued = True
+        self._state.start_queueing()
+
+    def before_queueing(self) -> None:
+        self._state.before_queueing()
+
+    def commit_queued(self) -> None:
+        """`commit`, for a step that may yet be skipped. Doing it again changes nothing."""
+        self._state.record_queued_step(vars(self._optimizer())["state"], self._gradients.stepped)
+        self._note_writes()
+
+    def catch_up(self) -> None:
+        catch_up(vars(self._optimizer())["state"])
 
     def release(self) -> None:
         self._gradients.held.clear()

@@ -24,9 +24,14 @@ class Gradients:
     """`table` has an rt_array per member. Only those that the reader leaves are examined here."""
 
     def __init__(
-        self, members: Sequence[Member], parameters: Sequence[Tensor], takes_sparse: bool
+        self,
+        members: Sequence[Member],
+        parameters: Sequence[Tensor],
+        takes_sparse: bool,
+        keeps_rows: bool,
     ) -> None:
-        """`parameters` are all of the optimizer's."""
+        """`parameters` are all of the optimizer's. Only `keeps_rows` leaves gradients sparse."""
+        self._keeps_rows = takes_sparse and keeps_rows
         self.members, self._takes_sparse = members, takes_sparse
         enlisted = {member.position for member in members}
         self._parameters = [member.parameter for member in members]
@@ -55,7 +60,7 @@ class Gradients:
 
     def _examine(self, member: Member, gradient: Tensor) -> tuple[Row, object]:
         """The gradient's rt_array, and what that needs kept alive."""
-        if self._takes_sparse and (rows := as_rows(member, gradient)):
+        if self._keeps_rows and (rows := as_rows(member, gradient)):
             return rows
         flat = member.flat_gradient(gradient, self._takes_sparse)
         return row_of(flat) if flat.numel() else _EMPTY, flat

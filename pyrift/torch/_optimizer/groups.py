@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from pyrift._arrays.reader import are_identical
+from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
-from pyrift.torch._settings import ParamGroup, Rule
+from pyrift.torch._settings import GROUP_EXTRAS, ParamGroup, Rule
+from pyrift.torch._tensors import REAL_TYPES, is_on_gpu
 
 
 def _frozen(value: Any) -> Any:
@@ -15,6 +19,27 @@ def _frozen(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
+def rate_on_gpu(group: ParamGroup) -> Tensor | None:
+    """The group's rate, if a queued step can read it where it is."""
+    rate = group["lr"]
+    is_there = isinstance(rate, Tensor) and is_on_gpu(rate.device) and rate.dtype in REAL_TYPES
+    return rate if is_there else None
+
+
+def check_can_be_captured(group: ParamGroup) -> None:
+    """Refuses numbers that are meant to change, and that a replay would not read."""
+    for key, value in group.items():
+        items = value if key == "betas" else [value]
+        is_own = key not in ("lr", "initial_lr", "max_lr", "min_lr")
+        if is_own and any(isinstance(item, Tensor) for item in items):
+            raise InvalidArgumentError(f"a CUDA graph would freeze {key}: make it a plain number")
+    if rate_on_gpu(group) is None and ("initial_lr" in group or isinstance(group["lr"], Tensor)):
+        raise InvalidArgumentError(
+            "a CUDA graph would freeze lr, which is scheduled or is a tensor on the CPU: make it a "
+            "tensor on the parameters' GPU"
+        )
+
+
 class Group:
     """One of torch's groups, as the handles last heard of it."""
 
@@ -22,8 +47,20 @@ class Group:
         self._rule, self._index = rule, index
         self._parameters, self.setting = list(group["params"]), rule.read(group)
         switches = (key for key, value in defaults.items() if isinstance(value, bool))
-        self._keys = list(dict.fromkeys(("lr", "ema_decay", *rule.numbers, *rule.flags, *switches)))
+        self._keys = list(
+            dict.fromkeys(("lr", *GROUP_EXTRAS, *rule.numbers, *rule.flags, *switches))
+        )
         self._values = list(map(_frozen, map(group.get, self._keys)))
+
+    def without_rate_on_gpu(self, group: ParamGroup) -> ParamGroup:
+        """Reading such a rate would wait, so the one that the handles have takes its place."""
+        return group if rate_on_gpu(group) is None else {**group, "lr": self._values[0]}
+
+    def changed_key(self, group: ParamGroup) -> str | None:
+        """One that the handles have not heard of."""
+        now = map(_frozen, map(self.without_rate_on_gpu(group).get, self._keys))
+        rows = zip(self._keys, now, self._values, strict=True)
+        return next((key for key, value, heard in rows if value != heard), None)
 
     def follow(self, group: ParamGroup, handles: Sequence[Handle]) -> bool:
         """Passes new numbers on to the handles. False after any other change."""

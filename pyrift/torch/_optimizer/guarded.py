@@ -14,6 +14,7 @@ from pyrift.torch._optimizer.average import averaged
 from pyrift.torch._optimizer.foreign import Foreign
 from pyrift.torch._optimizer.guarding import Guarding
 from pyrift.torch._optimizer.handle import check_keywords
+from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.joint_state import joined, split
 from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
@@ -51,6 +52,9 @@ class Guarded(Guarding):
         self._follow_model()
         if decay := extras.get("ema_decay"):
             self.ema_decay = decay
+        for each in self._own if extras.get("capturable") else ():
+            for group in (each.defaults, *each.param_groups):
+                group["capturable"] = True
 
     def _finish_setup(self) -> None:
         self._own = [each for each in self.optimizers if isinstance(each, Optimizer)]
@@ -155,13 +159,23 @@ class Guarded(Guarding):
             for each in self._own:
                 stack.enter_context(each._lock)
                 stack.callback(setattr, each, "_joint_step", None)
-                each._joint_step, each._plan, step = step, None, each.step
+                if each._plan:
+                    each._drop_plan()
+                each._joint_step, step = step, each.step
             step()
+
+    def forget_graphs(self) -> None:
+        for history in self._histories():
+            history.has_graph = False
+
+    def _histories(self) -> list[History]:
+        return [self._history, *(each._history for each in self._own)]
 
     def _after_step(self, plan: Plan, unscaling: float) -> None:
         super()._after_step(plan, unscaling)
         for each in self._own:
-            each.last_step, each._history.step_count = self.last_step, self._history.step_count
+            each.last_step = self._history.last_step
+            each._history.step_count = self._history.step_count
         for part in plan.parts:
             if isinstance(part, Foreign):
                 part.step(plan.stats.clip_scale)
@@ -171,7 +185,7 @@ class Guarded(Guarding):
 
         def replace(*_: object) -> dict[str, Any]:
             saved = joined([each.state_dict() for each in self.optimizers])
-            return self._with_history(saved | {"step_count": self._history.step_count})
+            return self._with_history(saved | {"step_count": self._history.caught_up().step_count})
 
         # Through torch's method, so that the caller's hooks run.
         with self._lock, self.register_state_dict_post_hook(replace, prepend=True):

@@ -12,37 +12,44 @@ from torch.nn import Module
 from pyrift._arrays.torch_private import may_be_observed, scale_each
 from pyrift._ffi.native import lib
 from pyrift._optimizer.stats import stats_of
-from pyrift.errors import NonFiniteError
+from pyrift.errors import InvalidArgumentError, NonFiniteError
 from pyrift.torch import _callers
 from pyrift.torch._compiling import outside_graphs
-from pyrift.torch._optimizer import deepspeed
+from pyrift.torch._optimizer import deepspeed, notices
 from pyrift.torch._optimizer.base import Base
 from pyrift.torch._optimizer.buffers import Buffers
 from pyrift.torch._optimizer.full_values import full_values
+from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
 from pyrift.torch._optimizer.plan import Part, Plan
+from pyrift.torch._optimizer.queue import Queue, abstain_from_queue, queue_for
 from pyrift.torch._optimizer.scaler import has_fused_float16
 from pyrift.torch._ranks.phases import abstain
 from pyrift.torch._ranks.ranks import Placed, Ranks, place_gradients
-from pyrift.torch._settings import Extras
-from pyrift.torch._tensors import is_distributed
+from pyrift.torch._settings import CommonExtras
+from pyrift.torch._tensors import is_capturing, is_distributed, local
 
 _ALONE = Ranks([], None)
 _SETTLED_STEPS = 20  # running statistics start far from the data's, and may grow fast until then
 
 
 class Guarding(Base):
-    def _start(self, extras: Extras) -> None:
+    def _start(self, extras: CommonExtras) -> None:
         super()._start(extras)
         # Set while a `Guarded` takes this optimizer's step for it.
         self._joint_step: Callable[[], object] | None = None
         self._deepspeed: Any = None
+        self._notice: str | None = None  # of an earlier step that was queued
 
     def _make_parts(
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
     ) -> Sequence[Part]:
         raise NotImplementedError
+
+    def _histories(self) -> list[History]:
+        """Its own first."""
+        return [self._history]
 
     def _own_optimizers(self) -> Sequence[Any]:
         """The optimizers of pyrift's that this one is, or steps."""
@@ -95,6 +102,8 @@ class Guarding(Base):
         """
         if not _callers.is_asked_by_grad_scaler():
             return has_fused_float16(self.param_groups)
+        if self._queued_on:
+            return True
         history = self._history
         history.scaler_attempts.note_question(history.step_count + history.skipped_step_count)
         return (
@@ -137,25 +146,37 @@ class Guarding(Base):
             if (plan is None or plan.ranks.groups) and _callers.is_making_state():
                 self._make_state()
                 return
-            if "found_inf" in self.__dict__:
-                notice = self._step_for_grad_scaler()
+            plan = self._ready_plan()
+            if self._queued_on and plan.queue:
+                notice = self._queue_step(plan.queue)
+            elif "found_inf" in self.__dict__:
+                notice = self._step_for_grad_scaler(plan)
             else:
-                notice = self._take_step(self._ready_plan(), 1.0)
+                notice = self._take_step(plan, 1.0)
         if notice:
             warnings.warn(notice, RuntimeWarning, stacklevel=_callers.depth_of_user())
 
     def _make_state(self) -> None:
         """A step of this rank alone, which the history does not count."""
-        self._plan = None
+        self._drop_plan()
         plan = self._new_plan(_ALONE, {})
         for part in plan.parts:
             part.prepare()
         plan.step(lambda: None)
         self._after_step(plan, 1.0)
 
-    def _step_for_grad_scaler(self) -> str | None:
+    def _queue_step(self, queue: Queue) -> str | None:
+        scale, flag = map(vars(self).get, ("grad_scale", "found_inf"))
+        queue.step(scale, flag)
+        if scale is not None:  # GradScaler leaves every optimizer's gradients unscaled
+            gradients = [local(p.grad) for p in self._parameters() if p.grad is not None]
+            scale_each(gradients, scale.to(queue.device, non_blocking=True).reciprocal())
+        notice, self._notice = self._notice, None
+        return notice
+
+    def _step_for_grad_scaler(self, plan: Plan) -> str | None:
         """The scaler has left its scale and its flag here. Its skips are routine, and silent."""
-        plan, (scale, flag) = self._ready_plan(), map(vars(self).get, ("grad_scale", "found_inf"))
+        scale, flag = map(vars(self).get, ("grad_scale", "found_inf"))
         scale = 1.0 if scale is None else float(scale)
         if not plan.ranks.add_up([bool(flag)])[0]:
             return self._take_step(plan, 1 / scale if scale else 1.0)
@@ -174,7 +195,7 @@ class Guarding(Base):
         skipped_before = history.skipped_step_count
 
         def report() -> None:
-            self.last_step = step_count, _, _, is_skipped = stats_of(stats)
+            history.last_step = step_count, _, _, is_skipped = stats_of(stats)
             history.step_count, history.skipped_step_count = step_count, skipped_before + is_skipped
             lib.rt_adam_get_guard(plan.handles[0].pointer, history.guard)
 
@@ -190,26 +211,27 @@ class Guarding(Base):
             if self._deepspeed is not None and not is_vetoed:
                 deepspeed.refuse_partial_skip(plan.explain_skip())
             count = history.skipped_step_count
-            is_told = count.bit_count() == 1
-            return f"skipped a step ({count} so far) at {plan.explain_skip()}" if is_told else None
+            is_due = notices.is_due(count - 1, count)
+            return notices.of_skip(count, plan.explain_skip()) if is_due else None
         self._after_step(plan, unscaling)
+        if plan.queue:
+            plan.queue.start()
+            self._queued_on = plan.queue.device
         if stats.is_spike:
             self._put_buffers_back()
-            return self._notice_of_spike(plan) if self.spike_count.bit_count() == 1 else None
+            return self._notice_of_spike(plan)
         return self._keep_buffers(self._buffers) if self._buffers else None
 
     def _after_step(self, plan: Plan, unscaling: float) -> None:
         if unscaling != 1:  # GradScaler leaves every optimizer's gradients unscaled
             scale_each([p.grad for p in self._parameters() if p.grad is not None], unscaling)
 
-    def _notice_of_spike(self, plan: Plan) -> str:
-        stats, norms = plan.stats, plan.gradient_norms()
-        return (
-            f"scaled down a spike ({self.spike_count} so far) at step {stats.step}: the gradient "
-            f"norm, {stats.gradient_norm:.3g}, was {1 / max(stats.clip_scale, 1e-308):.3g} times "
-            f"the recent ones, and largest in {max(norms, key=norms.__getitem__)!r}. "
-            "If such gradients are the signal, as rare rewards are, set spike_factor=None"
-        )
+    def _notice_of_spike(self, plan: Plan) -> str | None:
+        stats, count = plan.stats, self.spike_count
+        if not notices.is_due(count - 1, count):
+            return None
+        facts = stats.step, stats.gradient_norm, stats.clip_scale
+        return notices.of_spike(count, *facts, plan.gradient_norms())
 
     def _put_buffers_back(self, *, is_routine: bool = False) -> None:
         if self._buffers:
@@ -231,7 +253,13 @@ class Guarding(Base):
         ranks = plan.ranks if plan else _ALONE
         placed = place_gradients(self._parameters()) if ranks.groups else None
         try:
-            if not (plan and self._follow(plan, placed or {})):
+            if plan and plan.queue and self._queued_on:
+                self._plan = (
+                    plan  # it stays whatever fails, for it has the counts and maybe a graph
+                )
+                self._notice = plan.queue.begin_step() or self._notice
+            if not (plan and not plan.is_outdated and self._follow(plan, placed or {})):
+                self._drop_plan()
                 plan = None  # frees unused state before more is made
                 parameters = self._parameters()
                 if placed is None and any(map(is_distributed, parameters)):
@@ -245,11 +273,27 @@ class Guarding(Base):
             for part in plan.parts:
                 part.prepare()
         except Exception:
-            if ranks.groups:
+            if ranks.groups and self._queued_on:
+                abstain_from_queue(ranks, self._queued_on)
+            elif ranks.groups:
                 abstain(ranks, has_grad_scaler="found_inf" in vars(self))
             raise
         self._plan = plan
         return plan
+
+    def _drop_plan(self) -> None:
+        plan = self._plan
+        if plan:
+            plan.is_outdated = True
+        if is_capturing():
+            raise InvalidArgumentError(
+                "to capture a step in a CUDA graph, pass capturable=True, and take a step first "
+                "with the same parameters, groups and state"
+            )
+        if plan and plan.queue:
+            self._history.check_no_graph("a change to the groups, keywords or state")
+            plan.queue.close()
+        self._plan = None
 
     def _follow(self, plan: Plan, placed: Placed) -> bool:
         if not all(map(has_no_keyword, self._groups_with_keywords())):
@@ -270,4 +314,15 @@ class Guarding(Base):
         parts = self._make_parts(keywords, ranks, names, placed)
         plan = Plan(parts, ranks, self._keywords, names)
         plan.resume(self._history.step_count, self._history.guard)
+        plan.queue = queue_for(plan, self._histories(), self._need_for_verdict())
+        if not plan.queue:
+            self._queued_on = None
+        elif self._queued_on:
+            plan.queue.start()
         return plan
+
+    def _need_for_verdict(self) -> str | None:
+        """What there is that has to know at once whether a step was skipped."""
+        if self.model is not None and next(self.model.buffers(), None) is not None:
+            return "a model that has buffers, which are put back after a skip; leave model= out"
+        return "DeepSpeed" if self._deepspeed else None

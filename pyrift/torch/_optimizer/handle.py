@@ -19,7 +19,7 @@ from pyrift.torch._settings import (
     Unasked,
     in_torch_terms,
 )
-from pyrift.torch._tensors import TORCH, native_device, row_of
+from pyrift.torch._tensors import TORCH, is_on_gpu, native_device, row_of
 
 _NO_GRADIENTS = ffi.new("rt_array[]", 1)
 IDLE = Setting(pyrift.SGD, (), {}, {"learning_rate_scale": 0.0})  # changes no value
@@ -42,10 +42,13 @@ class Handle:
         self.members, self.count = members, len(members)
         self.parameters = [member.parameter for member in members]
         self.names = [member.name for member in members]
-        self.gradients = _NO_GRADIENTS
-        self._slot_of_group = {group: slot for slot, group in enumerate(settings)}
+        self.gradients, self.rates = _NO_GRADIENTS, ffi.NULL
+        self.slot_of_group = {group: slot for slot, group in enumerate(settings)}
         device = members[0].device
-        self.gpu = native_device(device) if device.type == "cuda" else None
+        self.gpu = native_device(device) if is_on_gpu(device) else None
+        self.is_capturable = extras.get("capturable") or any(
+            setting.is_capturable for setting in settings.values()
+        )
         spill = None if members[0].is_empty else extras["state_spill"]
         self._has_state_on_host = self.gpu is not None and spill is not None
         parameters = (
@@ -53,7 +56,7 @@ class Handle:
                 each.name or "-",
                 row_of(each.value),
                 ABSENT,
-                self._slot_of_group[each.group],
+                self.slot_of_group[each.group],
                 replica,
                 _shape_of(each),
             )
@@ -61,6 +64,7 @@ class Handle:
         )
         try:
             options = _native_options(list(settings.values()), {**extras, "state_spill": spill})
+            options.struct.capturable = self.is_capturable
             options.struct.stream = self._current_stream()
             made = create_native(native_device(device), parameters, options.struct)
         except InvalidArgumentError as error:
@@ -109,7 +113,7 @@ class Handle:
 
     def set_number(self, group: int, name: str, value: float) -> bool:
         """False if librift refuses. Groups that have no member here are passed over."""
-        slot = self._slot_of_group.get(group)
+        slot = self.slot_of_group.get(group)
         return slot is None or not lib.rt_adam_set_option(self.pointer, slot, name.encode(), value)
 
     def follow_stream(self) -> None:
@@ -119,8 +123,6 @@ class Handle:
     def _current_stream(self) -> Any:
         if self.gpu is None:
             return ffi.NULL
-        if torch.cuda.is_current_stream_capturing():
-            raise InvalidArgumentError("a step cannot be captured in a CUDA graph")
         return ffi.cast("void*", TORCH.current_stream(self.gpu))
 
 

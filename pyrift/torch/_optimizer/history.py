@@ -1,14 +1,18 @@
 """What an optimizer remembers of its steps besides the state: the spike guard, and skips."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from pyrift._ffi.native import check, integer, lib, new_struct, number
+from pyrift._optimizer.stats import StepStats
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.scaler import Attempts
+
+if TYPE_CHECKING:
+    from pyrift.torch._optimizer.queue import Queue
 
 _GUARD_COUNTS = "measured_steps", "spike_count", "consecutive_skips"
 
@@ -22,6 +26,22 @@ class History:
         self.stepped: set[int] = set()
         self.scaler_attempts = Attempts()
         self.is_averaged = False  # the parameters hold the average, and their values wait
+        self.last_step: StepStats | None = None
+        self.queue: Callable[[], Queue | None] = lambda: None  # whose GPU knows of later steps
+        self.has_graph = False
+
+    def caught_up(self) -> "History":
+        """With the counts of the steps that were queued, for which this waits."""
+        if queue := self.queue():
+            queue.catch_up()
+        return self
+
+    def check_no_graph(self, change: str) -> None:
+        if self.has_graph:
+            raise InvalidArgumentError(
+                f"a step was captured in a CUDA graph, which would miss {change}. Call "
+                "optimizer.forget_graphs() first, then take a step and capture again"
+            )
 
     def check_average_is_out(self) -> None:
         if self.is_averaged:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._settings import DEFAULT_EXTRAS, Extras
+from pyrift.torch._settings import DEFAULT_EXTRAS, GROUP_EXTRAS, Extras
 
 Keywords = dict[str, Any]
 T = TypeVar("T")
@@ -30,6 +30,9 @@ shard_group=None: the ranks that each hold other parameters of one model, where 
     nor ZeroRedundancyOptimizer say so.
 state_precision="float32": or "bfloat16" or "int8", for smaller state that is rounded at random.
 state_spill=None: a directory to hold the state of CPU parameters, or "host" for CUDA ones.
+
+With capturable=True, an option of the groups, a CUDA GPU decides each step after the first. The
+step then never waits, and a CUDA graph can capture it. `lr` may be a tensor on that GPU.
 """
 
 
@@ -82,7 +85,8 @@ def publish(optimizer_class: type) -> None:
     types = Extras.__annotations__
     added = [
         inspect.Parameter(name, last.KEYWORD_ONLY, default=default, annotation=types[name])
-        for name, default in ({"ema_decay": 0.0} | DEFAULT_EXTRAS).items()
+        for name, default in (GROUP_EXTRAS | DEFAULT_EXTRAS).items()
+        if name not in signature.parameters
     ]
     constructor.__signature__ = signature.replace(parameters=[*own, *added])
     optimizer_class.__doc__ = f"{inspect.cleandoc(optimizer_class.__doc__ or '')}\n{_DESCRIPTION}"

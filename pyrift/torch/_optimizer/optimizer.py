@@ -17,7 +17,13 @@ from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keywords, agreed_in, has_no_keyword
 from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._ranks.ranks import Placed, Ranks
-from pyrift.torch._settings import DEFAULT_EXTRAS, STORAGE_KEYWORDS, Extras, Rule
+from pyrift.torch._settings import (
+    DEFAULT_EXTRAS,
+    GROUP_EXTRAS,
+    STORAGE_KEYWORDS,
+    CommonExtras,
+    Rule,
+)
 from pyrift.torch._state.saving import load_state, most_steps, save_state
 from pyrift.torch._state.slots import SlotMaker
 from pyrift.torch._state.watch import StateAttribute, note_unpickled, state_for_step
@@ -31,7 +37,7 @@ class Optimizer(Guarding):
     _rule: ClassVar[Rule]
     _maker: SlotMaker | None
 
-    def __init__(self, params: Any, extras: Extras, *arguments: Any, **options: Any) -> None:
+    def __init__(self, params: Any, extras: CommonExtras, *arguments: Any, **options: Any) -> None:
         """The other arguments go to torch's class for the rule.
 
         A rule that torch lacks derives from this class alone, and passes its dict of defaults.
@@ -41,9 +47,9 @@ class Optimizer(Guarding):
         super().__init__(params, *arguments, **options)
         self._is_being_made = False
         self._adopt_keywords()
-        if decay := extras.get("ema_decay"):
+        for name in filter(extras.get, GROUP_EXTRAS):
             for group in (self.defaults, *self.param_groups):
-                group.setdefault("ema_decay", decay)
+                group.setdefault(name, extras.get(name))
         if zero := enclosing_zero():
             self._join(zero)
         settings = list(map(self._rule.read, self.param_groups))
@@ -53,7 +59,7 @@ class Optimizer(Guarding):
         listed = list(named_parameters(self.param_groups))  # which refuses repeats
         self._maker.reserve((p, settings[group]) for p, _, group in listed if not is_lazy(p))
 
-    def _start(self, extras: Extras) -> None:
+    def _start(self, extras: CommonExtras) -> None:
         super()._start(extras)
         self._maker = None
         self._is_being_made = False
@@ -150,7 +156,7 @@ class Optimizer(Guarding):
 
     def state_dict(self) -> dict[str, Any]:
         spill = self._maker.options[1] if self._maker else None  # a new one may not be valid
-        saved = save_state(self, self._rule, spill, self._history.step_count)
+        saved = save_state(self, self._rule, spill, self._history.caught_up().step_count)
         return self._with_history(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,20 +1,20 @@
 """Everything that one step covers, ready to be stepped again for as long as nothing changes."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pyrift._ffi.native import check, decode, encode, ffi, lib, new_struct, query
+from pyrift._ffi.native import check, decode, ffi, lib, new_struct, query
 from pyrift._optimizer.binding import step_and_finish
 from pyrift.errors import NonFiniteError
+from pyrift.torch._optimizer import notices
 from pyrift.torch._optimizer.handle import Handle
 from pyrift.torch._optimizer.keywords import Keywords
 from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.phases import Phases
 from pyrift.torch._ranks.ranks import Placed, Ranks
 
-# The end of librift's message about a bad gradient, which speaks of one handle's parameters.
-_BOUNDARY = re.compile(r"\d+ of \d+ gradients (is|are) not finite.*")
+if TYPE_CHECKING:
+    from pyrift.torch._optimizer.queue import Queue
 
 
 class Part(Protocol):
@@ -41,8 +41,10 @@ class Plan:
         self, parts: Sequence[Part], ranks: Ranks, keywords: Keywords, names: dict[int, str]
     ) -> None:
         """`names` are by the parameters' ids, in the order of the model."""
-        self.parts, self.ranks, self.keywords, self._names = parts, ranks, dict(keywords), names
+        self.parts, self.ranks, self.keywords, self.names = parts, ranks, dict(keywords), names
         self.handles = [handle for part in parts for handle in part.handles]
+        self.queue: Queue | None = None  # if the steps can be queued
+        self.is_outdated = False  # it has been kept only for the sake of its queue
         self.stats = new_struct("rt_step_stats")
         self._phases = Phases(self.handles, ranks, [p.exchange for p in parts if p.exchange])
         self._is_one_call = not ranks.groups and len(self.handles) == 1
@@ -91,7 +93,7 @@ class Plan:
 
     def gradient_norms(self) -> dict[str, float]:
         norms = dict(self._norms_by_id())
-        return {name: norms.get(key, 0.0) for key, name in self._names.items()}
+        return {name: norms.get(key, 0.0) for key, name in self.names.items()}
 
     def _norms_by_id(self) -> Iterator[tuple[int, float]]:
         for handle in self.handles:
@@ -99,14 +101,9 @@ class Plan:
 
     def explain_skip(self) -> str:
         texts = (decode(query("char*", lib.rt_adam_explain_skip, h.pointer)) for h in self.handles)
-        return self._about_whole_model(min(texts, key=lambda text: "another participant" in text))
+        return self._about_whole_model(notices.most_telling(texts))
 
     def _about_whole_model(self, message: str) -> str:
-        """Has librift find the boundary again, among all parameters and in the model's order."""
-        norms = self.gradient_norms()
-        names = [encode(name, "a parameter's name") for name in norms]
-        arguments = names, list(norms.values()), len(norms)
-        boundary = decode(query("char*", lib.rt_explain_gradient_norms, *arguments))
         for handle in self.handles:
             message = handle.reword(message)
-        return _BOUNDARY.sub(lambda _: boundary, message)
+        return notices.about_whole_model(message, self.gradient_norms())

@@ -114,6 +114,11 @@ class Ranks:
             dist.all_reduce(shared, group=group)
         return shared.tolist()
 
+    def add_up_in_place(self, numbers: Tensor) -> None:
+        """With NCCL, in the order of the stream and with no wait."""
+        for group in self.groups:
+            dist.all_reduce(numbers, group=group)
+
     def _device_for(self, group: dist.ProcessGroup) -> torch.device:
         if "cpu:" in dist.get_backend_config(group):
             return torch.device("cpu")

@@ -1,6 +1,7 @@
 """Optimizer state as ordinary tensors under torch's names, which callers may edit or replace."""
 
 import copy
+import weakref
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrift._arrays.views import Row
-from pyrift._ffi.native import lib
+from pyrift._ffi.native import check, ffi, lib
 from pyrift._optimizer.state import FACTORS
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle, state_arguments
@@ -23,7 +24,7 @@ from pyrift.torch._state.running import RunningNumbers, running_in
 from pyrift.torch._state.slots import SlotMaker, has_slot, rows_of
 from pyrift.torch._state.watch import Entry, State, Watch, is_in_shared_memory
 from pyrift.torch._state.zeroing import zero_state
-from pyrift.torch._tensors import is_distributed, local
+from pyrift.torch._tensors import is_capturing, is_distributed, local
 
 
 def _check_complete(rule: Rule, parameter: Tensor, entry: object, name: str) -> None:
@@ -116,6 +117,8 @@ class BoundState:
         self._stand_ins: set[tuple[int, str]] = set()  # by member and key
         self._lent: list[_Lent] = []
         self._watch: Watch | None = None
+        self._known_counts: list[float] | None = None  # the counters, from before the queued steps
+        self._are_bounds_forgotten = False
         counts, steps, entries, unzeroed = [], [], [], list[Tensor]()
         for index, member in enumerate(members):
             parameter, name, setting = member.parameter, member.name, settings[member.group]
@@ -206,7 +209,7 @@ class BoundState:
         first, size, members = self._first_address, self._counts.itemsize, self._members
         return {f"step.{members[n].name}": (first + n * size, 1, lib.RT_INT64) for n in indices}
 
-    def is_current(self, state: State) -> bool:
+    def is_current(self, state: State, is_queued: bool) -> bool:
         """False if the next step takes a new binding, which also says what is wrong."""
         watch, counters = self._watch, self._counters
         if not watch or self._unpublished or self._stand_ins or not watch.is_in_place(state):
@@ -214,9 +217,15 @@ class BoundState:
         if self._running and not self._running.are_as_left():
             return False
         recounts = counters is not None and (counters.has_shared or not counters.are_as_left())
+        if recounts and is_queued:
+            self._catch_up(state)
+            if is_capturing() or not watch.is_in_place(state):
+                return False
         if recounts and not self._read_counts():
             return False
-        if watch.needs_check or recounts:
+        if recounts and is_queued:
+            self._known_counts = self._counts.tolist()
+        if recounts or (watch.needs_check and not is_queued):
             if not self._check_again(recounts):
                 return False
             watch.needs_check = watch.is_within_reach
@@ -255,6 +264,49 @@ class BoundState:
         if self._counters:
             self._counters.advance(stepped)
         watch.announce_write()
+
+    def before_queueing(self) -> None:
+        """Checking the state would wait. So if it may have changed, the step measures it anew."""
+        if self._known_counts is None:
+            self._known_counts = self._counters.values() if self._counters else []
+        if self._watch and self._watch.needs_check:
+            self._forget_bounds()
+
+    def record_queued_step(self, state: State, stepped: np.ndarray) -> None:
+        watch = self._watch
+        if not watch or self._unpublished:
+            watch = self._publish(state, stepped)
+        watch.catch_up = watch.catch_up or weakref.WeakMethod(self._catch_up)
+        watch.announce_write()
+        self._are_bounds_forgotten, watch.needs_check = False, watch.is_within_reach
+        if watch.needs_check:  # now, or a capture of the next step would do it at every replay
+            self._forget_bounds()
+
+    def start_queueing(self) -> None:
+        self._forget_bounds()
+
+    def _forget_bounds(self) -> None:
+        if not self._are_bounds_forgotten:
+            for lent in self._lent:
+                check(lib.rt_adam_note_state_written(lent.handle.pointer))
+            self._are_bounds_forgotten = True
+
+    def _catch_up(self, state: State) -> None:
+        """The caller is about to read the state, and may write it before the next replay."""
+        if is_capturing() or self._known_counts is None or not self._watch:
+            return
+        for lent in self._lent:
+            lent.handle.follow_stream()
+            counts = ffi.from_buffer("int64_t[]", self._counts[lent.begin : lent.end])
+            check(lib.rt_adam_step_counts(lent.handle.pointer, counts, len(counts)))
+        if self._running and self._running.are_as_left():
+            self._running.read()
+        if self._counters:
+            are_in_place = self._watch.is_in_place(state)
+            self._counters.overwrite(self._known_counts, self._counts, are_in_place=are_in_place)
+            self._known_counts = self._counts.tolist()
+        self._are_bounds_forgotten = False  # a replay may have found them again
+        self._forget_bounds()
 
     def _publish(self, state: State, stepped: np.ndarray) -> Watch:
         maker = self._maker

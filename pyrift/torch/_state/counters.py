@@ -102,6 +102,24 @@ class Counters:
         self._note(counts)
         return True
 
+    def values(self) -> list[float]:
+        return list(map(Tensor.item, self.tensors))
+
+    def overwrite(self, known: list[float], counts: np.ndarray, *, are_in_place: bool) -> None:
+        """Sets those that still have their `known` values: the caller has written the others."""
+        is_as_left = are_in_place
+        with torch.inference_mode():  # which may write to any tensor
+            for tensor, old, count in zip(self.tensors, known, counts.tolist(), strict=True):
+                if tensor.item() != old:
+                    is_as_left = False
+                elif count < _limit_of(tensor.dtype):
+                    tensor.fill_(count)
+                else:
+                    with torch.inference_mode(False):
+                        tensor.data, is_as_left = new_counter(count), False
+        if is_as_left:
+            self._note(counts)
+
     def begin_step(self) -> None:
         self._next: tuple[np.ndarray, dict[int, Any]] | None = None
         self._steps_left -= 1

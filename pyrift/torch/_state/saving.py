@@ -1,6 +1,7 @@
 """An optimizer's `state_dict`, on its way out and on its way in."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -123,7 +124,7 @@ def load_state(
         sizes = [[len(g["params"]) for g in s] for s in (saved["param_groups"], own)]
         if sizes[0] != sizes[1]:
             return None  # for torch to refuse
-        groups = [_loadable(optimizer, group) for group in saved["param_groups"]]
+        groups = list(map(partial(_loadable, optimizer), saved["param_groups"], own))
         settings = list(map(rule.read, groups))
         check_options(settings, DEFAULT_EXTRAS)
         others = dict(saved["state"])
@@ -154,6 +155,11 @@ def load_state(
         torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
 
 
-def _loadable(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+def _loadable(
+    optimizer: torch.optim.Optimizer, saved: dict[str, Any], own: dict[str, Any]
+) -> dict[str, Any]:
     """Old files lack keys, and `capturable` is a fact about the optimizer that saved."""
-    return optimizer.defaults | group | ({"capturable": False} if "capturable" in group else {})
+    group = optimizer.defaults | saved
+    if "capturable" in group or "capturable" in own:
+        group["capturable"] = own.get("capturable", False)
+    return group

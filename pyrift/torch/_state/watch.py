@@ -6,7 +6,7 @@ that it was asked for, and the state is checked at each step until nobody else r
 """
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain, compress, repeat
 from operator import call, eq, is_
 from typing import Any
@@ -38,11 +38,20 @@ class StateAttribute:
             raise AttributeError("state")  # so that a wrapper's __getattr__ is asked
         state = vars(optimizer)["state"]
         if watch := _watches.get(id(state)):
+            if watch.catch_up:
+                catch_up(state)
             watch.is_within_reach = watch.needs_check = True
         return state
 
     def __set__(self, optimizer: object, state: State) -> None:
         vars(optimizer)["state"] = state
+
+
+def catch_up(state: State) -> None:
+    """Brings the counts in the state up to date with steps that were queued, and waits for them."""
+    watch = _watches.get(id(state))
+    if watch and watch.catch_up and (method := watch.catch_up()):
+        method(state)
 
 
 def state_for_step(optimizer: object) -> State:
@@ -122,6 +131,7 @@ class Watch:
 
     is_within_reach = True  # the caller may have a reference into the state now
     needs_check = True  # the caller may have had one since the last check
+    catch_up: "weakref.WeakMethod[Callable[[State], None]] | None" = None  # once steps are queued
     _are_entries_kept = True  # as of the last `is_held`
 
     def __init__(

@@ -18,6 +18,10 @@ unsigned emulator_take_contexts(void);
 /* The driver's CUDA version, such as 13020, and the devices' architectures, such as 90. */
 void emulator_set_machine(int driver, int first_device, int second_device);
 
+/* Takes all other host memory for managed, so that a CPU library's arrays can stand in for a GPU's.
+ */
+void emulator_manage_host_memory(int manages);
+
 /* Allocations and events that have not been freed. */
 uint64_t emulator_live_count(void);
 

@@ -246,10 +246,14 @@ cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned) {
 cudaError_t cudaFree(void *memory) { return release(__func__, memory, Kind::device); }
 cudaError_t cudaFreeHost(void *memory) { return release(__func__, memory, Kind::pinned); }
 
+static bool manages_host_memory = false;
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *address) {
     return make({.name = __func__, .failure = cudaSuccess}, [&] {
         const memory::Allocation *found = memory::find(address);
-        *attributes = {!found                         ? cudaMemoryTypeUnregistered
+        const auto unknown =
+            manages_host_memory ? cudaMemoryTypeManaged : cudaMemoryTypeUnregistered;
+        *attributes = {!found                         ? unknown
                        : found->kind == Kind::device  ? cudaMemoryTypeDevice
                        : found->kind == Kind::managed ? cudaMemoryTypeManaged
                                                       : cudaMemoryTypeHost,
@@ -455,6 +459,8 @@ uint64_t emulator_live_count() {
     const Lock lock(runtime.turn);
     return memory::live_count() + runtime.events.size();
 }
+
+void emulator_manage_host_memory(int manages) { manages_host_memory = manages; }
 
 void emulator_set_order(int order) { runtime.order = order; }
 

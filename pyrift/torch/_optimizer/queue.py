@@ -1,0 +1,230 @@
+"""The steps of a plan with `capturable=True`, which the GPU decides while the host goes on."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pyrift._arrays.views import ABSENT, Row
+from pyrift._ffi.interrupts import carry_through
+from pyrift._ffi.native import check, decode, ffi, lib, new_struct, query
+from pyrift._optimizer.stats import stats_of
+from pyrift.errors import InvalidArgumentError, RiftError
+from pyrift.torch._optimizer import notices
+from pyrift.torch._optimizer.binding import Binding
+from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.history import History
+from pyrift.torch._ranks.ranks import Ranks
+from pyrift.torch._tensors import is_capturing, row_of
+
+if TYPE_CHECKING:
+    from pyrift.torch._optimizer.plan import Plan
+
+_SURVEY, _VERDICT = slice(lib.RT_SURVEY_LENGTH), slice(lib.RT_SURVEY_LENGTH, None)
+
+
+def queue_for(plan: "Plan", histories: Sequence[History], obstacle: str | None) -> "Queue | None":
+    """None unless the plan is capturable and on a GPU. `obstacle` needs a verdict on the host."""
+    handles = plan.handles
+    if not any(each.is_capturable and each.gpu for each in handles):
+        return None
+    bindings = [part for part in plan.parts if isinstance(part, Binding)]
+    if len(bindings) < len(plan.parts) or not all(each.is_capturable for each in handles):
+        obstacle = "an optimizer that is not capturable, or not pyrift's"
+    elif len({each.gpu for each in handles}) > 1:
+        obstacle = "parameters on more than one device"
+    if obstacle:
+        raise InvalidArgumentError(f"capturable=True cannot be used with {obstacle}")
+    return Queue(plan, bindings, histories)
+
+
+class Queue:
+    """The first history is the one that the steps count in. The others only hear of them."""
+
+    def __init__(self, plan: "Plan", parts: list[Binding], histories: Sequence[History]) -> None:
+        self._parts, self._histories = parts, histories
+        self._handles, self._ranks, self._names = plan.handles, plan.ranks, plan.names
+        self._requests = [new_struct("rt_queued_step", gradient_scale=1) for _ in self._handles]
+        self._is_one_call = len(self._handles) == 1 and not self._ranks.groups
+        self._news = new_struct("rt_step_news")
+        self._is_started = self._has_news = False
+        self.device = self._handles[0].members[0].device
+
+    def start(self) -> None:
+        """From now on the steps are queued."""
+        # librift has counted the skips since the plan was made, and the history all of them.
+        news, history = self._poll(self._handles[0]), self._histories[0]
+        self._skips_heard = self._skips_entered = news.skipped_step_count
+        self._spikes_heard, self._is_started = history.guard.spike_count, True
+        for part in self._parts:
+            part.start_queueing()
+        for each in self._histories:
+            each.queue = weakref.ref(self)
+
+    def _follow_stream(self) -> None:
+        """Comes before any change, of which a captured graph hears at once, on that stream."""
+        for handle in self._handles:
+            handle.follow_stream()
+
+    def begin_step(self) -> str | None:
+        """Raises if an earlier step has failed. Returns what there is to warn of."""
+        self._follow_stream()
+        if is_capturing():
+            for part in self._parts:
+                part.check_can_be_captured()
+        if len(self._handles) > 1:
+            self._raise_failures(self._poll)
+        news = self._poll(self._handles[0])
+        skips, spikes = news.skipped_step_count, news.spike_count
+        if skips > self._skips_heard:
+            earlier = self._histories[0].skipped_step_count - self._skips_entered
+            heard, self._skips_heard = self._skips_heard, skips
+            if notices.is_due(earlier + heard, earlier + skips):
+                return notices.of_skip(earlier + skips, self._explain_skip())
+        if spikes > self._spikes_heard:
+            heard, self._spikes_heard = self._spikes_heard, spikes
+            if notices.is_due(heard, spikes):
+                facts = news.spike_step, news.spike_gradient_norm, news.spike_clip_scale
+                return notices.of_spike(spikes, *facts, self._norms("spike_norms"))
+        return None
+
+    def _poll(self, handle: Handle) -> Any:
+        check(lib.rt_adam_poll(handle.pointer, self._news))
+        return self._news
+
+    def _raise_failures(self, ask: Callable[[Handle], object]) -> None:
+        """Each handle tells of a failed step once. Raises the error that names the cause."""
+        errors = []
+        for handle in self._handles:
+            try:
+                ask(handle)
+            except RiftError as error:
+                errors.append(error)
+        if errors:
+            raise min(errors, key=lambda error: "another participant" in str(error))
+
+    def _norms(self, kind: str) -> dict[str, float]:
+        by_id: dict[int, float] = {}
+        for handle in self._handles:
+            norms = ffi.unpack(getattr(self._poll(handle), kind), handle.count)
+            by_id.update(zip(map(id, handle.parameters), norms, strict=True))
+        return {name: by_id.get(key, 0.0) for key, name in self._names.items()}
+
+    def _explain_skip(self) -> str:
+        texts = [decode(self._poll(handle).skip_text) for handle in self._handles]
+        return notices.about_whole_model(notices.most_telling(texts), self._norms("skip_norms"))
+
+    def step(self, scale: Tensor | None, veto: object) -> None:
+        """`scale` and `veto` are GradScaler's, which gives the number 0 if there is no gradient."""
+        numbers = [_on(self.device, each) for each in (scale, veto)]
+        requests = iter(self._requests)
+        for part in self._parts:
+            for handle, request in zip(part.handles, requests, strict=False):
+                request.gradients, request.count = handle.gradients, handle.count
+                request.learning_rate_scales = part.rates_for(handle)
+                request.loss_scale, request.veto = map(_row_of, numbers)
+        is_captured = is_capturing()
+        try:
+            for part in self._parts:
+                part.before_queueing()
+            for history in self._histories:
+                history.has_graph |= is_captured
+            # Taking a step for queued when it was not does no harm: the counts come from the GPU.
+            carry_through(self._queue_and_commit, self._commit)
+        finally:
+            for part in self._parts:
+                part.release()
+
+    def _queue_and_commit(self) -> None:
+        if self._is_one_call:
+            check(lib.rt_adam_queue_step(self._handles[0].pointer, self._requests[0]))
+        else:
+            self._queue_phases()
+        self._commit()
+
+    def _commit(self) -> None:
+        for part in self._parts:
+            part.commit_queued()
+
+    def _queue_phases(self) -> None:
+        tally = _new_tally(self.device)
+        try:
+            self._queue_phase(lib.RT_QUEUE_MEASURE, tally)
+        except BaseException:
+            _sum_as_failed(self._ranks, tally)
+            raise
+        self._ranks.add_up_in_place(tally[_SURVEY])
+        self._queue_phase(lib.RT_QUEUE_AGREE, tally)
+        self._ranks.add_up_in_place(tally[_VERDICT])
+
+        def apply() -> None:
+            for handle, request in zip(self._handles, self._requests, strict=True):
+                request.phase = lib.RT_QUEUE_APPLY
+                status = lib.rt_adam_queue_step(handle.pointer, request)
+                if status != lib.RT_ERROR_INVALID_ARGUMENT:  # which says that it has been done
+                    check(status)
+
+        carry_through(apply)
+
+    def _queue_phase(self, phase: int, tally: Tensor) -> None:
+        for handle, request in zip(self._handles, self._requests, strict=True):
+            request.phase, request.tally = phase, ffi.cast("double*", tally.data_ptr())
+            check(lib.rt_adam_queue_step(handle.pointer, request))
+
+    def catch_up(self) -> None:
+        """Waits for the GPU, and enters its counts in the history."""
+        self._follow_stream()
+        history, pointer = self._histories[0], self._handles[0].pointer
+        check(lib.rt_adam_get_guard(pointer, history.guard))
+        steps = query("int64_t", lib.rt_adam_step_count, pointer)
+        skips = query("int64_t", lib.rt_adam_skipped_step_count, pointer)
+        self._has_news |= (steps, skips) != (history.step_count, self._skips_entered)
+        history.skipped_step_count += skips - self._skips_entered
+        self._skips_entered = skips
+        for each in self._histories:
+            each.step_count = steps
+
+    def read_last_step(self) -> None:
+        """Enters its stats too, or raises if a step has failed."""
+        self.catch_up()
+        stats = new_struct("rt_step_stats")
+        self._raise_failures(lambda handle: check(lib.rt_adam_last_step(handle.pointer, stats)))
+        if self._has_news:
+            latest, self._has_news = stats_of(stats), False
+            for each in self._histories:
+                each.last_step = latest
+        for part in self._parts if self._histories[0].has_graph else ():
+            part.check_graph_is_current()
+
+    def close(self) -> None:
+        """Brings the state and the history up to date, before the plan is dropped."""
+        if self._is_started:
+            for part in self._parts:
+                part.catch_up()
+            self.read_last_step()
+
+
+def _on(device: torch.device, number: object) -> Tensor | None:
+    return number.to(device, non_blocking=True) if isinstance(number, Tensor) else None
+
+
+def _row_of(number: Tensor | None) -> Row:
+    return ABSENT if number is None else row_of(number)
+
+
+def _new_tally(device: torch.device) -> Tensor:
+    length = lib.RT_SURVEY_LENGTH + lib.RT_VERDICT_LENGTH
+    return torch.zeros(length, dtype=torch.float64, device=device)
+
+
+def _sum_as_failed(ranks: Ranks, tally: Tensor) -> None:
+    tally[lib.RT_TALLY_FAILED] += 1
+    ranks.add_up_in_place(tally[_SURVEY])
+    ranks.add_up_in_place(tally[_VERDICT])
+
+
+def abstain_from_queue(ranks: Ranks, device: torch.device) -> None:
+    """Takes the part of a rank that cannot step, so that the others fail and do not wait."""
+    _sum_as_failed(ranks, _new_tally(device))
