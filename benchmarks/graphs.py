@@ -31,7 +31,11 @@ def _captured(step: Step) -> Step:
         torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
-    return lambda: (step, graph.replay())  # the step holds the arrays that the graph writes
+
+    def replay(_kept: Step = step) -> None:  # the step holds the arrays that the graph writes
+        graph.replay()
+
+    return replay
 
 
 def _ours(parameters: list[Any], *, capturable: bool) -> Step:
@@ -72,7 +76,7 @@ def _results(feature: str, workload: str, times: dict[str, float]) -> Iterator[R
 
 
 def queued_steps(bench: Bench, workload: str) -> Iterator[Result]:
-    shapes, made = WORKLOADS[workload], []
+    shapes, made = WORKLOADS[workload](), []
 
     def make(make_step: Callable[[list[Any]], Step]) -> Step:
         made.append(parameters := bench.random(shapes, seed=0))

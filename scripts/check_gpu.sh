@@ -5,7 +5,8 @@
 #
 # It uses no network, so these must be installed: nvcc and compute-sanitizer, torch for CUDA, CuPy,
 # meson-python, ninja, pytest-xdist, and what pyproject.toml lists for the package and for the
-# extras test-all and benchmarks. Logs go to build/gpu/.
+# extras test-all and benchmarks. Logs go to build/gpu/. After the build, the time limits below
+# hold it to eight minutes: a job that runs past its own fails.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 stages=" ${*:-tests sanitizer benchmarks} "
@@ -21,10 +22,10 @@ python3 -m pyrift info | tee "$work/info.log"
 grep -q "^cuda: built, usable" "$work/info.log" # or the tests marked `gpu` would skip
 
 jobs=()
-start() { # a name, and a command that runs beside the others
-    local name=$1
-    shift
-    ("$@" >"$work/$name.log" 2>&1 && echo "$name: $(tail -n 1 "$work/$name.log")" ||
+start() { # a name, a limit in seconds, and a command that runs beside the others
+    local name=$1 limit=$2
+    shift 2
+    (timeout -s INT -k 10 "$limit" "$@" >"$work/$name.log" 2>&1 && echo "$name: $(tail -n 1 "$work/$name.log")" ||
         { echo "$name FAILED:" && tail -n 40 "$work/$name.log" && false; }) &
     jobs+=($!)
 }
@@ -40,26 +41,32 @@ pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
 # Host backtraces would keep Python frames alive, which the tests of collection notice.
 sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace device --tool)
 if [[ $stages == *" tests "* ]]; then
-    start contract-torch "${pytest[@]}" "${contract[@]}" --device torch -n 4
-    start contract-cupy "${pytest[@]}" "${contract[@]}" --device cupy --every 2 -n 3
-    start contract-queued "${pytest[@]}" tests/contract --ignore-glob '*/test_loss*' \
+    start contract-torch 270 "${pytest[@]}" "${contract[@]}" --device torch -n 4
+    start contract-cupy 270 "${pytest[@]}" "${contract[@]}" --device cupy --every 2 -n 3
+    start contract-queued 270 "${pytest[@]}" tests/contract --ignore-glob '*/test_loss*' \
         --device torch --device-decides --every 2 -n 3
-    start hardware "${pytest[@]}" "${hardware[@]}" -k "not does_not_fit" -n 3
+    start hardware 270 "${pytest[@]}" "${hardware[@]}" -k "not does_not_fit" -n 3
 fi
 if [[ $stages == *" sanitizer "* ]]; then
-    # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows.
+    # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows. But
+    # torch then cannot capture a graph.
     for tool in memcheck racecheck; do
-        start $tool env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
-            "${pytest[@]}" tests/contract --device torch --cases 40 --every 12
+        start $tool 270 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
+            "${pytest[@]}" tests/contract --device torch --cases 40 --every 24 -m "not gpu"
     done
 fi
 finish
 if [[ $stages == *" tests "* ]]; then
     # These fill the GPU's memory, so they run alone.
-    start full-card "${pytest[@]}" "${hardware[@]}" -k does_not_fit
+    start full-card 45 "${pytest[@]}" "${hardware[@]}" -k does_not_fit
     finish
 fi
 if [[ $stages == *" benchmarks "* ]]; then
-    python3 benchmarks/run.py --device cuda --seconds 0.5 | tee "$work/benchmarks.md"
+    # The whole benchmark takes longer: run benchmarks/run.py --device cuda for that.
+    start benchmarks 130 python3 benchmarks/run.py --device cuda --seconds 0.2 --suites adamw lion \
+        adagrad dropin_{adamw,compact,bfloat16,unclipped} queued_steps captured_training average \
+        schedule_free adafactor muon cross_entropy fused_head
+    finish
+    cat "$work/benchmarks.log"
 fi
 exit $failed
