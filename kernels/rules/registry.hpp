@@ -24,7 +24,7 @@ enum { last_helper_formula = RT_FORMULA_FIRST_RULE - 1, RT_FOR_EACH_RULE(RT_NUMB
 template <class Visitor> RT_INLINE void with_rule(uint32_t formula, Visitor visit) {
     switch (formula) {
 #define RT_VISIT(Rule)                                                                             \
-    case formula_of_##Rule: return visit(Rule{});
+    case formula_of_##Rule: return visit(Rule{}); /* NOLINT(bugprone-macro-parentheses): a type */
         RT_FOR_EACH_RULE(RT_VISIT)
 #undef RT_VISIT
     default: return;
