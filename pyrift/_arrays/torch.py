@@ -76,10 +76,10 @@ class Torch(Library):
         if not issubclass(kind, tensor) or kind.__torch_dispatch__ is not tensor.__torch_dispatch__:
             return None
         owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
-        if owner not in (tensor, parameter):
+        exchange = getattr(tensor, "__dlpack_c_exchange_api__", None)  # torch 2.9 has none
+        if owner not in (tensor, parameter) or exchange is None:
             return None
-        exchange, header_map = tensor.__dlpack_c_exchange_api__, self._private.map_headers()
-        return Way(exchange=exchange, header_map=header_map, is_sound=_is_sound)
+        return Way(exchange=exchange, header_map=self._private.map_headers(), is_sound=_is_sound)
 
     def note_write(self, array: Any) -> None:
         self._increment_version(array)

@@ -87,7 +87,10 @@ def current_stream(ordinal: int) -> int:
 def _word_with(number: int, address: int, limit: int = _MOST_HEADER_WORDS) -> int:
     """The index of the first 64-bit word from `address` on that holds `number`."""
     words = (ctypes.c_uint64 * limit).from_address(address)
-    return next(index for index in range(limit) if words[index] == number)
+    for index in range(limit):  # one at a time, since the object may end before the limit
+        if words[index] == number:
+            return index
+    raise ValueError
 
 
 def _places_in(tensor: Any) -> tuple[int, ...]:
@@ -101,14 +104,29 @@ def _places_in(tensor: Any) -> tuple[int, ...]:
     )
 
 
+def _shows_every_change(first: int, last: int) -> bool:
+    """Whether these words of a header tell apart tensors that differ in just one respect."""
+    whole = torch.zeros(4, 4, dtype=torch.float16, device="cpu")
+    tensor: Any = whole[:2, :2].detach()
+    views = whole[:2, :2], whole[:2, :3], whole[:2, :2].t(), whole[:2, 1:3]
+    others = (*views, views[0].view(torch.bfloat16))
+
+    def words_as(other: Tensor) -> bytes:
+        tensor.data = other
+        return ctypes.string_at(tensor._cdata + 8 * first, 8 * (last + 1 - first))
+
+    return len(set(map(words_as, others))) == len(others)
+
+
 def _map_headers() -> bytes:
     pairs = torch.zeros(1013, dtype=torch.complex64, device="cpu")
     samples = pairs[5:], pairs.conj(), pairs.clone()[7:].imag, pairs.conj().imag
     ((header, storage, keys, data, capacity),) = set(map(_places_in, samples))
     plain, conjugated, part, negated = (_keys_of(each).raw_repr() for each in samples)
     lazy_signs = (plain ^ conjugated) | (part ^ negated)
-    offset, length = (_word_with(number, samples[0]._cdata) for number in (5, 1008))
-    if not (lazy_signs.bit_count() == 2 and storage < length < keys and storage < offset < keys):
+    # The reader copies the words from `storage` to `keys`, and from `data` to `capacity`.
+    are_ranges = storage < keys and data < capacity
+    if not (lazy_signs.bit_count() == 2 and are_ranges and _shows_every_change(storage, keys)):
         raise ValueError
     return struct.pack("6Q", header, storage, keys, lazy_signs, data, capacity)
 
@@ -118,15 +136,16 @@ def map_headers() -> bytes | None:
     """Where torch's C++ objects keep what DLPack does not tell. None if that cannot be found.
 
     Asking torch for a tensor's lazy signs and its storage's size takes several times as long as
-    all else that the reader does, and lets go of the GIL. So the reader looks for itself. No layout
-    is assumed: each place is found by searching sample tensors for a known number, and all the
-    samples have to agree. The result is a `header_map` of bindings/python/reader/view.h.
+    all else that the reader does, and lets go of the GIL. So the reader looks for itself. Each
+    place is found by searching sample tensors for a known number. All the samples have to agree,
+    and a change of shape, strides, offset or type has to show in the words that are watched.
+    The result is a `header_map` of bindings/python/reader/view.h.
     """
     try:
         # In a thread of its own, no mode of the caller's can make the samples fake.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(_map_headers).result()
-    except (AttributeError, RuntimeError, StopIteration, TypeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
 
 

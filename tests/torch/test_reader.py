@@ -7,6 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
+import pyrift
 from pyrift._arrays import reader, torch_private
 from pyrift._arrays.reader import locate_plain
 from pyrift._arrays.watch import Change, TensorWatch
@@ -40,6 +41,35 @@ def test_the_headers_are_mapped_in_any_mode():
         assert torch_private.map_headers.__wrapped__() == known is not None
 
 
+LAYOUTS = {  # the places of a header, a storage, the keys, the data and the capacity
+    "the capacity comes first": lambda _, h, s, k, d, c: (h, s, k, c, d),
+    "the keys come first": lambda _, h, s, k, d, c: (h, k, s, d, c),
+    "the type comes after the keys": lambda _, h, s, k, d, c: (h, s, k - 2, d, c),
+    "the samples differ": lambda x, h, s, k, d, c: (h, s, k + x.is_neg(), d, c),
+    "one lacks a number": lambda x, *places: (
+        torch_private._word_with(1, id(x), 0) if x.is_neg() else places
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_headers_that_the_reader_would_misread_are_not_mapped(monkeypatch, layout):
+    find = torch_private._places_in
+    monkeypatch.setattr(torch_private, "_places_in", lambda x: LAYOUTS[layout](x, *find(x)))
+    assert torch_private.map_headers.__wrapped__() is None
+
+
+def test_a_torch_without_the_exchange_api_is_read_in_python(monkeypatch, headers):
+    monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    value = torch.zeros(3)
+    assert locate_plain(value) is None
+    optimizer = pyrift.SGD([value], learning_rate=1)
+    optimizer.step([torch.ones(3)])
+    value.data = value.clone()
+    optimizer.step([torch.ones(3)])
+    assert value.tolist() == [-2] * 3
+
+
 def test_plain_tensors_are_located(place, headers):
     whole = torch.ones(7, device=place)
     for tensor in (whole, whole[1:], torch.nn.Parameter(whole), Tagged(whole), whole[6]):
@@ -65,6 +95,7 @@ ODD = {
     "complex": torch.Tensor.cfloat,
     "float8": lambda x: x.to(torch.float8_e5m2),
     "zero": lambda x: torch._efficientzerotensor(x.shape),
+    "functional": torch._to_functional_tensor,
     "wrapper": lambda x: TwoTensor(x, x),
     "intercepting": lambda x: x.as_subclass(Intercepting),
 }
@@ -74,6 +105,24 @@ ODD = {
 @pytest.mark.parametrize("kind", ODD)
 def test_odd_tensors_are_left(place, headers, kind):
     assert locate_plain(ODD[kind](torch.ones(2, 2, device=place))) is None
+
+
+def test_the_wrappers_of_torch_func_are_left(place, headers):
+    def total(x):
+        assert locate_plain(x) is None
+        return x.sum()
+
+    for transform in (torch.func.vmap, torch.func.grad, torch.func.functionalize):
+        transform(total)(torch.ones(2, 2, device=place))
+
+
+def test_an_inference_tensor_is_read_as_any_other(place, headers):
+    with torch.inference_mode():
+        tensors = [torch.ones(2, 2, device=place)]
+        assert locate_plain(tensors[0])[0][0] == tensors[0].data_ptr()
+        watch = TensorWatch(tensors)
+        tensors[0].t_()
+    assert watch.change_in(tensors) is Change.REFORMED
 
 
 def assign(change):
