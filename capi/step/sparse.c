@@ -51,11 +51,6 @@ static rt_status read_rows(rt_adam *optimizer, uint64_t tensor, const rt_array *
         return RT_REFUSE("%s has more than 2^48 elements", rt_describe(label).text);
     if (rows->count > 0 && !(rows->indices && rows->values.data))
         return RT_REFUSE("the indices or the values of %s are null", rt_describe(label).text);
-    for (uint64_t i = 0, row_count = size / width; i < rows->count; i++)
-        if ((uint64_t)rows->indices[i] >= row_count)
-            return RT_REFUSE("index %" PRIu64 " of %s is %" PRId64 ", and there are %" PRIu64
-                             " rows",
-                             i, rt_describe(label).text, rows->indices[i], row_count);
     return rt_check_array(&optimizer->queue, &rows->values, rows->count * width,
                           rt_label_of(optimizer, "list of rows", tensor));
 }
@@ -80,7 +75,9 @@ static void release_lists(gathered *own) {
     free(own->stretches);
 }
 
-static rt_status sort_rows(gathered *own, const rt_sparse_rows *given) {
+/* The copy is checked, not the caller's list, which a data loader's thread may be refilling. */
+static rt_status copy_indices(gathered *own, const rt_sparse_rows *given, uint64_t row_count,
+                              rt_label label) {
     const uint64_t count = given->count;
     if (count >= own->capacity) {
         release_lists(own);
@@ -92,11 +89,20 @@ static rt_status sort_rows(gathered *own, const rt_sparse_rows *given) {
         if (own->capacity == 0)
             return RT_OUT_OF_MEMORY();
     }
-    uint64_t all_bits = 0;
     for (uint64_t i = 0; i < count; i++) {
         own->rows[i] = (listed_row){.index = (uint64_t)given->indices[i], .position = i};
-        all_bits |= own->rows[i].index;
+        if (own->rows[i].index >= row_count)
+            return RT_REFUSE("index %" PRIu64 " of %s is %" PRId64 ", and there are %" PRIu64
+                             " rows",
+                             i, rt_describe(label).text, (int64_t)own->rows[i].index, row_count);
     }
+    return RT_OK;
+}
+
+static void sort_rows(gathered *own, uint64_t count) {
+    uint64_t all_bits = 0;
+    for (uint64_t i = 0; i < count; i++)
+        all_bits |= own->rows[i].index;
     for (int shift = 0; all_bits >> shift > 0; shift += DIGIT_BITS) {
         listed_row *sorted = own->spare_rows;
         sort_by_digit(sorted, own->rows, count, shift);
@@ -106,7 +112,6 @@ static rt_status sort_rows(gathered *own, const rt_sparse_rows *given) {
     listed_row *rows = own->rows;
     for (uint64_t i = 1; i < count; i++)
         rows[i].repeat = rows[i].index == rows[i - 1].index ? rows[i - 1].repeat + 1 : 0;
-    return RT_OK;
 }
 
 /* Whether a gradient of 0 leaves an element and its state as they are. Weight decay does not, nor
@@ -224,7 +229,9 @@ static rt_status gather(rt_adam *optimizer, uint64_t tensor, const rt_array *gra
     gathered *own = &optimizer->sparse->of[tensor];
     rt_sparse_rows given;
     RT_TRY(read_rows(optimizer, tensor, gradient, &given));
-    RT_TRY(sort_rows(own, &given));
+    RT_TRY(copy_indices(own, &given, gradient->size / given.width,
+                        rt_label_of(optimizer, "gradient", tensor)));
+    sort_rows(own, given.count);
     const uint64_t covered = find_stretches(optimizer, tensor, own, &given);
     uint64_t distinct = 0, copied_repeats = 0;
     for (const listed_row *row = own->rows; row < own->rows + given.count; row++) {
