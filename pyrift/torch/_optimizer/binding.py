@@ -1,14 +1,12 @@
 """Ties an optimizer's groups and state, as they are now, to librift's handles.
 
 Anything may change between two steps. Addresses, gradients and numbers are followed in place. For
-every other change the binding is made anew, which costs one read of the state. Once a parameter has
-got its first gradient late, the new binding is made ready for the others to do the same.
+every other change the binding is made anew, which costs one read of the state.
 """
 
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
-from itertools import compress, count, groupby, repeat
+from collections.abc import Mapping, Sequence
+from itertools import compress, count, repeat
 from typing import Any
 
 import torch
@@ -18,18 +16,16 @@ from pyrift._arrays.views import ABSENT
 from pyrift._arrays.watch import Change, TensorWatch
 from pyrift._ffi.native import ffi
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._optimizer.enlisting import enlist, enlist_latecomers
-from pyrift.torch._optimizer.gradients import Gradients
+from pyrift.torch._optimizer.assembly import Assembler
 from pyrift.torch._optimizer.groups import Group, check_can_be_captured, rate_on_gpu
-from pyrift.torch._optimizer.handle import Handle, placeholder
-from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
+from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.member import Member
 from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import Rule
-from pyrift.torch._state.bound import BoundState
 from pyrift.torch._state.slots import SlotMaker
 from pyrift.torch._state.watch import catch_up, state_for_step
-from pyrift.torch._tensors import is_capturing, is_on_gpu, local, row_of
+from pyrift.torch._tensors import is_capturing, local, row_of
 
 
 class Binding:
@@ -55,75 +51,26 @@ class Binding:
         self.is_queued = False  # its steps are, so that nothing here may wait for the GPU
         self._groups = [Group(rule, each, n, optimizer.defaults) for n, each in enumerate(groups)]
         settings = [group.setting for group in self._groups]
-
         listed = [(each, index) for index, group in enumerate(groups) for each in group["params"]]
-        home = torch.device("cpu")  # of a handle that has no parameter
-        if any(setting.is_capturable for setting in settings):
-            extras = {**extras, "capturable": True}
-            home = listed[0][0].device if listed else home
-
-        def handle_key(member: Member) -> tuple[bool, int, str, str]:
-            native, precision = settings[member.group].native, maker.precision_of(member.parameter)
-            return member.is_empty, member.ordinal, native.__name__, precision
-
-        def bind(members: list[Member]) -> None:
-            keyed = sorted((handle_key(each), each.position, each) for each in members)
-            members = [member for *_, member in keyed]
-            self._state = BoundState(rule, maker, state, members, settings)
-            self._gradients = Gradients(
-                members, [each for each, _ in listed], rule.takes_sparse, not is_on_gpu(home)
-            )
-            self._gradients.read(placed)
-            # Numbers that librift keeps must advance in an empty shard too: a checkpoint takes any
-            # rank's. If a GPU decides the steps, they include the counts.
-            has_numbers = self._state.has_running_numbers or is_on_gpu(home)
-            self._members = [each for each in members if has_numbers or not each.is_empty]
-            self.handles: list[Handle] = []
-            begin = 0
-            for (*_, precision), run in groupby(key for key, _, _ in keyed[: len(self._members)]):
-                own = members[begin : begin + len(list(run))]
-                add_handle(own, begin, {**extras, "state_precision": precision})
-                begin += len(own)
-            self._watch_values(members)
-
-        def add_handle(own: list[Member], begin: int, options: Mapping[str, Any]) -> None:
-            replicas = [ranks.is_replica(member.parameter, member.name) for member in own]
-            handle = Handle(own, {m.group: settings[m.group] for m in own}, options, replicas)
-            self._state.bind(handle, begin, begin + len(own))
-            if not (maker.keeps_count or any(settings[m.group].own_slots for m in own)):
-                handle.mark_stepped([id(member.parameter) in stepped for member in own])
-            handle.gradients = self._gradients.table + begin
-            self.handles.append(handle)
-
-        members = list(enlist(listed, settings, state, names, stepped))
-        is_bound = False
-        if stepped and not all(id(member.parameter) in stepped for member in members):
-            keys = {handle_key(member) for member in members if not member.is_empty}
-            late = enlist_latecomers(listed, settings, state, names, members)
-            # librift may refuse one that would never be stepped, as when it overlaps another.
-            with suppress(InvalidArgumentError):
-                bind(members + [member for member in late if handle_key(member) in keys])
-                is_bound = True
-        if not is_bound:
-            bind(members)
-        if not self.handles:
-            self.handles.append(Handle([placeholder(home)], {0: settings[0]}, extras, [False]))
+        assembler = Assembler(rule, maker, state, listed, settings, extras, ranks, stepped)
+        self.handles, self._members, self._state, self._gradients = assembler.assemble(
+            names, placed
+        )
+        self._on_gpus = [handle for handle in self.handles if handle.gpu is not None]
+        members = self._gradients.members  # the empty ones too
+        self._watch_values(members)
         self.exchange: Exchange | None = None
         self._followers = self.handles  # of the groups' options
         if rule.orthogonalizes and ranks.groups:
-            parameters = [each for each, _ in listed]
             self.exchange = Exchange(
-                self.handles, self._gradients.members, parameters, settings, extras, ranks
+                self.handles, members, assembler.parameters, settings, assembler.extras, ranks
             )
             self._followers = [*self.handles, *self.exchange.workers.values()]
-        self._on_gpus = [handle for handle in self.handles if handle.gpu is not None]
 
-    def _watch_values(self, members: list[Member]) -> None:
+    def _watch_values(self, members: Sequence[Member]) -> None:
         self._watched = [member.parameter for member in members]
         self._is_sharded = any(local(each) is not each for each in self._watched)
         self._with_stand_ins = [member for member in members if member.stand_in is not None]
-        if self._with_stand_ins:
-            check_stand_ins_apart(self._members)
         self._watch = TensorWatch(list(map(local, self._watched)))
 
     def follow(self, placed: Placed) -> bool:
