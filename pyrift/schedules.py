@@ -6,7 +6,23 @@ They keep no state, so a resumed run needs only its step count:
         optimizer.step_count, peak=1e-3, warmup_steps=100, total_steps=1000
     )
 
-Each is defined past its end, and for phases of no steps.
+A linear warm-up starts at 0, so its first step updates the state and moves no value. Past
+`total_steps` the rate stays at its final value. An empty phase is passed over: with no warm-up,
+step 0 has the peak rate, and with one as long as the run, the rate drops to `final` at the end.
+
+>>> warmup_cosine(0, peak=0.1, warmup_steps=0, total_steps=100)
+0.1
+>>> warmup_cosine(5000, peak=0.1, warmup_steps=10, total_steps=100, final=0.01)
+0.01
+
+An argument outside its range raises an `InvalidArgumentError` that names it:
+
+    step, total_steps               integers, at least 0
+    warmup_steps, decay_steps       integers, at least 0, and together at most total_steps
+    every                           an integer, at least 1
+    peak, initial, final            finite, at least 0
+    factor, warmup_fraction         in [0, 1]
+    initial_divisor, final_divisor  finite, at least 1
 """
 
 from typing import Any
@@ -24,7 +40,7 @@ __all__ = [
 
 
 def linear_warmup(step: int, *, peak: float, warmup_steps: int) -> float:
-    """peak * step / warmup_steps, then `peak`."""
+    """peak * step / warmup_steps, then `peak`, as optax's `warmup_constant_schedule`."""
     return _rate(
         lib.rt_schedule_linear_warmup,
         step,
@@ -36,7 +52,10 @@ def linear_warmup(step: int, *, peak: float, warmup_steps: int) -> float:
 def warmup_cosine(
     step: int, *, peak: float, warmup_steps: int, total_steps: int, final: float = 0
 ) -> float:
-    """A linear warm-up, then half a cosine that reaches `final` at `total_steps`."""
+    """A linear warm-up, then half a cosine that reaches `final` at `total_steps`.
+
+    It follows optax's `warmup_cosine_decay_schedule` and torch's `CosineAnnealingLR`.
+    """
     return _rate(
         lib.rt_schedule_warmup_cosine,
         step,
@@ -79,7 +98,8 @@ def one_cycle(
 ) -> float:
     """The rate of torch's OneCycleLR: half a cosine up to `peak`, and another down.
 
-    It starts at peak / initial_divisor, and ends at that over `final_divisor` on the last step.
+    It starts at peak / initial_divisor, and ends at that over `final_divisor` on the last step,
+    `total_steps` - 1. torch's scheduler also cycles the momentum by default.
     """
     return _rate(
         lib.rt_schedule_one_cycle,
@@ -93,7 +113,7 @@ def one_cycle(
 
 
 def step_decay(step: int, *, initial: float, every: int, factor: float) -> float:
-    """initial * factor ** (step // every)."""
+    """initial * factor ** (step // every), as torch's `StepLR`."""
     return _rate(
         lib.rt_schedule_step_decay,
         step,
@@ -104,7 +124,7 @@ def step_decay(step: int, *, initial: float, every: int, factor: float) -> float
 
 
 def exponential_decay(step: int, *, initial: float, factor: float, every: int = 1) -> float:
-    """initial * factor ** (step / every)."""
+    """initial * factor ** (step / every), as optax's `exponential_decay` and `ExponentialLR`."""
     return _rate(
         lib.rt_schedule_exponential_decay,
         step,

@@ -1,4 +1,4 @@
-"""The rules. In the equations, g is the clipped gradient and t counts a parameter's steps.
+"""The rules. In the equations p is a value, g its clipped gradient, and t counts its steps.
 
 librift defines each rule, and `@rule` gives the class of the same name its options. The fields
 here only tell type checkers their names.
@@ -27,14 +27,19 @@ __all__ = [
 
 @rule
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015), with weight decay added to the gradient.
+    """Adam, with weight decay added to the gradient.
 
         g += weight_decay * p
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * g**2
         p -= learning_rate * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + epsilon)
 
-    With `amsgrad`, the divisor uses the largest v so far.
+    In every rule p is a value, g is its clipped gradient, and t counts its steps. m is the slot
+    `exp_avg` and v is `exp_avg_sq`. With `amsgrad`, the divisor uses the largest v so far,
+    `max_exp_avg_sq`.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2014.
+    https://arxiv.org/abs/1412.6980
 
     >>> import numpy as np
     >>> w = np.ones(2, np.float32)
@@ -69,9 +74,15 @@ class Adam(Optimizer):
 
 @rule
 class AdamW(Adam):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), which leaves g alone.
+    """Adam with decoupled weight decay, which leaves g alone.
 
         p -= learning_rate * weight_decay * p
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        p -= learning_rate * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + epsilon)
+
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+    https://arxiv.org/abs/1711.05101
 
     >>> import numpy as np
     >>> w = np.ones(1)
@@ -85,7 +96,7 @@ class AdamW(Adam):
 
 @rule
 class AdamWScheduleFree(Optimizer):
-    """Schedule-Free AdamW (Defazio et al., 2024), which needs no decay of the learning rate.
+    """Schedule-Free AdamW, which needs no decay of the learning rate.
 
         rate = learning_rate * min(1, t / warmup_steps)
         v = beta2 * v + (1 - beta2) * g**2
@@ -94,7 +105,10 @@ class AdamWScheduleFree(Optimizer):
         p = beta1 * x + (1 - beta1) * z
 
     Gradients are taken at p, but x is the better model. Call `eval()` to evaluate it or export it,
-    and `train()` to go on. A new optimizer is in train mode.
+    and `train()` to go on. A new optimizer is in train mode. The slots are `z_offset`, which is
+    z - p, and `exp_avg_sq`.
+
+    Defazio et al., "The Road Less Scheduled", 2024. https://arxiv.org/abs/2405.15682
 
     >>> import numpy as np
     >>> w = np.ones(1)
@@ -133,13 +147,17 @@ class AdamWScheduleFree(Optimizer):
 
 @rule
 class SGD(Optimizer):
-    """Stochastic gradient descent, with momentum (Sutskever et al., 2013) as in torch.optim.SGD.
+    """Stochastic gradient descent, with momentum as in torch.optim.SGD.
 
         g += weight_decay * p
         b = g if t == 1 else momentum * b + (1 - dampening) * g
         p -= learning_rate * (g + momentum * b if nesterov else b)
 
-    Without momentum, b is g and there is no state.
+    b is the slot `momentum_buffer`. Without momentum, b is g and there is no state. torch seeds b
+    at the first step that has momentum, so the two differ if it is turned on late with `dampening`.
+
+    Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
+    http://proceedings.mlr.press/v28/sutskever13.pdf
 
     >>> import numpy as np
     >>> w = np.ones(2)
@@ -156,13 +174,18 @@ class SGD(Optimizer):
 
 @rule
 class RMSProp(Optimizer):
-    """RMSProp (Tieleman and Hinton, 2012), as in torch.optim.RMSprop.
+    """RMSProp, as in torch.optim.RMSprop.
 
         g += weight_decay * p
         v = alpha * v + (1 - alpha) * g**2
         a = alpha * a + (1 - alpha) * g if centered else 0
         b = momentum * b + g / (sqrt(max(v - a**2, 0)) + epsilon)
         p -= learning_rate * b
+
+    v is the slot `square_avg`, a is `grad_avg` and b is `momentum_buffer`.
+
+    Hinton, "Overview of mini-batch gradient descent", lecture notes, 2012.
+    https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf
 
     >>> import numpy as np
     >>> w = np.ones(1)
@@ -180,10 +203,15 @@ class RMSProp(Optimizer):
 
 @rule
 class Lion(Optimizer):
-    """Lion (Chen et al., 2023), which moves every element by the same amount.
+    """Lion, which moves every element by the same amount.
 
         p -= learning_rate * (weight_decay * p + sign(beta1 * m + (1 - beta1) * g))
         m = beta2 * m + (1 - beta2) * g
+
+    m is the slot `exp_avg`.
+
+    Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023.
+    https://arxiv.org/abs/2302.06675
 
     >>> import numpy as np
     >>> w = np.ones(1)
@@ -199,11 +227,17 @@ class Lion(Optimizer):
 
 @rule
 class Adagrad(Optimizer):
-    """Adagrad (Duchi et al., 2011), as in torch.optim.Adagrad.
+    """Adagrad, as in torch.optim.Adagrad.
 
         g += weight_decay * p
         s += g**2, starting from initial_accumulator_value
         p -= learning_rate / (1 + (t - 1) * learning_rate_decay) * g / (sqrt(s) + epsilon)
+
+    s is the slot `sum`. Give `initial_accumulator_value` to the constructor: set later, it does not
+    replace a sum that has begun from another value.
+
+    Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization",
+    2011. https://jmlr.org/papers/v12/duchi11a.html
 
     >>> import numpy as np
     >>> w = np.ones(1)
@@ -237,7 +271,7 @@ class _Multiplying(Optimizer):
 
 @rule
 class Muon(_Multiplying):
-    """Muon (Jordan et al., 2024), as in torch.optim.Muon. It steps only matrices.
+    """Muon, as in torch.optim.Muon. It steps only matrices.
 
         m = momentum * m + (1 - momentum) * g
         X = momentum * m + (1 - momentum) * g if nesterov else m
@@ -245,12 +279,21 @@ class Muon(_Multiplying):
         X = (a + b * X @ X.T + c * (X @ X.T)**2) @ X, `iterations` times
         p -= learning_rate * (weight_decay * p + sqrt(max(1, rows / columns)) * X)
 
-    a, b and c are the three coefficients, or with `polar_express` those of Amsel et al. (2025),
-    which differ from step to step. With `match_rms_adamw`, 0.2 * sqrt(max(rows, columns)) takes the
+    m is the slot `momentum_buffer`, and the norm is Frobenius's. a, b and c are the three
+    coefficients, whose defaults leave singular values between about 0.7 and 1.2. `polar_express`
+    takes those of Amsel et al. instead, which differ from step to step and converge to 1.
+    `iterations` is from 0 to 99. With `match_rms_adamw`, 0.2 * sqrt(max(rows, columns)) takes the
     place of the square root, so that AdamW's rate suits.
 
     The rows are a value's first axis, or with `outputs_last` its last, and the columns are all the
     others. With `stacked`, only the last two axes are a matrix, and the others count the matrices.
+    The axes may lie in any order in memory. A value with fewer than two is refused.
+
+    Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+    https://kellerjordan.github.io/posts/muon/
+
+    Amsel et al., "The Polar Express: Optimal Matrix Sign Methods and Their Application to the Muon
+    Algorithm", 2025. https://arxiv.org/abs/2505.16932
 
     >>> import numpy as np
     >>> w = np.zeros((2, 2))
@@ -275,7 +318,7 @@ class Muon(_Multiplying):
 
 @rule
 class Adafactor(Optimizer):
-    """Adafactor (Shazeer and Stern, 2018), as in torch.optim.Adafactor.
+    """Adafactor, as in torch.optim.Adafactor. Those of optax and transformers are other rules.
 
     A parameter of two axes or more is a stack of matrices, and keeps only the means of its second
     moment along their rows and columns. rms is the root mean square over the whole parameter.
@@ -289,7 +332,15 @@ class Adafactor(Optimizer):
         p -= min(learning_rate, t**-0.5) * max(rms(p), epsilon2) * u
              + learning_rate * weight_decay * p
 
-    An `epsilon1` of None is the machine epsilon of the parameter's type.
+    r is the slot `row_var`, c is `col_var`, and a vector's v is `variance`.
+
+    An `epsilon1` of None (infinity in C and Go) is the machine epsilon of the parameter's type.
+    Beneath the root of the least normal number, 1.1e-19 or for float64 1.5e-154, a denominator
+    counts as that. So a row of zeros stays where it is even with an `epsilon1` of 1e-30 or 0, where
+    torch gives NaN.
+
+    Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", 2018.
+    https://arxiv.org/abs/1804.04235
 
     >>> import numpy as np
     >>> w = np.full((2, 3), 10.0)

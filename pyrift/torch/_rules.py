@@ -20,6 +20,8 @@ __all__ = ["SGD", "Adafactor", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop"]
 class Adam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`, with a step that is all or nothing.
 
+    `pyrift.Adam` has the equations and the paper.
+
     >>> import torch
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = Adam([weight], lr=0.1, max_grad_norm=1)
@@ -70,7 +72,17 @@ class Adam(Optimizer, torch.optim.Adam):
 
 
 class AdamW(Optimizer, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with a step that is all or nothing."""
+    """`torch.optim.AdamW`, with a step that is all or nothing.
+
+    `pyrift.AdamW` has the equations and the paper.
+
+    >>> import torch
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0])
+    >>> AdamW([weight], lr=0.1, weight_decay=0.5).step()
+    >>> weight.detach()
+    tensor([0.8500])
+    """
 
     _rule = replace(Adam._rule, native=lambda _: pyrift.AdamW)
 
@@ -107,7 +119,17 @@ class AdamW(Optimizer, torch.optim.AdamW):
 
 
 class SGD(Optimizer, torch.optim.SGD):
-    """`torch.optim.SGD`, with a step that is all or nothing."""
+    """`torch.optim.SGD`, with a step that is all or nothing.
+
+    `pyrift.SGD` has the equations and the paper.
+
+    >>> import torch
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0])
+    >>> SGD([weight], lr=0.1).step()
+    >>> weight.detach()
+    tensor([0.7000])
+    """
 
     _rule = Rule(
         lambda _: pyrift.SGD,
@@ -148,7 +170,17 @@ class SGD(Optimizer, torch.optim.SGD):
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
-    """`torch.optim.RMSprop`, with a step that is all or nothing."""
+    """`torch.optim.RMSprop`, with a step that is all or nothing.
+
+    `pyrift.RMSProp` has the equations and the paper.
+
+    >>> import torch
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([100.0])
+    >>> RMSprop([weight]).step()
+    >>> weight.detach()
+    tensor([0.9000])
+    """
 
     _rule = Rule(
         lambda _: pyrift.RMSProp,
@@ -188,7 +220,17 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):
-    """`torch.optim.Adagrad`, with a step that is all or nothing."""
+    """`torch.optim.Adagrad`, with a step that is all or nothing.
+
+    `pyrift.Adagrad` has the equations and the paper.
+
+    >>> import torch
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0])
+    >>> Adagrad([weight], lr=0.5, initial_accumulator_value=16).step()
+    >>> weight.detach()
+    tensor([0.7000])
+    """
 
     _rule = Rule(
         lambda _: pyrift.Adagrad,
@@ -237,7 +279,18 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
 
 
 class Adafactor(Optimizer, torch.optim.Adafactor):
-    """`torch.optim.Adafactor`, with a step that is all or nothing. No parameter may be sharded."""
+    """`torch.optim.Adafactor`, with a step that is all or nothing. No parameter may be sharded.
+
+    `pyrift.Adafactor` has the equations and the paper. `eps` is its `epsilon1` and `epsilon2`, and
+    `d` is its `update_threshold`.
+
+    >>> import torch
+    >>> weight = torch.ones(1, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0])
+    >>> Adafactor([weight]).step()
+    >>> weight.detach()
+    tensor([0.9900])
+    """
 
     _rule = Rule(
         lambda _: pyrift.Adafactor,
@@ -276,7 +329,9 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
 
 
 class Lion(Optimizer):
-    """Lion (Chen et al., 2023), with the first arguments and the state of `lion_pytorch.Lion`.
+    """Lion, with the first arguments and the state of `lion_pytorch.Lion`.
+
+    `pyrift.Lion` has the equations and the paper.
 
     >>> import torch
     >>> weight = torch.ones(1, requires_grad=True)

@@ -20,7 +20,9 @@ _PACKAGE_KEYS = "k", "weight_sum", "lr_max", "scheduled_lr"
 
 
 class AdamWScheduleFree(Optimizer):
-    """`schedulefree.AdamWScheduleFree` (Defazio et al., 2024), with a step that is all or nothing.
+    """`schedulefree.AdamWScheduleFree`, with a step that is all or nothing.
+
+    `pyrift.AdamWScheduleFree` has the equations and the paper.
 
     Call `train()` before stepping, and `eval()` before evaluating or exporting the model. The mode
     is saved with the state, so a checkpoint of both model and optimizer may be made in either.

@@ -3,10 +3,12 @@
 import doctest
 import importlib
 import pkgutil
+import re
 
 import pytest
 
 import pyrift
+from pyrift._optimizer import rules
 
 MODULES = [
     importlib.import_module(module.name)
@@ -23,9 +25,12 @@ def test_docstring_example(example):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-def test_every_rule_has_an_example():
-    documented = {example.name.rpartition(".")[2] for example in EXAMPLES}
-    assert documented >= {"Adam", "AdamW", "SGD", "RMSProp"}
+@pytest.mark.parametrize("name", rules.__all__)
+def test_every_rule_has_equations_a_paper_and_an_example(name):
+    docstring = getattr(pyrift, name).__doc__
+    assert re.search(r"^    [pz] -= .*", docstring, re.MULTILINE)
+    assert re.search(r"20\d\d\.\shttps?://", docstring)
+    assert f"pyrift.{name}" in {example.name for example in EXAMPLES}
 
 
 def test_errors_can_be_caught_by_their_bases():

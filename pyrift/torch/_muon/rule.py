@@ -63,6 +63,8 @@ class _OfAnyRank(torch.optim.Muon):
 class Muon(Optimizer, _OfAnyRank):
     """`torch.optim.Muon`, with a step that is all or nothing. See also `muon_with_adamw`.
 
+    `pyrift.Muon` has the equations and the papers.
+
     A parameter with more than two axes is a matrix of its first axis by all the others. With
     `stacked`, which a group may set, it is a stack of matrices in its last two, as experts are.
     `ns_coefficients="polar_express"` takes that method's coefficients, which differ by step.
