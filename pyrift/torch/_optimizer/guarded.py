@@ -15,6 +15,7 @@ from pyrift.torch._optimizer.foreign import Foreign
 from pyrift.torch._optimizer.guarding import Guarding
 from pyrift.torch._optimizer.handle import check_keywords
 from pyrift.torch._optimizer.history import History
+from pyrift.torch._optimizer.joint_defaults import shared_defaults, take_momentum_as_beta
 from pyrift.torch._optimizer.joint_state import joined, split
 from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
@@ -60,9 +61,7 @@ class Guarded(Guarding):
         self._own = [each for each in self.optimizers if isinstance(each, Optimizer)]
         self._passed_on = {name: DEFAULT_EXTRAS[name] for name in STORAGE_KEYWORDS}
         self._own_keywords: list[Keywords] = []
-        # A scheduler takes an option in `defaults` to be in every group.
-        first, *others = (each.defaults for each in self.optimizers)
-        shared = {name: value for name, value in first.items() if all(name in o for o in others)}
+        shared = shared_defaults(self.optimizers)
         # torch's constructor wants parameters of its own. This sets up the rest, such as hooks.
         torch.optim.Optimizer.__setstate__(self, {"defaults": shared})
 
@@ -156,6 +155,8 @@ class Guarded(Guarding):
         step: Callable[[], object] = super()._step
         with ExitStack() as stack:
             stack.enter_context(self._lock)
+            if "momentum" in self.defaults:
+                take_momentum_as_beta(self.optimizers)
             for each in self._own:
                 stack.enter_context(each._lock)
                 stack.callback(setattr, each, "_joint_step", None)
