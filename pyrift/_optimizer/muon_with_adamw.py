@@ -9,15 +9,17 @@ from pyrift._ffi.native import shown
 from pyrift._optimizer.joint import JointOptimizer
 from pyrift._optimizer.optimizer import Optimizer
 from pyrift._optimizer.parameters import Group, Parameters, collect, value_of, view_of_value
+from pyrift._optimizer.roles import NO_HIDDEN_MATRIX, Role, role_of
 from pyrift._optimizer.rules import AdamW, Muon
 from pyrift.errors import InvalidArgumentError
 
-# Each matches a whole part of a name, such as the "lm_head" of "lm_head.weight". A module that is
-# named for an embedding may have hidden layers inside, so only the last two parts are tried.
-_TABLE = re.compile(
-    r"(\w+_)?((un)?emb(ed|edder|eddings?)?(_\w+)?|wte|wpe|head|classifier|logits|table|tokens?)",
-    re.IGNORECASE,
-)
+# The rule for each role, and the overrides that it needs there.
+_TREATMENTS: dict[Role, tuple[type[Optimizer], dict[str, Any]]] = {
+    Role.MATRIX: (Muon, {}),
+    Role.STACK: (Muon, {"stacked": True}),
+    Role.TABLE: (AdamW, {}),
+    Role.VECTOR: (AdamW, {"weight_decay": 0.0}),
+}
 _ONLY_ADAMW = {"beta1", "beta2", "epsilon", "amsgrad"}
 _ONLY_MUON = Muon._rule.of_groups.keys() - AdamW._rule.of_groups.keys()
 
@@ -33,9 +35,8 @@ def muon_with_adamw(
 
     Muon's updates are scaled to the size of AdamW's, so one rate and one decay serve both. Vectors
     do not decay. Embeddings and heads are known by their names, such as "embed.weight", "wte" or
-    "lm_head". `also_adamw` names others, and `stacks` names the values whose last two axes are
-    their matrices, as is assumed of experts. A name also stands for all that go on from it with a
-    dot.
+    "lm_head". `also_adamw` names others, and `stacks` names the values whose leading axes count
+    layers or experts. A name also stands for all that go on from it with a dot.
 
     `options` are those of both rules, and `epsilon` is AdamW's. `weight_decay` is 0.1 and
     `maximum_gradient_norm` 1 by default. `optimizers` then holds the Muon, and the AdamW if any
@@ -53,33 +54,26 @@ def muon_with_adamw(
     tables, stacked = _named("also_adamw", also_adamw, names), _named("stacks", stacks, names)
     options = {"weight_decay": 0.1, "maximum_gradient_norm": 1.0, "match_rms_adamw": True} | options
 
-    # By the caller's group, the rule, and the override that the kind of parameter needs.
-    parts: dict[tuple[int, type[Optimizer], tuple[tuple[str, Any], ...]], dict[str, Any]] = {}
-    rule: type[Optimizer]
-    needed: tuple[tuple[str, Any], ...]
+    parts: dict[tuple[int, Role], dict[str, Any]] = {}  # by the caller's group and the role
     for name, item, group in zip(names, items, group_indices, strict=True):
         shape = view_of_value(value_of(item), name).shape
-        is_stack = name in stacked or (len(shape) == 3 and "expert" in name.lower())
-        axes = shape[-2:] if is_stack else shape
-        if sum(length > 1 for length in axes) < 2 or name.endswith(("bias", "scale")):
-            rule, needed = AdamW, (("weight_decay", 0.0),)
-        elif name in tables or any(map(_TABLE.fullmatch, name.split(".")[-2:])):
-            rule, needed = AdamW, ()
-        else:
-            rule, needed = Muon, (("stacked", True),) * is_stack
-        parts.setdefault((group, rule, needed), {})[name] = item
+        outputs_last = groups[group].overrides.get("outputs_last", options.get("outputs_last"))
+        role = role_of(name, shape, is_stack=name in stacked, outputs_last=bool(outputs_last))
+        if name in tables and role is not Role.VECTOR:
+            role = Role.TABLE
+        parts.setdefault((group, role), {})[name] = item
 
     optimizers: list[Optimizer] = []
     for rule, foreign in (Muon, _ONLY_ADAMW), (AdamW, _ONLY_MUON):
         own = [
-            Group(members, **dict(needed) | _without(groups[group].overrides, foreign))
-            for (group, kind, needed), members in parts.items()
-            if kind is rule
+            Group(members, **_TREATMENTS[role][1] | _without(groups[group].overrides, foreign))
+            for (group, role), members in parts.items()
+            if _TREATMENTS[role][0] is rule
         ]
         if own:
             optimizers.append(rule(own, **_without(options, foreign)))
         elif rule is Muon:
-            raise InvalidArgumentError("the model has no hidden matrix for Muon to step: use AdamW")
+            raise InvalidArgumentError(NO_HIDDEN_MATRIX)
     return JointOptimizer(optimizers, names)
 
 

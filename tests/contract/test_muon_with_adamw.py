@@ -41,6 +41,11 @@ def rule_of(name, shape, **arguments):
         ("params.Embed_0.embedding", (9, 4), "table"),
         ("pos_emb", (1, 9, 4), "table"),
         ("lm_head.weight", (9, 4), "table"),
+        ("transformer/~/lm_head.w", (4, 9), "table"),
+        ("params.TokenEmbedding_0.weight", (9, 4), "table"),
+        ("lm_head.lora_B.default.weight", (9, 2), "table"),
+        ("embed_tokens.q_proj.lora_B.default.weight", (9, 2), "matrix"),
+        ("one_filter.weight", (1, 3, 4), "table"),
         ("norm.weight", (4,), "vector"),
         ("gate", (1, 4, 1), "vector"),
         ("attention.query.bias", (2, 4), "vector"),
@@ -54,6 +59,9 @@ def test_roles_follow_from_names_and_shapes(name, shape, role):
 def test_the_caller_can_name_more():
     assert rule_of("out.weight", (4, 4), also_adamw="out") == "table"
     assert rule_of("layers.w", (3, 4, 4), stacks=["layers.w"]) == "stack"
+    assert rule_of("layers.norm.weight", (3, 4), stacks="layers") == "vector"
+    assert rule_of("kernel", (1, 3, 4), outputs_last=True) == "matrix"
+    assert rule_of("kernel", (3, 4, 1), outputs_last=True) == "table"
     with pytest.raises(pyrift.InvalidArgumentError, match="also_adamw has 'ou', which names"):
         rule_of("out.weight", (4, 4), also_adamw=["ou"])
 

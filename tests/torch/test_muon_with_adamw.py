@@ -31,6 +31,11 @@ def test_the_head_of_a_plain_model_is_its_last_layer():
     assert given_to_muon(images) == {"0.weight", "1.weight"}
 
 
+def test_a_norms_gain_of_several_axes_is_a_vector():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm((3, 4)), nn.Linear(4, 2))
+    assert given_to_muon(model) == {"0.weight"}
+
+
 def test_heads_are_known_by_name_and_a_stack_of_blocks_has_none():
     layers = {name: nn.Linear(4, 4) for name in ("policy_head", "value_head", "trunk", "ahead")}
     assert given_to_muon(nn.ModuleDict(layers)) == {"trunk.weight", "ahead.weight"}
@@ -117,6 +122,27 @@ def test_a_scheduler_reaches_both_rules(schedule):
         for each in schedules:
             each.step()
         assert {group["lr"] for group in optimizer.param_groups} == {plain.param_groups[0]["lr"]}
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
+        lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, step_size_up=2),
+    ],
+)
+def test_a_cycle_moves_the_momentum_of_both_rules(schedule):
+    model, twin = network(torch.float64), network(torch.float64)
+    ours, apart = muon_with_adamw(model), muon_with_adamw(twin).optimizers
+    schedules = list(map(schedule, (ours, *apart)))
+    for step in range(5):
+        train(model, ours, [step])
+        twin.zero_grad()
+        loss_of(twin, step).backward()
+        for each in (*apart, *schedules):
+            each.step()
+        ours.load_state_dict(through_a_file(ours.state_dict()))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])

@@ -6,8 +6,9 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.nn import Module
 
+from pyrift._optimizer.roles import NO_HIDDEN_MATRIX, Role
 from pyrift.errors import InvalidArgumentError
-from pyrift.torch._muon.roles import Role, roles_in
+from pyrift.torch._muon.roles import roles_in
 from pyrift.torch._muon.rule import COEFFICIENTS, Coefficients, Muon
 from pyrift.torch._optimizer.guarded import Guarded
 from pyrift.torch._rules import AdamW
@@ -24,7 +25,7 @@ def muon_with_adamw(
     momentum: float = 0.95,
     ns_coefficients: Coefficients = COEFFICIENTS,
     ns_steps: int = 5,
-    also_adamw: Iterable[Module | Tensor] = (),
+    also_adamw: Module | Tensor | Iterable[Module | Tensor] = (),
     **extras: Any,
 ) -> Guarded:
     """Steps hidden matrices by Muon, and embeddings, heads and vectors by AdamW, as one optimizer.
@@ -44,8 +45,9 @@ def muon_with_adamw(
         raise InvalidArgumentError(
             f"muon_with_adamw takes the model, to find its layers, and not a {type(model).__name__}"
         )
-    is_one = isinstance(also_adamw, Module | Tensor)  # either could be iterated, to no good
-    roles = roles_in(model, [also_adamw] if is_one else also_adamw)  # type: ignore[list-item]
+    if isinstance(also_adamw, Module | Tensor):
+        also_adamw = [also_adamw]
+    roles = roles_in(model, also_adamw)
     vectors = [each for each in model.parameters() if roles[id(each)] is Role.VECTOR]
     others = [each for each in model.parameters() if roles[id(each)] is not Role.VECTOR]
     groups: list[ParamGroup] = [{"params": others}, {"params": vectors, "weight_decay": 0.0}]
@@ -71,11 +73,7 @@ def by_role(
 
     hidden = parts(Role.MATRIX) + parts(Role.STACK, stacked=True)
     if not hidden:
-        raise InvalidArgumentError("the model has no hidden matrix for Muon to step: use AdamW")
+        raise InvalidArgumentError(NO_HIDDEN_MATRIX)
     muon = Muon(hidden, adjust_lr_fn="match_rms_adamw", **muon_options)
-    if not (rest := parts(Role.TABLE, Role.VECTOR)):
-        return Guarded([muon], **extras)
-    adamw = AdamW(rest, **adamw_options)
-    # OneCycleLR and CyclicLR refuse an optimizer unless all its parts name a momentum alike.
-    adamw.defaults["momentum"] = muon.defaults["momentum"]
-    return Guarded([muon, adamw], **extras)
+    rest = parts(Role.TABLE, Role.VECTOR)
+    return Guarded([muon, AdamW(rest, **adamw_options)] if rest else [muon], **extras)

@@ -1,27 +1,17 @@
-"""Tells a model's hidden matrices from its embeddings, heads and vectors."""
+"""The roles of a model's parameters, by what its modules tell beyond their names and shapes."""
 
-import math
 import re
-from collections.abc import Iterable, Iterator
-from enum import Enum, auto
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pyrift._arrays.torch_private import is_flat_shard
+from pyrift._optimizer.roles import Role, names_a_head, role_of
 from pyrift.errors import InvalidArgumentError
 
-_TABLES = nn.Embedding, nn.EmbeddingBag
-_HEAD_NAME = re.compile(r"(^|\.)(\w+_)?(head|classifier|score)\.(weight$|lora_|modules_to_save)")
-# For tables that are bare parameters, such as a vision transformer's `pos_embed`.
-_TABLE_NAME = re.compile(r"(emb|embed|embeddings?(_[AB]\.\w+)?|_table|_tokens?)$")
-
-
-class Role(Enum):
-    MATRIX = auto()
-    STACK = auto()  # of hidden matrices
-    TABLE = auto()  # an embedding or a head, whose rows are learnt each by itself
-    VECTOR = auto()
+_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
+_NORMS = nn.LayerNorm, nn.RMSNorm  # whose gains may have several axes
 
 
 def roles_in(model: nn.Module, tables: Iterable[nn.Module | Tensor] = ()) -> dict[int, Role]:
@@ -33,9 +23,13 @@ def roles_in(model: nn.Module, tables: Iterable[nn.Module | Tensor] = ()) -> dic
                 f"Muon needs the shape of {name!r}: give a lazy module its first batch, and shard "
                 "with fully_shard, since FullyShardedDataParallel flattens"
             )
-    roles = {id(each): _role_by_shape(name, each) for name, each in named.items()}
+    roles = {id(each): role_of(name, each.shape) for name, each in named.items()}
+    for norm in _modules_of_kind(model, _NORMS):
+        roles |= dict.fromkeys(map(id, norm.parameters(recurse=False)), Role.VECTOR)
     matrices = {name: each for name, each in named.items() if roles[id(each)] is not Role.VECTOR}
-    for table in (*tables, *_embeddings(model), *_heads(model, matrices)):
+    heads = _heads(model, matrices)
+    complex_ones = (each for each in named.values() if each.is_complex())
+    for table in (*tables, *_modules_of_kind(model, _EMBEDDINGS), *heads, *complex_ones):
         for parameter in table.parameters() if isinstance(table, nn.Module) else [table]:
             if id(parameter) not in roles:
                 raise InvalidArgumentError("also_adamw has something that is not in the model")
@@ -44,26 +38,15 @@ def roles_in(model: nn.Module, tables: Iterable[nn.Module | Tensor] = ()) -> dic
     return roles
 
 
-def _role_by_shape(name: str, parameter: Tensor) -> Role:
-    shape = parameter.shape
-    if sum(length > 1 for length in shape) < 2 or name.endswith("bias"):
-        return Role.VECTOR
-    is_stack = len(shape) == 3 and "expert" in name and "conv" not in name
-    sides = shape[1:] if is_stack else (shape[0], math.prod(shape[1:]))
-    if min(sides) == 1 or parameter.is_complex() or _TABLE_NAME.search(name):
-        return Role.TABLE
-    return Role.STACK if is_stack else Role.MATRIX
-
-
-def _embeddings(model: nn.Module) -> Iterator[nn.Module]:
-    return (module for module in model.modules() if isinstance(module, _TABLES))
+def _modules_of_kind(model: nn.Module, kinds: tuple[type, ...]) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, kinds)]
 
 
 def _heads(model: nn.Module, matrices: dict[str, Tensor]) -> list[nn.Module | Tensor]:
     """Those that the model declares or names as such, or else its last layer."""
     declared = (getattr(each, "get_output_embeddings", lambda: None)() for each in model.modules())
     heads: list[nn.Module | Tensor] = [each for each in declared if isinstance(each, nn.Module)]
-    heads += [each for name, each in matrices.items() if _HEAD_NAME.search(name)]
+    heads += [each for name, each in matrices.items() if names_a_head(name)]
     return heads or _last_layer(model)
 
 
