@@ -8,7 +8,8 @@ import torch
 
 import pyrift.torch
 from pyrift.torch._optimizer.binding import Binding
-from tests.torch.twins import RULES, Twins, assert_same, randn, reversed_axes, snapshot
+from pyrift.torch._state.slots import SlotMaker
+from tests.torch.twins import RULES, Twins, assert_same, randn, reversed_axes, snapshot, with_gaps
 
 COUNT = 8
 
@@ -132,3 +133,27 @@ def test_parameters_that_could_never_be_stepped_are_no_obstacle():
     twins = Twins("cpu", values=values, group=lambda parameters: parameters + frozen)
     for index in range(3):
         twins.train(1, absent=only(index))
+
+
+def test_a_latecomers_state_is_made_while_copies_of_values_have_their_memory(monkeypatch):
+    """Or it could get the address that librift last had for one, and be refused as an overlap."""
+    values = values_on("cpu")
+    twins = Twins("cpu", values=[with_gaps(values[0]), *values[1:]])
+    twins.train(1, absent=only(0)).train(1, absent=only(0, 1))
+    (binding,) = twins.ours._plan.parts
+    (stand_in,) = (member.stand_in for member in binding._with_stand_ins)
+    sizes, new = [], SlotMaker.new
+    monkeypatch.setattr(
+        SlotMaker,
+        "new",
+        lambda *all: sizes.append(stand_in.untyped_storage().nbytes()) or new(*all),
+    )
+    twins.train(1, absent=only(2))
+    assert sizes == [stand_in.nbytes]
+
+
+def test_a_latecomer_whose_state_is_taken_away_starts_afresh():
+    twins = started().train(2, absent=only(1)).train(1, absent=only(2))
+    taken = [optimizer.state.pop(parameters[2]) for optimizer, parameters in twins.sides]
+    twins.train(1, absent=only(2))
+    assert [entry["step"] for entry in taken] == [1, 1]

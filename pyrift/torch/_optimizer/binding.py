@@ -80,19 +80,19 @@ class Binding:
             return False
         if self.is_queued:
             groups = list(map(Group.without_rate_on_gpu, self._groups, groups))
-        is_current = (
+        return (
             all(map(Group.follow, self._groups, groups, repeat(self._followers)))
             and self._follow_values()
             and self._state.is_current(state_for_step(optimizer), self.is_queued)
             and self._gradients.read(placed)
+            and not (self.is_queued and self._latecomers() and is_capturing())
         )
-        if is_current and (waiting := self._state.waiting):
-            present = compress(count(), self._gradients.statuses)
-            if late := sorted(waiting.intersection(present)):
-                if self.is_queued and is_capturing():
-                    return False
-                self._state.admit(late)
-        return is_current
+
+    def _latecomers(self) -> list[int]:
+        """The members that have just got their first gradient, and have no state yet."""
+        if waiting := self._state.waiting:
+            return sorted(waiting.intersection(compress(count(), self._gradients.statuses)))
+        return []
 
     def _follow_values(self) -> bool:
         values = list(map(local, self._watched)) if self._is_sharded else self._watched
@@ -120,6 +120,8 @@ class Binding:
                 raise InvalidArgumentError("the parameters' memory changed during the step")
         for handle in self._on_gpus:
             handle.follow_stream()
+        if self._state.waiting:  # only now, or new state could get a stand-in's last address
+            self._state.admit(self._latecomers())
         if self.exchange:
             self.exchange.prepare(self._gradients.statuses)
         self._state.begin_step()

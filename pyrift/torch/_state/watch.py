@@ -159,6 +159,7 @@ class Watch:
 
     def add(self, entries: State, slots: Sequence[Tensor], numbers: Sequence[Tensor]) -> None:
         """Takes in more of the state. If this is cut short, the state is found to have changed."""
+        self._contents = None
         self._places |= _places_of(entries, self._keys)
         parts, on_death = list(map(local, slots)), repeat(self._dead.append)
         self._is_sharded |= not all(map(is_, parts, slots))
@@ -191,8 +192,10 @@ class Watch:
             contents = _contents_of(state, list(_entries_of(state)))
         if contents == self._contents:
             return True
-        self._contents = contents  # the caller may only have updated keys of its own
-        return _places_of(state, self._keys) == self._places
+        if _places_of(state, self._keys) != self._places:
+            return False
+        self._contents = contents  # the caller has only updated keys of its own
+        return True
 
     def is_in_place(self, state: State) -> bool:
         """Whether the state still consists of the same tensors, laid out in the same memory.
