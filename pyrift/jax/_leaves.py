@@ -95,7 +95,7 @@ class DeviceLeaf(HostLeaf):
         return self._placement.place(self._snapshots.take(), False)
 
     def publish_like(self, array: np.ndarray) -> Any:
-        return self._placement.place_any_type(array)
+        return self._placement.place(array, False)
 
 
 class KeyLeaf(DeviceLeaf):

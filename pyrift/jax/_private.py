@@ -52,13 +52,15 @@ class Placement:
         self._indices = None if like.is_fully_replicated else list(parts.values())
 
     def place(self, whole: np.ndarray, copy: bool) -> Any:
-        """A JAX array with these elements. Without `copy`, JAX may keep the memory of `whole`."""
-        devices, indices = self._devices, self._indices
+        """A JAX array of these elements and type. Without `copy`, JAX may keep their memory."""
+        devices, indices, kind = self._devices, self._indices, self._type
         parts = [whole] * len(devices) if indices is None else [whole[part] for part in indices]
         try:
+            if whole.dtype is not kind.dtype:
+                kind = kind.update(dtype=whole.dtype)
             # This is the call that jax.device_put ends in, after taking six times as long.
             return _batched_device_put(
-                self._type,
+                kind,
                 self._sharding,
                 parts,
                 devices,
@@ -66,14 +68,11 @@ class Placement:
                 force_copy=copy,
                 enable_x64=True,
             )
-        except TypeError:  # it has gone, or takes other arguments
-            return self.place_any_type(whole.copy() if copy else whole)
+        except (AttributeError, TypeError):  # it has gone, or takes other arguments
+            return self._place_publicly(whole.copy() if copy else whole)
 
-    def place_any_type(self, whole: np.ndarray) -> Any:
-        """The slower, public way, which keeps the array's own type.
-
-        Only a Python number gives a weak type, so a weak array of several elements loses it.
-        """
+    def _place_publicly(self, whole: np.ndarray) -> Any:
+        """Only a Python number gives a weak type, so a weak array of several elements loses it."""
         source = whole.item() if self._type.weak_type and not whole.ndim else whole
         with jax.enable_x64(whole.itemsize > 4):
             if self._is_committed:
