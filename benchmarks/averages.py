@@ -33,21 +33,19 @@ def _beside_plain(field: Field, name: str, plain_bytes: int) -> Result:
     return field.result(name, "ours without", plain_bytes / (plain_bytes + AVERAGE_BYTES))
 
 
+def fused_with_average(averages: list[Any], parameters: list[Any]) -> Any:
+    """torch's AdamW, whose steps update an AveragedModel. That is added to `averages`."""
+    model, optimizer = torch.nn.ParameterList(parameters), torch.optim.AdamW(parameters, fused=True)
+    blend = swa_utils.get_ema_multi_avg_fn(DECAY)  # type: ignore[no-untyped-call]
+    averages.append(averaged := swa_utils.AveragedModel(model, multi_avg_fn=blend))
+    optimizer.register_step_post_hook(lambda *_: averaged.update_parameters(model))
+    return optimizer
+
+
 def average(bench: Bench, workload: str) -> Iterator[Result]:
     field, peer = Field(bench, workload), "torch clip + fused + AveragedModel"
-    name, averages = "torch.AdamW(max_grad_norm=1, ema_decay)", []
-
-    def make_peer(parameters: list[Any]) -> Any:
-        model, optimizer = (
-            torch.nn.ParameterList(parameters),
-            torch.optim.AdamW(parameters, fused=True),
-        )
-        blend = swa_utils.get_ema_multi_avg_fn(DECAY)  # type: ignore[no-untyped-call]
-        averages.append(swa_utils.AveragedModel(model, multi_avg_fn=blend))
-        optimizer.register_step_post_hook(lambda *_: averages[0].update_parameters(model))
-        return optimizer
-
-    field.add_torch(peer, make_peer, zeroes=False)
+    name, averages = "torch.AdamW(max_grad_norm=1, ema_decay)", list[Any]()
+    field.add_torch(peer, partial(fused_with_average, averages), zeroes=False)
     _add_ours(field, "ours without", pyrift.torch.AdamW)
     ours = _add_ours(field, name, pyrift.torch.AdamW, ema_decay=DECAY)
     field.race()
@@ -67,18 +65,19 @@ def average_bfloat16(bench: Bench, workload: str) -> Iterator[Result]:
     yield _beside_plain(field, name, 2 * 2 + 2 * (2 + 2 + 4 + 4))
 
 
-def _in_train_mode(rule: Any, parameters: list[Any], **options: Any) -> Any:
+def in_train_mode(rule: Any, parameters: list[Any], **options: Any) -> Any:
     optimizer = rule(parameters, **options)
-    optimizer.train()
+    if hasattr(optimizer, "train"):
+        optimizer.train()
     return optimizer
 
 
 def schedule_free(bench: Bench, workload: str) -> Iterator[Result]:
     field, name = Field(bench, workload), "torch.AdamWScheduleFree(max_grad_norm=1)"
-    theirs = partial(_in_train_mode, schedulefree.AdamWScheduleFree)
+    theirs = partial(in_train_mode, schedulefree.AdamWScheduleFree)
     peers = {"torch clip + schedulefree": True, "torch clip + schedulefree loop": False}
     for peer, foreach in peers.items():
         field.add_torch(peer, partial(theirs, foreach=foreach), zeroes=False)
-    _add_ours(field, name, partial(_in_train_mode, pyrift.torch.AdamWScheduleFree))
+    _add_ours(field, name, partial(in_train_mode, pyrift.torch.AdamWScheduleFree))
     field.race(traffic := Traffic(surveyed=1, slots=2, clears=False))
     yield field.result(name, min(peers, key=field.times.__getitem__), 4, traffic)

@@ -2,9 +2,9 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
+import jax
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,10 +12,12 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+import pyrift.jax
 import pyrift.torch
 from harness import Bench, Contender, Result, check_agreement, check_same_course, race
 from workloads import WORKLOADS, Shapes
 
+RATE = 1e-3
 # torchao compiles its step for each shape, so there is only one.
 SHARDS: dict[str, Shapes] = {"16x1024x1024": [(1024, 1024)] * 16}
 
@@ -46,26 +48,39 @@ def int8_shards(bench: Bench, workload: str) -> Iterator[Result]:
     yield Result(name, workload, times[name], peer, times[peer], 2)
 
 
+def _other_exports(values: list[Tensor]) -> dict[str, Callable[[], Any]]:
+    """`full_values` of NumPy's and JAX's copies of the values, after a step of each."""
+    arrays, gradients = (
+        [each.float().numpy().astype(jax.numpy.bfloat16) for each in tensors]
+        for tensors in (values, [value.grad for value in values if value.grad is not None])
+    )
+    tree = pyrift.jax.SGD(jax.device_put(arrays), learning_rate=RATE)
+    core = pyrift.SGD(arrays, learning_rate=RATE)
+    tree.step(gradients)
+    core.step(gradients)
+    return {
+        "full_values": lambda: core.full_values().values(),
+        "jax full_values": lambda: jax.block_until_ready(tree.full_values()),
+    }
+
+
 def full_values(bench: Bench, workload: str) -> Iterator[Result]:
-    """Against torch's operations on the bits, and its plain cast, which loses the remainders."""
+    """Against torch's operations on the bits."""
     values = [each.bfloat16() for each in bench.random(WORKLOADS[workload](), seed=1)]
     for value in values:
         value.grad = torch.randn_like(value)
-    optimizer = pyrift.torch.SGD(values)
+    ours = _other_exports(values) if bench.device == "cpu" else {}
+    optimizer = pyrift.torch.SGD(values, lr=RATE)
     optimizer.step()
-    remainders = [optimizer.state[value]["remainder"] for value in values]
+    ours["torch full_values"] = lambda: optimizer.full_values().values()
+    pairs = [(value, optimizer.state[value]["remainder"]) for value in values]
 
-    def join(value: Tensor, remainder: Tensor) -> Tensor:
-        return value.float().view(torch.int32).add_(remainder).view(torch.float32)
+    def joined() -> list[Tensor]:
+        return [v.float().view(torch.int32).add_(r).view(torch.float32) for v, r in pairs]
 
-    def each_of(function: Any, *lists: list[Tensor]) -> list[Tensor]:
-        return list(map(function, *lists))
-
-    joined = partial(each_of, join, values, remainders)
-    check_agreement(list(optimizer.full_values().values()), joined(), 0)
-    name = "torch full_values"
-    peers = {"float() + remainder": joined, "float() alone": partial(each_of, Tensor.float, values)}
-    runs: dict[str, Callable[[], object]] = {name: optimizer.full_values, **peers}
-    times = race(bench, {key: Contender(run) for key, run in runs.items()})
-    for peer, target in zip(peers, (1, 0.75), strict=True):  # the cast moves 6 bytes of our 8
-        yield Result(name, workload, times[name], peer, times[peer], target)
+    for run in ours.values():
+        check_agreement(list(map(torch.from_dlpack, run())), joined(), 0)
+    peer = "float() + remainder"
+    times = race(bench, {key: Contender(run) for key, run in (ours | {peer: joined}).items()})
+    for name in ours:
+        yield Result(name, workload, times[name], peer, times[peer])

@@ -22,6 +22,7 @@ import finetuning
 import graphs
 import head
 import helpers
+import interfaces
 import lifecycle
 import losses
 import memory
@@ -73,7 +74,7 @@ SUITES = {
         Suite(dropin.dropin_compact, LARGE, LARGE),
         Suite(dropin.dropin_bfloat16, LARGE, LARGE),
         Suite(compact.int8_shards, list(compact.SHARDS), list(compact.SHARDS)),
-        Suite(compact.full_values, ("lora", *LARGE), ("lora", *LARGE)),
+        Suite(compact.full_values, ("lora", "ragged", *LARGE), ("lora", *LARGE)),
         Suite(sparse.sparse_rows, list(sparse.TABLES), list(sparse.TABLES)),
         Suite(dropin.dropin_unclipped, MODELS, MODELS),
         Suite(dropin.dropin_sgd, MODELS, MODELS),
@@ -85,6 +86,8 @@ SUITES = {
         Suite(dropin.torch_training, list(dropin.NETWORKS), list(dropin.NETWORKS)),
         Suite(muon.muon, list(muon.TARGETS["cpu"]), list(muon.TARGETS["cuda"])),
         Suite(muon.muon_without_bfloat16, ["lora", "matrices-128"]),
+        Suite(interfaces.interfaces, ["ragged"]),
+        Suite(interfaces.ten_times, ["ragged"]),
         Suite(graphs.queued_steps, (), MODELS),
         Suite(graphs.captured_training, (), list(dropin.NETWORKS)),
         # XLA compiles optax leaf by leaf, which is slow at the 20,000 of "tiny".

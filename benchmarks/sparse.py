@@ -9,14 +9,20 @@ import pyrift
 import pyrift.torch
 from harness import Bench, Contender, Result, check_agreement, race
 
-WIDTH = 64
-# The rows that a batch lists, some of them twice, and the rows of the table.
-TABLES = {"512/1M": (512, 10**6), "512/10k": (512, 10**4), "50k/1M": (50_000, 10**6)}
+# The rows that a batch lists, some of them twice, and the rows and the width of the table.
+TABLES = {
+    "512/1M": (512, 10**6, 64),
+    "512/10k": (512, 10**4, 64),
+    "5k/1M": (5_120, 10**6, 64),
+    "50k/1M": (50_000, 10**6, 64),
+    "3k/200k, width 19": (3_001, 200_003, 19),
+    "700/30k, width 770": (701, 30_011, 770),
+}
 
 
 def _race(bench: Bench, workload: str, rule: str) -> Iterator[Result]:
-    listed, size = TABLES[workload]
-    start, rows = bench.random([(size, WIDTH), (listed, WIDTH)], seed=1)
+    listed, size, width = TABLES[workload]
+    start, rows = bench.random([(size, width), (listed, width)], seed=1)
 
     def contender(step: Any, table: torch.Tensor) -> Contender:
         """Each batch lists other rows, so that they are not in the cache."""

@@ -21,7 +21,7 @@ from harness import (
     refill,
     target_for,
 )
-from workloads import WORKLOADS, element_count
+from workloads import WORKLOADS, Shapes, element_count
 
 CHECKED = Traffic(surveyed=2, slots=2, clears=True)
 ADAMW_TARGETS = 15, 3.3, 1.7
@@ -31,10 +31,14 @@ class Field:
     """Contenders that all start from the same values and take the same gradients."""
 
     def __init__(
-        self, bench: Bench, workload: str, form: Callable[[Tensor], Tensor] = Tensor.float
+        self,
+        bench: Bench,
+        workload: str,
+        form: Callable[[Tensor], Tensor] = Tensor.float,
+        shapes: Shapes | None = None,
     ) -> None:
         self.bench, self.workload = bench, workload
-        self.shapes = WORKLOADS[workload]()
+        self.shapes = shapes or WORKLOADS[workload]()
         self.start = list(map(form, bench.random(self.shapes, seed=1)))
         self.gradients = list(map(form, bench.random(self.shapes, seed=2)))
         self.contenders: dict[str, Contender] = {}

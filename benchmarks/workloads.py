@@ -33,6 +33,12 @@ def _resnet50() -> Shapes:
     return [*shapes, (1000, 2048), (1000,)]
 
 
+def _ragged() -> Shapes:
+    """Tall and wide matrices, with shorter sides from 3 to 131 and no round length."""
+    sides = [(3 + 29 * n % 129, 401 + 977 * n % 6007) for n in range(16)]
+    return [pair[::-1] if n % 2 == 0 else pair for n, pair in enumerate(sides)]
+
+
 def _hidden_matrices(width: int, layers: int) -> Shapes:
     return [shape for shape in _transformer(width, layers)[2:] if len(shape) == 2]
 
@@ -55,6 +61,7 @@ WORKLOADS: dict[str, Callable[[], Shapes]] = {
     "gpt2-2-layers": lambda: _hidden_matrices(768, 2),
     "gpt2-matrices": lambda: _hidden_matrices(768, 12),
     "uneven": lambda: [(8 + 37 * n % 300, 8 + 101 * n % 700) for n in range(1, 25)],
+    "ragged": _ragged,
     "odd": lambda: [(1 + 7919 * n % 100_003,) for n in range(1, 201)],
     "small": lambda: [(1 + n % 61,) for n in range(3_000)],
     "tiny": lambda: [(1 + n % 61,) for n in range(20_000)],
