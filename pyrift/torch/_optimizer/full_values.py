@@ -1,6 +1,5 @@
 """A 16-bit model's values in float32, as training follows them."""
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from pyrift._arrays.reader import LEFT, describe, locate_plain
 from pyrift._arrays.streams import Ordered
 from pyrift._ffi.native import check, ffi, lib
 from pyrift.errors import InvalidArgumentError
@@ -44,21 +44,26 @@ def full_values(
     with ExitStack() as locks:
         for each in optimizers:
             locks.enter_context(each._lock)
-        state = ChainMap(*(dict(state_for_step(each)) for each in optimizers))
+        state = {
+            id(key): entry
+            for each in optimizers
+            for key, entry in state_for_step(each).items()
+            if isinstance(key, Tensor) and entry
+        }
         is_averaged = any(each._history.is_averaged for each in optimizers)
         items = parameters if model is None else _items_of(model, optimizers, state)
         made: dict[int, Tensor] = {}  # by id, so that tied weights stay tied
         for name, item in list(items.items()):
             if isinstance(item, Tensor):
                 if id(item) not in made:
-                    full = _full_value(item, name, state.get(item) or {}, is_averaged)
+                    full = _full_value(item, name, state.get(id(item)) or {}, is_averaged)
                     made[id(item)] = full if device is None else full.to(device)
                 items[name] = made[id(item)]
         return items
 
 
 def _items_of(
-    model: Module, optimizers: Sequence["Optimizer"], state: Mapping[Tensor, Entry]
+    model: Module, optimizers: Sequence["Optimizer"], state: Mapping[int, Entry]
 ) -> dict[str, Any]:
     """Its `state_dict`, unless that has values whose remainders cannot be found here."""
     if any(each._zero() for each in optimizers):
@@ -69,7 +74,7 @@ def _items_of(
     items = model.state_dict(keep_vars=True)
     listed = set(map(id, items.values()))
     for name, parameter in model.named_parameters():
-        if parameter.dtype in _HALVES and state.get(parameter) and id(parameter) not in listed:
+        if parameter.dtype in _HALVES and state.get(id(parameter)) and id(parameter) not in listed:
             raise InvalidArgumentError(
                 f"the model's state_dict does not have {name!r} itself, as under "
                 "FullyShardedDataParallel; call full_values() without the model"
@@ -97,14 +102,29 @@ def _full_value(parameter: Tensor, name: str, entry: Entry, is_averaged: bool) -
 
 
 def _joined(value: Tensor, remainder: Tensor, name: str) -> Tensor:
-    strides, device = dense_strides(value), native_device(value.device)
-    full = torch.empty_strided(value.shape, strides, dtype=torch.float32, device=value.device)
-    value = _like(value, full, f"the value of {name!r}")
-    remainder = _like(remainder, full, f"the remainder of {name!r}")
+    device = native_device(value.device)
+    if _are_plain(value, remainder):
+        full = torch.empty_like(value, dtype=torch.float32)
+    else:
+        strides = dense_strides(value)
+        full = torch.empty_strided(value.shape, strides, dtype=torch.float32, device=value.device)
+        value = _like(value, full, f"the value of {name!r}")
+        remainder = _like(remainder, full, f"the remainder of {name!r}")
     arrays = ffi.new("rt_array[]", list(map(row_of, (value, remainder, full))))
     with Ordered(device, [TORCH]) as stream:
         check(lib.rt_join_remainder(device, stream, arrays, arrays + 1, arrays + 2))
     return full
+
+
+def _are_plain(value: Tensor, remainder: Tensor) -> bool:
+    """A quick check. False means that each has to go through `_like`."""
+    return (
+        locate_plain(value) is not None
+        and LEFT not in describe([remainder])[0]
+        and remainder.is_contiguous()
+        and remainder.device == value.device
+        and not remainder.data_ptr() % remainder.itemsize
+    )
 
 
 def _like(tensor: Tensor, pattern: Tensor, label: str) -> Tensor:
