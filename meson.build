@@ -33,7 +33,11 @@ add_project_arguments('-DRT_VERSION="@0@"'.format(meson.project_version()), lang
 # A parent project's debug build would leave the loops unvectorised.
 always_optimised = meson.is_subproject() ? ['optimization=3'] : []
 
-system_dependencies = [dependency('threads'), cc.find_library('m', required: false)]
+system_dependencies = [
+  dependency('threads'),
+  dependency('dl'),
+  cc.find_library('m', required: false),
+]
 
 subdir('kernels')
 subdir('capi')
@@ -50,4 +54,4 @@ if get_option('tests')
   subdir('tests')
 endif
 
-summary({'CUDA': has_cuda, 'Metal': has_metal, 'OpenMP': openmp.found()}, bool_yn: true)
+summary({'CUDA': has_cuda, 'Metal': has_metal, 'OpenMP': has_openmp}, bool_yn: true)

@@ -72,6 +72,10 @@ rt_status rt_instruction_set(const char **name);
 rt_status rt_set_thread_count(int32_t count);
 rt_status rt_thread_count(int32_t *count);
 
+/* Where the threads come from: "openmp" if the process or the system has a runtime, which is looked
+ * up on first use; otherwise "pthreads", started for each call; on macOS, "libdispatch". */
+rt_status rt_thread_source(const char **name);
+
 /* What goes past one of these is refused. Within them, time and memory grow in step with the
  * numbers of parameters, groups and elements. An array has at most 2^48 elements. Pages have no
  * limit of their own, for nothing is kept per page. */

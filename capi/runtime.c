@@ -5,6 +5,7 @@
 
 #include "capi/error.h"
 #include "kernels/cpu/isa.h"
+#include "kernels/cpu/team.h"
 
 static const struct {
     const char *name;
@@ -71,6 +72,12 @@ rt_status rt_set_thread_count(int32_t count) {
 rt_status rt_thread_count(int32_t *count) {
     RT_REQUIRE(count);
     *count = rt_parallel_threads();
+    return RT_OK;
+}
+
+rt_status rt_thread_source(const char **name) {
+    RT_REQUIRE(name);
+    *name = rt_team_source();
     return RT_OK;
 }
 

@@ -47,12 +47,8 @@ rule_table = declare_dependency(
   ),
 )
 
-# macOS has libdispatch, and no OpenMP runtime of its own.
-openmp = dependency(
-  'openmp',
-  language: 'c',
-  required: get_option('openmp').disable_auto_if(host_machine.system() == 'darwin'),
-)
+# The runtime is looked up when the library runs, so a build needs none. macOS has libdispatch.
+has_openmp = get_option('openmp').disable_auto_if(host_machine.system() == 'darwin').allowed()
 
 cpu_backend = declare_dependency(
   sources: files(
@@ -61,10 +57,11 @@ cpu_backend = declare_dependency(
     'cpu/loss.c',
     'cpu/parallel.c',
     'cpu/reductions.c',
+    'cpu/team.c',
     'forks.c',
   ),
   link_whole: cpu_loops,
-  dependencies: openmp,
+  compile_args: has_openmp ? [] : ['-DRT_NO_OPENMP'],
 )
 
 cuda_rule_sources = files('cuda/apply.cu', 'cuda/clerk.cu', 'cuda/reductions.cu')
@@ -140,7 +137,7 @@ if has_cuda
       include_directories: root,
     ),
   ]
-  cuda_backend = declare_dependency(link_whole: cuda_kernels, dependencies: [cuda_runtime, dependency('dl')])
+  cuda_backend = declare_dependency(link_whole: cuda_kernels, dependencies: cuda_runtime)
 endif
 
 # Metal is loaded, and the shaders compiled, at run time, so this builds with no Apple SDK.
@@ -161,7 +158,6 @@ real_metal_backend = declare_dependency(
     ),
     metal_shaders[1],
   ],
-  dependencies: dependency('dl'),
 )
 
 has_metal = get_option('metal').disable_auto_if(host_machine.system() != 'darwin').allowed()

@@ -24,6 +24,7 @@ def _print_info() -> None:
     if pyrift.backend_available("cpu"):
         print(f"instruction set: {pyrift.instruction_set()}")
     print(f"threads: {pyrift.thread_count()}")
+    print(f"threads from: {decode(query('char*', lib.rt_thread_source))}")
 
 
 def _main() -> None:

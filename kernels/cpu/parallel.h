@@ -1,5 +1,4 @@
-/* The one place that uses threads. They are OpenMP's, so that they are shared with a framework in
- * the same process: a pool of our own would compete with its spinning workers. */
+/* The one place that shares work among threads. team.h says where those come from. */
 #ifndef RT_PARALLEL_H
 #define RT_PARALLEL_H
 

@@ -45,10 +45,8 @@ def load() -> tuple[Any, Any, str]:
     try:
         return module.ffi, module.ffi.dlopen(path), path
     except OSError as error:
-        raise ImportError(
-            f"pyrift cannot load its compiled library ({error}). {_ADVICE}; on Linux it also "
-            "needs libgomp."
-        ) from error
+        problem = f"pyrift cannot load its compiled library ({error})"
+        raise ImportError(f"{problem}. {_ADVICE}.") from error
 
 
 def load_reader(ways: object) -> Any:

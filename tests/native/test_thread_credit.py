@@ -16,6 +16,7 @@ def calls(tmp_path_factory):
     sources = (
         Path(__file__).with_name("thread_credit.c"),
         "kernels/cpu/parallel.c",
+        "kernels/cpu/team.c",
         "kernels/forks.c",
     )
     builds.run("cc", "-I.", "-fopenmp", "-Wl,--wrap=clock_gettime", *sources, "-o", program)

@@ -420,6 +420,7 @@ unsafe extern "C" {
     pub fn rt_instruction_set(name: *mut *const c_char) -> rt_status;
     pub fn rt_set_thread_count(count: i32) -> rt_status;
     pub fn rt_thread_count(count: *mut i32) -> rt_status;
+    pub fn rt_thread_source(name: *mut *const c_char) -> rt_status;
     pub fn rt_stream_wait(device: rt_device, stream: *mut c_void, other: *mut c_void) -> rt_status;
     pub fn rt_copy(
         device: rt_device,

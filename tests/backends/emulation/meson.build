@@ -34,7 +34,7 @@ shared_library(
   runner_sources,
   'cuda/runtime.cpp',
   include_directories: 'cuda',
-  dependencies: [core, dependency('dl')],
+  dependencies: core,
   link_args: '-Wl,--wrap=dlopen',
   link_whole: emulated_kernels,
   gnu_symbol_visibility: 'hidden',

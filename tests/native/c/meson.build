@@ -47,7 +47,7 @@ later_library = static_library(
 )
 executable(
   'c_tests_over_later',
-  dependencies: [c_tests, openmp, system_dependencies],
+  dependencies: [c_tests, system_dependencies],
   link_with: later_library,
   link_language: 'c',
 )

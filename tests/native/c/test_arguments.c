@@ -17,6 +17,7 @@ TEST(null_is_refused_by_the_library_and_lists) {
     NULL_REFUSED(rt_backend_is_built(RT_BACKEND_CPU, NULL));
     NULL_REFUSED(rt_backend_is_available(RT_BACKEND_CPU, NULL));
     NULL_REFUSED(rt_instruction_set(NULL));
+    NULL_REFUSED(rt_thread_source(NULL));
     NULL_REFUSED(rt_thread_count(NULL));
     NULL_REFUSED(rt_adam_options_init(NULL, sizeof m.options));
     NULL_REFUSED(rt_adamw_options_init(NULL, sizeof m.options));
