@@ -94,13 +94,17 @@ class AdamWScheduleFree(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, or none. Refused in eval mode."""
+        if self._holding_z:
+            self._check_can_step()
+            self._convert_z()
+        return super().step(closure)
+
+    def _check_can_step(self) -> None:
         if not (self.training or _callers.is_making_state()):
             raise InvalidArgumentError(
                 "the optimizer is in eval mode: call its train() before the forward pass"
             )
-        if self._holding_z:
-            self._convert_z()
-        return super().step(closure)
+        super()._check_can_step()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -125,12 +129,13 @@ class AdamWScheduleFree(Optimizer):
 
     def _convert_z(self) -> None:
         """This waits until the values are needed, since the model may be loaded last."""
-        with self._lock, torch.no_grad():
+        with self._lock:
             for parameter in self._holding_z:
                 entry = self.state[parameter]
                 if "z" in entry:
                     wide = torch.promote_types(parameter.dtype, torch.float32)
-                    offset = entry["z"].to(parameter.device, wide) - parameter.to(wide)
+                    z, value = entry["z"].detach(), parameter.detach()
+                    offset = z.to(value.device, wide) - value.to(wide)
                     # In eval mode the values are x, and z - x is z - y over beta1.
                     entry["z_offset"] = offset if self.training else offset / (1 + entry["x_share"])
                     del entry["z"]

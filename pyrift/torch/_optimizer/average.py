@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Module
@@ -96,7 +95,6 @@ def _copies_for(optimizer: "Optimizer", replaced: set[int]) -> list[tuple[Tensor
 def _overwrite(pairs: Sequence[tuple[Tensor, Tensor]], model: Module | None) -> None:
     parameters = [parameter for parameter, _ in pairs]
     drop_gathered_copies(parameters, model)
-    with torch.no_grad():
-        for parameter, source in pairs:
-            local(parameter).detach().copy_(source)
+    for parameter, source in pairs:  # not under no_grad, which Ctrl-C can leave on
+        local(parameter).detach().copy_(source.detach())
     increment_version(parameters)

@@ -130,8 +130,7 @@ class Guarding(Base):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, or none. Returns the closure's loss."""
-        if self._history.is_averaged:
-            self._history.check_average_is_out()
+        self._check_can_step()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -139,9 +138,14 @@ class Guarding(Base):
         (self._joint_step or self._step)()
         return loss
 
+    def _check_can_step(self) -> None:
+        if self._history.is_averaged:
+            self._history.check_average_is_out()
+
     @outside_graphs
     def _step(self) -> None:
         with self._lock:
+            self._check_can_step()  # again, for the closure or another thread may have changed that
             plan = self._plan
             if (plan is None or plan.ranks.groups) and _callers.is_making_state():
                 self._make_state()
