@@ -3,6 +3,7 @@
 Every build here makes errors of warnings.
 """
 
+import functools
 import platform
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ CLANG = "--native-file", HERE / "clang.ini"
 ALL_PASSED = f"{len(C_TESTS)} passed on"
 
 
+@functools.cache
 def built(name, target, optimization, *options):
     directory = builds.ROOT / "build" / f"stress-{name}-O{optimization}"
     common = "-Dcuda=disabled", "-Dwerror=true", f"-Doptimization={optimization}"

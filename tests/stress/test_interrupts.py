@@ -11,7 +11,16 @@ import pytest
 import torch
 
 import pyrift
-from tests.stress.trainers import TRAINERS, Core, TorchMuon, trained
+from tests.stress.trainers import (
+    EVALUATING,
+    PLAIN,
+    SPECIAL,
+    TRAINERS,
+    Core,
+    TorchMuon,
+    repeats,
+    trained,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:skipped a step"),
@@ -37,12 +46,14 @@ def interrupt(function, point, handle=lambda: None):
             sys.setprofile(None)
     except KeyboardInterrupt:
         handle()
-    assert torch.is_grad_enabled(), f"at point {point}"
+    was_enabled = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)  # or later tests would fail too
+    assert was_enabled, f"at point {point}"
     return next(points) > point
 
 
 @pytest.mark.parametrize(("steps", "gradient"), [(0, 1.0), (2, 1.0), (2, np.inf)])
-@pytest.mark.parametrize("kind", [*TRAINERS, TorchMuon])
+@pytest.mark.parametrize("kind", TRAINERS)
 def test_ctrl_c_at_every_point_of_a_step(kind, steps, gradient, size):
     def ready():
         trainer = trained(kind, steps, on_nonfinite="skip")
@@ -58,17 +69,37 @@ def test_ctrl_c_at_every_point_of_a_step(kind, steps, gradient, size):
     stepped.step()
     outcomes = [(trainer.snapshot(), go_on(trainer)) for trainer in (untouched, stepped)]
     seen = set()
-    for point in itertools.count(0, 1 if steps else size(11, 1)):  # a first step has many more
+    stride = 1 if steps and kind in (*PLAIN, TorchMuon) else size(11, 1)  # others are many more
+    for point in itertools.count(0, stride):
         trainer = ready()
         if not interrupt(trainer.step, point):
             break
         outcome = trainer.snapshot(), go_on(trainer)
         assert outcome in outcomes, f"at point {point}"
         seen.add(outcomes.index(outcome))
-    assert seen == {0, 1}
+    assert seen == {0, 1} or (stride > 1 and kind in SPECIAL)  # which may pass over the last few
 
 
-@pytest.mark.parametrize("kind", [*TRAINERS, TorchMuon])
+@pytest.mark.parametrize("call", ["change_modes", "visit_average"])
+@pytest.mark.parametrize("kind", EVALUATING)
+def test_ctrl_c_at_every_point_of_an_evaluation(kind, call, size):
+    def go_on(trainer):
+        trainer.optimizer.train()
+        trainer.step()
+        return trainer.snapshot()
+
+    untouched, evaluated = trained(kind, 3), trained(kind, 3)
+    getattr(evaluated, call)()
+    outcomes = go_on(untouched), go_on(evaluated)
+    for point in itertools.count(0, size(11, 1)):
+        trainer = trained(kind, 3)
+        if not interrupt(getattr(trainer, call), point):
+            break
+        assert go_on(trainer) in outcomes, f"at point {point}"
+    assert point > 0
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
 def test_real_signals_in_a_training_loop(kind, size):
     trainer, rng = trained(kind, 2, 20_000), np.random.default_rng(0)
     raised = []
@@ -79,7 +110,7 @@ def test_real_signals_in_a_training_loop(kind, size):
 
     previous = signal.signal(signal.SIGALRM, raise_interrupt)
     try:
-        for count, delay in enumerate(rng.uniform(1e-5, 2e-3, size(30, 2000))):
+        for count, delay in enumerate(rng.uniform(1e-5, 2e-3, size(30, repeats(kind, 2000)))):
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 while len(raised) == count:

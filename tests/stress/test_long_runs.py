@@ -9,8 +9,12 @@ import pytest
 
 import pyrift
 from pyrift._ffi.native import lib, query
-from tests.stress.trainers import Torch, TorchInPhases
-from tests.support.variants import FORMATS, RMSPROP, RULES, VARIANTS
+from tests.stress.trainers import EVALUATING, SPECIAL, Torch, TorchInPhases, trained
+from tests.support.muon import MUON
+from tests.support.variants import FORMATS, RMSPROP, RULES, VARIANTS, Variant
+
+ADAFACTOR = Variant("Adafactor", {})
+SHAPE = 10, 10
 
 needs_glibc = pytest.mark.skipif(sys.platform != "linux", reason="asks glibc about its heap")
 
@@ -35,7 +39,7 @@ def memory_in_use():
 
 
 def assert_no_growth(step, steps):
-    """Losing one block in every tenth step of the quick form would be too much."""
+    """Losing one block in each of 500 steps would be too much."""
     warm_up = 1000
     for count in range(warm_up):
         step(count)
@@ -52,7 +56,7 @@ def batches(dtype):
     rng = np.random.default_rng(0)
     sizes = np.logspace(-7, 1, 100) * (np.arange(100) % 7 > 0)
     draws = rng.standard_normal((251, 100)) * sizes * rng.choice([0, 0.01, 1], (251, 1))
-    return list((draws - draws.mean(0)).astype(dtype))
+    return list((draws - draws.mean(0)).astype(dtype).reshape(-1, *SHAPE))
 
 
 def rate(step, steps):
@@ -60,10 +64,10 @@ def rate(step, steps):
 
 
 @needs_glibc
-@pytest.mark.parametrize("rule", [*RULES, RMSPROP.using(centered=True)], ids=str)
+@pytest.mark.parametrize("rule", [*RULES, RMSPROP.using(centered=True), ADAFACTOR], ids=str)
 def test_a_million_steps(rule, size):
     steps, gradients = size(10_000, 1_000_000), batches(np.float32)
-    parameter = pyrift.Parameter(np.ones(100, np.float32))
+    parameter = pyrift.Parameter(np.ones(SHAPE, np.float32))
     optimizer = rule([parameter])
 
     def step(count):
@@ -100,15 +104,35 @@ def test_a_long_run_through_torch(kind, size):
     assert [float(entry["step"]) for entry in optimizer.state.values()] == [steps + 1001] * 2
 
 
+@needs_glibc
+@pytest.mark.filterwarnings("ignore:skipped a step", "ignore:.*spike")
+@pytest.mark.parametrize("kind", SPECIAL)
+def test_a_long_run_with_bad_batches_and_evaluations(kind, size):
+    steps, trainer = size(2000, 30_000), trained(kind, 0, on_nonfinite="skip")
+
+    def step(count):
+        trainer.fill(np.inf if count % 10 == 9 else 1e4 if count % 500 == 100 else count % 5 - 2)
+        trainer.step()
+        if kind in EVALUATING and count % 4 == 0:
+            trainer.change_modes()
+            trainer.visit_average()
+
+    assert_no_growth(step, steps)
+    assert trainer.counts() == ((steps + 1000) * 9 // 10, (steps + 1000) // 10)
+    assert trainer.optimizer.spike_count > 0
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", [*VARIANTS, ADAFACTOR, MUON], ids=str)
 def test_every_format_stays_on_the_fast_path(variant):
     """tests/contract has the quick form."""
     slow_steps = {}
     for format in FORMATS:
-        gradients, value = batches(format.dtype), np.ones(100, format.dtype)
+        if variant is ADAFACTOR and format.precision != "float32":  # which it refuses
+            continue
+        gradients, value = batches(format.dtype), np.ones(SHAPE, format.dtype)
         optimizer = variant([value], state_precision=format.precision)
-        for count in range(30_000):
+        for count in range(3000 if variant is MUON else 30_000):
             optimizer.step([gradients[count % len(gradients)]])
         if optimizer.slow_step_count:
             slow_steps[str(format)] = optimizer.slow_step_count

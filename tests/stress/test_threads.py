@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 
 import pyrift
-from tests.stress.trainers import TRAINERS, Core, Torch, trained
+from tests.stress.trainers import (
+    EVALUATING,
+    TRAINERS,
+    Core,
+    Torch,
+    TorchAveraged,
+    TorchHead,
+    TorchMuon,
+    repeats,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -46,12 +56,47 @@ def repeating(function):
 
 @pytest.mark.parametrize("kind", TRAINERS)
 def test_many_threads_step_as_one_would(kind, size):
-    steps, shared, serial = size(200, 20_000), trained(kind, 0, 5000), trained(kind, 0, 5000)
+    steps = size(200, repeats(kind, 20_000))
+    shared, serial = trained(kind, 0, 5000), trained(kind, 0, 5000)
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda _: shared.step(), range(steps)))
     for _ in range(steps):
         serial.step()
     assert shared.snapshot() == serial.snapshot()
+
+
+@pytest.mark.parametrize("kind", EVALUATING)
+def test_a_step_beside_the_average_is_taken_or_refused(kind, size):
+    shared, steps = trained(kind, 1, 5000), size(100, 2000)
+    with repeating(shared.visit_average):
+        while shared.counts()[0] < steps:
+            shared.fill()
+            with contextlib.suppress(pyrift.InvalidArgumentError):
+                shared.step()
+    shared.fill()
+    assert shared.snapshot() == trained(kind, steps, 5000).snapshot()
+
+
+@pytest.mark.parametrize("change", ["eval", "averaged_parameters"])
+def test_so_is_one_that_had_begun(change):
+    """The closure does what another thread could do at that moment."""
+    trainer = trained(TorchAveraged, 2)
+    with contextlib.ExitStack() as stack:
+
+        def evaluate():
+            stack.enter_context(getattr(trainer.optimizer, change)() or contextlib.nullcontext())
+
+        with pytest.raises(pyrift.InvalidArgumentError, match=r"eval mode|average is swapped"):
+            trainer.optimizer.step(evaluate)
+    assert trainer.counts() == (2, 0)
+
+
+def test_many_threads_get_the_same_from_the_fused_head(size):
+    def run(_):
+        return trained(TorchHead, 3, 5000).snapshot()
+
+    with ThreadPoolExecutor(16) as pool:
+        assert all(map(run(None).__eq__, pool.map(run, range(size(16, 200)))))
 
 
 # Memory of this size goes back to the system when it is freed, so that touching it then crashes.
@@ -113,15 +158,16 @@ def fork_until_refused(use, keep_busy, times):
     assert outcome_in_a_child(attempt) == WORKED
 
 
-@pytest.mark.parametrize("kind", TRAINERS)
+# Once torch has used its threads, its products hang in a child.
+@pytest.mark.parametrize("kind", [kind for kind in TRAINERS if kind is not TorchMuon])
 def test_a_child_forked_in_mid_step_is_refused_and_does_not_hang(kind, size):
     trainer = trained(kind, 1, 30_000)
 
     def use():
-        with trainer.optimizer if kind is Core else contextlib.nullcontext():
+        with trainer.optimizer if issubclass(kind, Core) else contextlib.nullcontext():
             trainer.step()
 
-    fork_until_refused(use, trainer.step, size(2, 100))
+    fork_until_refused(use, trainer.step, size(2, repeats(kind, 100)))
 
 
 def test_so_is_one_forked_while_an_accumulator_adds(size):
