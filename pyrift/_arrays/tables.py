@@ -31,7 +31,7 @@ class Layouts:
         self.index_of = {name: index for index, name in enumerate(names)}
         self.packed = b"".join(pack_layout(v.device, v.shape, v.element_strides) for v in views)
 
-    def in_order(self, gradients: Mapping[str, Any] | Iterable[Any]) -> list[Any]:
+    def in_order(self, gradients: Mapping[str, Any] | Iterable[Any] | SparseRows) -> list[Any]:
         """One gradient or None per value."""
         if type(gradients) is list:
             listed = gradients.copy()
@@ -40,6 +40,8 @@ class Layouts:
                 unknown = next(name for name in gradients if name not in self.index_of)
                 raise InvalidArgumentError(f"there is no parameter named {shown(unknown)}")
             return list(map(gradients.get, self.names))
+        elif isinstance(gradients, SparseRows):
+            listed = [gradients]
         elif isinstance(gradients, Iterable):
             listed = [gradients] if is_array(gradients) else list(gradients)
         else:

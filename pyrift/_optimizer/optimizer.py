@@ -13,6 +13,7 @@ import numpy as np
 
 from pyrift._arrays.libraries import library_of
 from pyrift._arrays.library import Library
+from pyrift._arrays.sparse import SparseRows
 from pyrift._arrays.streams import Ordered, handle_of
 from pyrift._arrays.tables import GradientTable
 from pyrift._arrays.views import HOST
@@ -109,7 +110,7 @@ class Optimizer(Keywords):
 
     def step(
         self,
-        gradients: Mapping[str, Any] | Iterable[Any] | None = None,
+        gradients: Mapping[str, Any] | Iterable[Any] | SparseRows | None = None,
         *,
         gradient_scale: float = 1.0,
         learning_rate: Any = None,

@@ -134,6 +134,12 @@ def test_a_value_whose_rows_are_not_in_one_piece_is_refused(device):
         model.optimizer.step([SparseRows([0], device.put(np.ones((1, 3))))])
 
 
+def test_a_lone_table_takes_its_rows_bare_as_it_does_an_array(device):
+    table = device.put(np.zeros((3, 1)))
+    pyrift.SGD(table, learning_rate=1).step(SparseRows([1], device.put(np.ones((1, 1)))))
+    assert device.get(table).tolist() == [[0], [-1], [0]]
+
+
 def test_only_a_step_takes_them(device):
     rows = SparseRows([0], device.put(np.ones((1, 3))))
     with pytest.raises(InvalidArgumentError, match="only be passed to a step"):
