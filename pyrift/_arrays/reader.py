@@ -13,6 +13,7 @@ from pyrift._arrays.libraries import library_of_class
 from pyrift._arrays.library import Way
 from pyrift._arrays.views import Device, Row
 from pyrift._ffi.loading import load_reader
+from pyrift._ffi.native import ffi
 
 ABSENT, LOCATED, LEFT = range(3)  # a status: the array is None, was read, or is left to Python
 _MOST_CLASSES = 64
@@ -76,6 +77,12 @@ def pack_any_layout(device: Device) -> bytes:
 
 
 NO_LAYOUT = pack_layout(Device(-1, 0), (), ())  # has `locate` leave the array
+
+
+def are_writable_as(arrays: list[Any], layouts: bytes) -> list[bool]:
+    """For each array, whether it has its layout and librift could write it as it is."""
+    statuses, _ = locate(arrays, layouts, ffi.buffer(ffi.new("rt_array[]", len(arrays))), True)
+    return [status == LOCATED for status in statuses]
 
 
 def indices_left(statuses: bytes) -> Iterator[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pyrift._arrays.libraries import library_of
 from pyrift._arrays.library import Library
-from pyrift._arrays.reader import LOCATED, locate
+from pyrift._arrays.reader import are_writable_as
 from pyrift._arrays.references import are_held
 from pyrift._arrays.tables import GradientTable, Layouts
 from pyrift._arrays.views import HOST
@@ -121,12 +121,11 @@ class GradientAccumulator:
         if not self._handed_over:
             return []
         means, self._handed_over = self._handed_over, []
-        held, rows = list(are_held(means)), bytearray(ffi.sizeof("rt_array") * len(means))
-        statuses, _ = locate(means, self._layouts.packed, rows, True)
+        held, intact = list(are_held(means)), are_writable_as(means, self._layouts.packed)
         return [
-            mean if is_present and status == LOCATED and not is_held else None
-            for mean, is_present, status, is_held in zip(
-                means, are_present, statuses, held, strict=True
+            mean if is_present and is_intact and not is_held else None
+            for mean, is_present, is_intact, is_held in zip(
+                means, are_present, intact, held, strict=True
             )
         ]
 

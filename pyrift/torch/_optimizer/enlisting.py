@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 
 from torch import Tensor
 
-from pyrift._arrays.reader import LOCATED, locate, pack_any_layout
-from pyrift._ffi.native import ffi
+from pyrift._arrays.reader import are_writable_as, pack_any_layout
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._settings import Setting
@@ -47,13 +47,11 @@ def enlist_latecomers(
     taken = {member.position for member in members}
     others = [position for position in range(len(listed)) if position not in taken]
     values = [listed[position][0] for position in others]
-    rows = bytearray(ffi.sizeof("rt_array") * len(values))
     for device in {native_device(member.device) for member in members}:
-        statuses, _ = locate(values, pack_any_layout(device), rows, True)
-        for position, status in zip(others, statuses, strict=True):
+        for position in compress(others, are_writable_as(values, pack_any_layout(device))):
             parameter, group = listed[position]
             entry = state.get(parameter)
-            if status == LOCATED and (not entry or has_slots(entry, settings[group])):
+            if not entry or has_slots(entry, settings[group]):
                 member = Member(parameter, names[id(parameter)], position, group)
                 member.is_waiting = not entry
                 yield member
