@@ -12,6 +12,15 @@
 /* Keeps the findings of a span from growing with its size. */
 enum { MOST_FINDINGS_PER_SPAN = 4096, TILE_ALIGNMENT = 1024 };
 
+/* After a call has failed, finds out whether the device took a write down with it. */
+static void look_for_lost_write(rt_queue *queue) {
+    const rt_status finished = queue->backend->finish(queue->context).status;
+    if (finished == RT_ERROR_INVALID_ARGUMENT) /* a capture forbids the wait, so nothing is known */
+        return;
+    queue->write_lost |= finished != RT_OK;
+    queue->write_in_flight = false;
+}
+
 rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome) {
     if (outcome.status == RT_OK)
         return RT_OK;
@@ -19,10 +28,9 @@ rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome) {
         outcome.status = RT_ERROR_DEVICE;
         queue->write_lost = true;
     }
-    if (queue->write_in_flight && outcome.status != RT_ERROR_INVALID_ARGUMENT) {
-        queue->write_lost |= queue->backend->finish(queue->context).status != RT_OK;
-        queue->write_in_flight = false;
-    }
+    const bool may_be_writing = queue->write_in_flight || queue->was_captured;
+    if (may_be_writing && outcome.status != RT_ERROR_INVALID_ARGUMENT)
+        look_for_lost_write(queue);
     return RT_FAIL(outcome.status, "%s:%" PRId32 ": %s%s", rt_backend_name(queue->device.backend),
                    queue->device.index, outcome.reason,
                    queue->write_lost ? "; the device failed after writing began" : "");
@@ -246,8 +254,10 @@ rt_status rt_queue_run_matrices(rt_queue *queue, const rt_matrix_job *job) {
     return rt_queue_report(queue, queue->backend->run_matrices(queue->context, job));
 }
 
-rt_status rt_queue_begin_launches(rt_queue *queue, bool *is_capturing) {
-    return rt_queue_report(queue, queue->backend->begin_launches(queue->context, is_capturing));
+rt_status rt_queue_begin_launches(rt_queue *queue) {
+    const rt_outcome outcome = queue->backend->begin_launches(queue->context, &queue->is_capturing);
+    queue->was_captured |= queue->is_capturing;
+    return rt_queue_report(queue, outcome);
 }
 
 rt_status rt_queue_launch(rt_queue *queue, rt_launch kernel, void *argument) {

@@ -15,6 +15,8 @@ typedef struct rt_queue {
     bool out_of_memory;                     /* a push failed, which the next run reports */
     bool write_in_flight;                   /* the latest write has not been seen to finish */
     bool write_lost;                        /* the device failed while one was in flight */
+    bool is_capturing;                      /* the latest series of launches went into a graph */
+    bool was_captured;                      /* one did, so a replay may be writing at any time */
 } rt_queue;
 
 /* The first result of a rehearsal that does not fit its type. */
@@ -81,7 +83,7 @@ rt_status rt_queue_run_matrices(rt_queue *queue, const rt_matrix_job *job);
 rt_status rt_queue_gather(rt_queue *queue, rt_batch *batch);
 
 /* A series of launches that neither wait nor allocate, for a backend that has them. */
-rt_status rt_queue_begin_launches(rt_queue *queue, bool *is_capturing);
+rt_status rt_queue_begin_launches(rt_queue *queue);
 rt_status rt_queue_launch(rt_queue *queue, rt_launch kernel, void *argument);
 void rt_queue_end_launches(rt_queue *queue);
 

@@ -765,14 +765,14 @@ rt_status rt_adam_orthogonalize(rt_adam *optimizer, const rt_direction *directio
  * first such call.
  *
  * A step that fails on the GPU changes nothing there, as ever, but its call has long returned
- * RT_OK. The error comes from a later step, which is then not queued, or from rt_adam_poll or
- * rt_adam_last_step. Several failures in a row may give one error.
+ * RT_OK. The error comes from rt_adam_poll, rt_adam_last_step, or a later whole step, which is then
+ * not queued. A step in phases never brings it. Several failures in a row may give one error.
  *
  * Setting options, rebinding, zeroing gradients, and reading settings do not wait either. Any other
  * call first waits for the queued steps, and is refused during a capture.
  *
- * A graph keeps the arguments of the call: `gradient_scale`, and the addresses of passed gradients
- * and of the numbers below. It follows the optimizer's options, bound arrays and state as they are
+ * A graph keeps `gradient_scale`, and the addresses of the numbers below and of the gradients,
+ * passed or bound. It follows the optimizer's options, values and state as they are rebound or
  * changed. Before changing them, give rt_adam_set_stream the stream on which the graph is launched.
  * Replay no graph after rt_adam_release. */
 typedef int32_t rt_queue_phase;

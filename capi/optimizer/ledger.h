@@ -29,7 +29,6 @@ typedef struct rt_host_ledger {
     bool have_arrays_moved, have_options_changed; /* since the tables were written */
 
     bool is_behind;                   /* steps were queued since the books were fetched */
-    bool was_captured;                /* so a graph may take a step at any time */
     rt_report *report, *spare_report; /* copies of remote.report: the last whole one, and scratch */
     int64_t failures_told;
 } rt_host_ledger;

@@ -84,7 +84,7 @@ rt_status rt_settle(rt_adam *optimizer) {
     rt_host_ledger *host = optimizer->ledger;
     rt_queue *queue = &optimizer->queue;
     /* After a lost write only a load helps, and that replaces the books. */
-    if (!(host->is_behind || host->was_captured) || queue->write_lost)
+    if (!(host->is_behind || queue->was_captured) || queue->write_lost)
         return RT_OK;
     RT_TRY(rt_queue_synchronize(queue));
     read_report(optimizer);

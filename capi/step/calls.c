@@ -6,6 +6,7 @@
 
 static rt_status give_stats(rt_adam *optimizer, rt_step_stats *stats) {
     if (optimizer->ledger) {
+        RT_TRY(rt_check_not_torn(optimizer)); /* the latest books were lost with the device */
         RT_TRY(rt_settle(optimizer));
         RT_TRY(rt_tell_of_failure(optimizer));
     }

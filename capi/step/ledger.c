@@ -24,7 +24,6 @@ static void place_books_and_tables(rt_host_ledger *host, rt_ledger *ledger, curs
     TAKE(ledger->policy, 1);
     TAKE(ledger->terms, ledger->group_count);
     TAKE(ledger->entries, ledger->count + 1);
-    TAKE(ledger->bound_gradients, ledger->count);
     for (int pass = 0; pass < RT_PASS_COUNT; pass++)
         TAKE(ledger->spans[pass], host->passes[pass].span_count);
     host->tables_bytes = at->offset - host->books_bytes;

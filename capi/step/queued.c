@@ -26,7 +26,10 @@ static rt_status check_numbers(rt_adam *optimizer, const rt_queued_step *request
 }
 
 static rt_status begin(rt_adam *optimizer, const rt_queued_step *request) {
-    RT_TRY(rt_tell_of_failure(optimizer));
+    /* Participants hear of a failure at different times. If one that has heard left the next step,
+     * that would fail for the others, who would then leave the one after, and so on for ever. */
+    if (request->phase == RT_QUEUE_WHOLE)
+        RT_TRY(rt_tell_of_failure(optimizer));
     for (uint64_t i = 0; request->gradients && i < request->count && i < optimizer->count; i++)
         if (request->gradients[i].dtype == RT_SPARSE_ROWS)
             return RT_REFUSE("the gradient of '%.200s' is sparse, and a step that the GPU decides "
@@ -49,31 +52,23 @@ static rt_status begin(rt_adam *optimizer, const rt_queued_step *request) {
     return RT_OK;
 }
 
+/* Bound gradients travel as arguments too, and not in the tables: a graph must go on reading the
+ * addresses that its own backward pass writes, whatever has been bound since. */
 static rt_status post(rt_adam *optimizer, const rt_queued_step *request) {
     const rt_ledger *ledger = &optimizer->ledger->remote;
     const uint64_t count = ledger->count;
-    rt_posting posting;
-    posting.posted = ledger->posted;
-    posting.survey = ledger->spans[RT_PASS_SURVEY];
-    posting.entries = ledger->entries;
-    posting.terms = ledger->terms;
-    posting.tensor_count = count;
-    posting.first = 0;
-    /* Bound gradients come from the tables, so that a graph follows rt_adam_rebind. */
-    if (!request->gradients) {
-        posting.count = count;
-        posting.on_device = ledger->bound_gradients;
-        RT_TRY(rt_queue_launch(&optimizer->queue, RT_LAUNCH_POSTING, &posting));
-        posting.first = count;
-    }
-    posting.on_device = NULL;
+    rt_posting posting = {.posted = ledger->posted,
+                          .survey = ledger->spans[RT_PASS_SURVEY],
+                          .entries = ledger->entries,
+                          .terms = ledger->terms,
+                          .tensor_count = count};
     const uint64_t end = count + (request->learning_rate_scales ? ledger->group_count : 0);
     for (; posting.first < end; posting.first += posting.count) {
         const uint64_t left = end - posting.first;
         posting.count = left < RT_PARCEL_WORDS ? left : RT_PARCEL_WORDS;
         for (uint64_t i = 0, place = posting.first; i < posting.count; i++, place++)
             posting.references[i] =
-                rt_reference_to(place < count ? request->gradients[place]
+                rt_reference_to(place < count ? optimizer->step.gradients[place]
                                               : request->learning_rate_scales[place - count]);
         RT_TRY(rt_queue_launch(&optimizer->queue, RT_LAUNCH_POSTING, &posting));
     }
@@ -95,7 +90,8 @@ static rt_status run_pass(rt_adam *optimizer, int pass) {
         return RT_OK;
     RT_TRY(send_clerk(optimizer));
     const rt_status status = rt_queue_launch(&optimizer->queue, RT_LAUNCH_PASS, batch);
-    if (status != RT_OK && pass == RT_PASS_UPDATE) { /* the books already count the step */
+    /* The books already count the step, unless it was only being captured. */
+    if (status != RT_OK && pass == RT_PASS_UPDATE && !optimizer->queue.is_capturing) {
         optimizer->queue.write_lost = true;
         return RT_FAIL(RT_ERROR_DEVICE, "the device failed after writing began");
     }
@@ -144,6 +140,7 @@ static rt_status queue_phase(rt_adam *optimizer, const rt_queued_step *request) 
 }
 
 rt_status rt_queue_step(rt_adam *optimizer, const rt_queued_step *request) {
+    RT_TRY(rt_turn_check_outermost(&optimizer->turn));
     const rt_status status = queue_phase(optimizer, request);
     optimizer->step.phase = status != RT_OK                      ? RT_PHASE_IDLE
                             : request->phase == RT_QUEUE_MEASURE ? RT_PHASE_QUEUED_MEASURE

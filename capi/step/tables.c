@@ -108,7 +108,6 @@ static rt_status write_arrays(rt_adam *optimizer, rt_host_ledger *host) {
         PUT(local->entries[i].group, uint32_t, (uint32_t)tensor->group);
         PUT(local->entries[i].is_float16, bool, optimizer->values[i].dtype == RT_FLOAT16);
         PUT(local->entries[i].is_replica, bool, tensor->shared->parameter.is_replica != 0);
-        PUT(local->bound_gradients[i], rt_reference, rt_reference_to(optimizer->gradients[i]));
     }
     for (int pass = 0; pass < RT_PASS_COUNT; pass++) {
         rt_batch batch;
@@ -122,7 +121,7 @@ static rt_status write_arrays(rt_adam *optimizer, rt_host_ledger *host) {
     return RT_OK;
 }
 
-static rt_status deliver(rt_queue *queue, rt_host_ledger *host, bool is_capturing) {
+static rt_status deliver(rt_queue *queue, rt_host_ledger *host) {
     const uint64_t words = host->tables_bytes / sizeof(uint64_t);
     for (uint64_t i = 0; i < host->parcel_count; i++) {
         rt_parcel_record *record = &host->parcels[i];
@@ -136,9 +135,9 @@ static rt_status deliver(rt_queue *queue, rt_host_ledger *host, bool is_capturin
         memcpy(parcel.words, (uint64_t *)host->local.policy + first,
                parcel.count * sizeof(uint64_t));
         RT_TRY(rt_queue_launch(queue, RT_LAUNCH_DELIVERY, &parcel));
-        record->is_delivered = !is_capturing;
+        record->is_delivered = !queue->is_capturing;
     }
-    host->has_undelivered = is_capturing;
+    host->has_undelivered = queue->is_capturing;
     return RT_OK;
 }
 
@@ -149,11 +148,8 @@ rt_status rt_begin_with_tables(rt_adam *optimizer) {
     if (host->have_arrays_moved)
         RT_TRY(write_arrays(optimizer, host));
     host->have_options_changed = host->have_arrays_moved = false;
-    bool is_capturing = false;
-    RT_TRY(rt_queue_begin_launches(&optimizer->queue, &is_capturing));
-    host->was_captured |= is_capturing;
-    const rt_status status =
-        host->has_undelivered ? deliver(&optimizer->queue, host, is_capturing) : RT_OK;
+    RT_TRY(rt_queue_begin_launches(&optimizer->queue));
+    const rt_status status = host->has_undelivered ? deliver(&optimizer->queue, host) : RT_OK;
     if (status != RT_OK)
         rt_queue_end_launches(&optimizer->queue);
     return status;
@@ -166,7 +162,7 @@ rt_status rt_tell_device(rt_adam *optimizer, unsigned changes) {
     host->have_options_changed |= (changes & RT_NEW_OPTIONS) != 0;
     host->have_arrays_moved |= (changes & RT_NEW_ARRAYS) != 0;
     /* The next step that is queued sends them, but a graph's next replay would not. */
-    if (!host->was_captured)
+    if (!optimizer->queue.was_captured)
         return RT_OK;
     RT_TRY(rt_begin_with_tables(optimizer));
     rt_queue_end_launches(&optimizer->queue);

@@ -4,8 +4,8 @@
  * what the host does between the passes of a step that waits. It switches off the spans that a pass
  * has no need of, and that pass's blocks then return at once:
  *
- *     post, survey, clerk (add up, decide), slots, ratios, rehearsal, clerk (review, commit),
- * update
+ *     post, survey, clerk (add up, decide), slots, ratios, rehearsal,
+ *     clerk (review, commit), update
  */
 #ifndef RT_LEDGER_H
 #define RT_LEDGER_H
@@ -156,7 +156,6 @@ typedef struct rt_ledger {
     rt_policy *policy;
     rt_terms *terms;   /* per group */
     rt_entry *entries; /* per tensor, and one more to end the last */
-    rt_reference *bound_gradients;
     rt_span *spans[RT_PASS_COUNT];
 
     rt_reference *posted; /* each tensor's gradient, and then each group's learning_rate_scale */

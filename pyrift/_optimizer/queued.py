@@ -41,14 +41,14 @@ class Queue:
             return _step_at_once(optimizer, passed, scale, rate)
         binding, progress = optimizer._open(), optimizer._stats
         request, libraries = request_for(passed, scale, rate, binding.device)
-        if earlier := self._latest and self._latest():
-            earlier.expire()
 
         def queue() -> None:
             progress.step = progress.skipped = 0  # the step counts as taken, for all the host knows
             optimizer._run(binding, libraries, lib.rt_adam_queue_step, request)
 
         step_and_finish(queue, progress, partial(binding.finish_step, passed, progress))
+        if earlier := self._latest and self._latest():
+            earlier.expire()
         stats = LateStats(optimizer)
         self._latest = weakref.ref(stats)
         return stats

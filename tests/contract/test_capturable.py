@@ -149,6 +149,17 @@ class TestOnlyOnCuda:
             graph.replay()
             assert queued.snapshot() == waiting.snapshot()
 
+    def test_each_graph_keeps_the_gradients_that_were_bound_at_its_capture(self, gpu):
+        model, graphs = one_number(gpu, SGD, learning_rate=1, maximum_gradient_norm=None), []
+        gradients = [gpu.put(np.zeros(1)) for _ in range(2)]
+        for gradient in gradients:
+            model["p"].gradient = gradient
+            graphs.append(gpu.capture(model.optimizer.step))
+        for index, number in [(1, 1), (0, 2), (1, 4)]:
+            gpu.write(gradients[index], number)
+            graphs[index].replay()
+        assert model.values()["p"] == -7
+
     def test_a_replay_in_eval_mode_changes_nothing(self, gpu):
         model = Model(gpu, SCHEDULE_FREE, capturable=True).train(2)
         graph = gpu.capture(model.optimizer.step)
@@ -178,6 +189,13 @@ class TestOnlyOnCuda:
         assert read.step == 1
         with pytest.raises(pyrift.InvalidArgumentError, match="before the next"):
             unread.step  # noqa: B018
+
+    def test_stats_outlast_a_step_that_is_refused(self, gpu):
+        model = one_number(gpu)
+        stats = model.optimizer.step()
+        with pytest.raises(pyrift.InvalidArgumentError, match="gradient_scale"):
+            model.optimizer.step(gradient_scale=0)
+        assert stats.step == 1
 
     def test_what_would_wait_is_refused_in_a_capture(self, gpu):
         waiting, queued = (model.train(1) for model in twins(gpu, ADAM, None))

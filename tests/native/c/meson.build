@@ -14,6 +14,7 @@ c_tests = declare_dependency(
     'test_losses.c',
     'test_muon.c',
     'test_phases.c',
+    'test_queued.c',
     'test_resume.c',
     'test_rules.c',
     'test_sparse.c',
