@@ -1,5 +1,6 @@
 """Two ranks whose emulated GPUs decide each step between them, against two that wait."""
 
+import contextlib
 import sys
 import warnings
 
@@ -32,7 +33,16 @@ def train(rank, *, capturable):
         optimizer.step()
         optimizer.last_step  # noqa: B018
     assert_same(snapshot(optimizer), before)
-    return before
+
+    # Here rank 0 hears of the failure from its next step, which rank 1 must not fail in turn.
+    for step in range(4):
+        optimizer.param_groups[0]["eps"] = -1 if (step, rank) == (0, 1) else 1e-8
+        is_told = step == (capturable and rank == 0)
+        with pytest.raises(pyrift.RiftError) if is_told else contextlib.nullcontext():
+            if capturable or step != 1:
+                optimizer.step()
+    assert optimizer.last_step.step == 7
+    return snapshot(optimizer)
 
 
 def main(rank, folder):

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -181,6 +182,49 @@ def test_state_that_is_held_does_not_make_a_step_wait(stand):
     assert_alike(waiting, queued)
 
 
+def test_held_state_is_measured_by_a_step_that_follows_a_replay(stand):
+    run = Run(stand, "SGD", shapes=[(3,)], lr=2.0, momentum=0.9, capturable=True).step(0)
+    graph = stand.capture(run.optimizer.step)
+    held = run.optimizer.state[run.values[0]]["momentum_buffer"]
+    graph.replay()
+    held.fill_(3e38)
+    assert run.step(1).optimizer.last_step.skipped
+
+
+def test_a_slot_that_is_replaced_is_stepped_however_often_the_state_is_read(stand):
+    runs = twins(stand)
+    for run in runs:
+        entry = run.step(1).optimizer.state[run.values[0]]
+        old, entry["exp_avg"] = entry["exp_avg"], torch.ones_like(entry["exp_avg"])
+        assert run.optimizer.state[run.values[0]]["exp_avg"] is not old
+        run.step(2)
+    assert_alike(*runs)
+
+
+@pytest.mark.parametrize("name", ["state", "skipped_step_count", "spike_count", "last_step"])
+def test_a_read_cannot_move_another_threads_step_to_its_own_stream(stand, name, monkeypatch):
+    optimizer, was_locked = Run(stand, capturable=True).step(0).step(1).optimizer, []
+    handle = optimizer._plan.handles[0]
+    monkeypatch.setattr(
+        handle, "follow_stream", lambda: was_locked.append(optimizer._lock._is_owned())
+    )
+    getattr(optimizer, name)
+    assert set(was_locked) == {True}
+
+
+@pytest.mark.parametrize("change", ["load", "copy"])
+def test_the_latest_stats_outlast_the_queue(stand, change):
+    runs = twins(stand)
+    for run in runs:
+        saved = through_a_file(run.optimizer.state_dict())
+        run.step(1).step(2)
+        if change == "load":
+            run.optimizer.load_state_dict(saved)
+        else:
+            run.optimizer = copy.deepcopy(run.optimizer)
+    assert runs[1].optimizer.last_step == runs[0].optimizer.last_step
+
+
 def test_a_count_that_the_caller_sets_is_kept(stand):
     runs = twins(stand)
     for run in runs:
@@ -216,6 +260,23 @@ def test_warnings_are_the_same_and_come_a_step_later(stand):
     waiting, queued = (messages_of(run, factors) for run in twins(stand))
     assert queued == waiting
     assert len(queued) == 2
+
+
+def test_a_skip_before_a_load_is_still_warned_of(stand):
+    run = Run(stand, capturable=True).step(0)
+    saved = through_a_file(run.optimizer.state_dict())
+    run.step(1, torch.nan).optimizer.load_state_dict(saved)
+    with pytest.warns(RuntimeWarning, match=r"skipped a step \(1 so far\) at step 2"):
+        run.step(2)
+
+
+def test_reading_the_stats_warns_of_a_skipped_replay(stand):
+    run = Run(stand, capturable=True).step(0)
+    graph = stand.capture(run.optimizer.step)
+    run.fill(1, torch.nan), graph.replay()
+    with pytest.warns(RuntimeWarning, match="skipped a step") as caught:
+        assert run.optimizer.last_step.skipped
+    assert caught[0].filename == __file__
 
 
 def test_too_many_skips_raise_at_a_later_step(stand):
@@ -275,6 +336,17 @@ def test_guarded_optimizers_share_a_verdict_on_the_gpu(stand):
     assert queued.optimizer.optimizers[1].last_step == waiting.optimizer.last_step
 
 
+def test_a_joint_failure_is_raised_once_and_names_its_cause(stand):
+    run = guarded(stand, max_consecutive_skips=1, capturable=True)
+    for seed in (1, 2):
+        run.fill(seed).values[0].grad[0, 1] = torch.inf
+        run.optimizer.step()
+    assert run.optimizer.skipped_step_count == 1
+    with pytest.raises(pyrift.NonFiniteError, match=r"element 1 .* is inf"):
+        run.step(3)
+    assert run.step(3).optimizer.last_step.step == 2
+
+
 def test_the_tally_is_reduced_on_the_stream(stand, tmp_path):
     dist.init_process_group(stand.backend, f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
@@ -322,15 +394,44 @@ def test_a_capture_refuses_to_freeze_what_is_meant_to_change(stand):
     refused_in_capture(stand, Run(stand, capturable=True, betas=betas).step(0).optimizer, "betas")
 
 
-def test_a_number_that_a_graph_has_missed_is_told_of_once(stand):
+def test_a_number_that_a_graph_has_missed_is_told_of_until_a_step_passes_it_on(stand):
     waiting, queued = twins(stand)
     graph = stand.capture(queued.optimizer.step)
     for run in waiting, queued:
         run.optimizer.param_groups[0]["betas"] = 0.5, 0.9
-    with pytest.raises(pyrift.InvalidArgumentError, match="betas was changed after"):
-        queued.optimizer.last_step  # noqa: B018
-    waiting.step(1), queued.fill(1), graph.replay()
+    for _ in range(2):
+        with pytest.raises(pyrift.InvalidArgumentError, match="betas was changed after"):
+            queued.optimizer.last_step  # noqa: B018
+    waiting.step(1).step(2), queued.step(1).fill(2), graph.replay()
     assert_alike(waiting, queued)
+
+
+def test_a_keyword_or_a_group_that_a_graph_would_miss_is_refused_at_once(stand):
+    waiting, queued = twins(stand)
+    graph, optimizer = stand.capture(queued.optimizer.step), queued.optimizer
+    optimizer.max_grad_norm = None  # as it was
+    with pytest.raises(pyrift.InvalidArgumentError, match="miss a change to max_grad_norm"):
+        optimizer.max_grad_norm = 0.5
+    with pytest.raises(pyrift.InvalidArgumentError, match="miss a new group"):
+        optimizer.add_param_group({"params": [torch.ones(1, device=stand.place)]})
+    waiting.step(1).step(2), queued.fill(1), graph.replay(), queued.step(2)
+    assert_alike(waiting, queued)
+
+
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_a_rate_that_takes_the_place_of_a_captured_tensor_is_refused(stand, is_tensor):
+    run = Run(stand, lr=torch.tensor(0.5, device=stand.place), capturable=True).step(0)
+    group, optimizer = run.optimizer.param_groups[0], run.optimizer
+    stand.capture(optimizer.step)
+    captured = weakref.ref(group["lr"])
+    group["lr"] = torch.tensor(0.25, device=stand.place) if is_tensor else 0.5
+    optimizer.defaults["lr"] = 0.5  # so that only the graph needs the tensor
+    assert captured() is not None  # a replay would read it
+    for call in optimizer.step, lambda: optimizer.last_step:
+        with pytest.raises(pyrift.InvalidArgumentError, match="lr that is assigned"):
+            call()
+    optimizer.forget_graphs()
+    assert run.step(1).optimizer.last_step.step == 2
 
 
 def test_what_would_leave_a_graph_behind_is_refused_until_it_is_forgotten(stand):
@@ -341,6 +442,8 @@ def test_what_would_leave_a_graph_behind_is_refused_until_it_is_forgotten(stand)
     waiting.step(1), queued.fill(1), graph.replay()
     for run in waiting, queued:
         run.optimizer.param_groups[0]["maximize"] = True
+    with pytest.raises(pyrift.InvalidArgumentError, match="maximize was changed after"):
+        optimizer.last_step  # noqa: B018
     for _ in range(2):
         with pytest.raises(pyrift.InvalidArgumentError, match="forget_graphs"):
             optimizer.step()
@@ -353,9 +456,31 @@ def test_raising_is_refused():
         pyrift.torch.Adam([torch.ones(1)], capturable=True, on_nonfinite="raise")
 
 
+def with_a_table(stand):
+    model = torch.nn.BatchNorm1d(2).eval()
+    model.register_buffer("table", torch.ones(3))
+    return model.to(stand.place)
+
+
+def test_buffers_that_no_batch_changes_are_no_obstacle(stand):
+    runs = [Run(stand, capturable=each, model=with_a_table(stand)) for each in (False, True)]
+    for run in runs:
+        run.step(0).optimizer.model.table.add_(1)
+        run.optimizer.max_grad_norm = 0.5  # so that the buffers are looked at again
+        run.step(1).step(2, torch.nan).step(3)
+    with stand.never_waiting():
+        runs[1].optimizer.step()
+    assert_alike(runs[0].step(3), runs[1])
+
+
 def test_what_needs_the_verdict_at_once_is_refused(stand):
-    with pytest.raises(pyrift.InvalidArgumentError, match="has buffers"):
+    with pytest.raises(pyrift.InvalidArgumentError, match="changes a buffer, here 'running_mean'"):
         Run(stand, capturable=True, model=torch.nn.BatchNorm1d(2)).step(0)
+    model = with_a_table(stand)
+    run = Run(stand, capturable=True, model=model)
+    model.table.data.add_(1)  # as a forward pass may, leaving the version as it was
+    with pytest.raises(pyrift.InvalidArgumentError, match="changes a buffer, here 'table'"):
+        run.step(0)
     ours, other = Run(stand, capturable=True), torch.ones(1, device=stand.place)
     other.grad = torch.ones_like(other)
     with pytest.raises(pyrift.InvalidArgumentError, match="not pyrift's"):

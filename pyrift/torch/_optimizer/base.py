@@ -3,7 +3,9 @@
 import copy
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -14,7 +16,8 @@ from torch.nn import Module
 from pyrift._ffi.forks import watch_lock_of
 from pyrift._optimizer.options import OnNonfinite, Precision, Validation
 from pyrift._optimizer.stats import StepStats
-from pyrift.errors import InvalidArgumentError
+from pyrift.errors import DeviceError, InvalidArgumentError
+from pyrift.torch._callers import depth_of_user
 from pyrift.torch._optimizer import _Shared
 from pyrift.torch._optimizer.buffers import Buffers
 from pyrift.torch._optimizer.handle import check_keywords
@@ -57,6 +60,7 @@ class Base(torch.optim.Optimizer):
         watch_lock_of(self)
         self._history = History()
         self._plan = self._buffers = None
+        self._notices: list[str] = []  # what there is to warn of
         # The GPU of a capturable optimizer, once a step has been taken. Later ones are queued.
         self._queued_on: torch.device | None = None
 
@@ -66,12 +70,24 @@ class Base(torch.optim.Optimizer):
     def _parameters(self) -> list[Tensor]:
         return parameters_in(self.param_groups)
 
+    def _warn(self) -> None:
+        while self._notices:
+            warnings.warn(self._notices.pop(0), RuntimeWarning, stacklevel=depth_of_user())
+
+    def _caught_up(self) -> History:
+        """The history, with any steps that were queued, for which this waits."""
+        if queue := self._history.queue():
+            with self._lock:  # or a step in another thread would change its stream
+                queue.catch_up()
+        return self._history
+
     @property
     def last_step(self) -> StepStats | None:
         """With `capturable`, reading this waits for the GPU, and raises if a step failed there."""
         with self._lock:
             if queue := self._history.queue():
                 queue.read_last_step()
+                self._warn()
             return self._history.last_step
 
     @last_step.setter
@@ -80,22 +96,22 @@ class Base(torch.optim.Optimizer):
 
     @property
     def skipped_step_count(self) -> int:
-        return self._history.caught_up().skipped_step_count
+        return self._caught_up().skipped_step_count
 
     @skipped_step_count.setter
     def skipped_step_count(self, count: int) -> None:
-        self._history.caught_up().skipped_step_count = count
+        self._caught_up().skipped_step_count = count
 
     @property
     def spike_count(self) -> int:
         """The steps that were scaled down because of `spike_factor`."""
-        return int(self._history.caught_up().guard.spike_count)
+        return int(self._caught_up().guard.spike_count)
 
     def forget_graphs(self) -> None:
         """Says that no CUDA graph with a step in it will be replayed again.
 
-        Until then, the optimizer refuses to load a state, or to step after its groups, keywords or
-        state tensors have been replaced: a graph would go on with the old ones.
+        Until then, the optimizer refuses a loaded state, a new group or a changed keyword, and a
+        step after its state tensors have been replaced: a graph would go on with the old ones.
         """
         self._history.has_graph = False
 
@@ -112,7 +128,7 @@ class Base(torch.optim.Optimizer):
 
     def _with_history(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self._history.check_average_is_out()  # or a run would resume from it
-        saved = self._history.caught_up().saved(self._parameters())
+        saved = self._caught_up().saved(self._parameters())
         return state_dict | {GUARD_KEY: saved} if saved else state_dict
 
     def _load_with_history(self, state_dict: dict[str, Any], load: Callable[[], int]) -> None:
@@ -120,6 +136,8 @@ class Base(torch.optim.Optimizer):
         with self._lock:  # or a step in another thread would write to state that has been freed
             self._history.check_average_is_out()
             self._history.check_no_graph("the loaded state")
+            with suppress(DeviceError):  # after which only a load helps
+                self._caught_up()
             self._adopt_keywords()  # the groups are about to be replaced
             checker = check_keywords(self._keywords)
             history = History.loaded(state_dict.get(GUARD_KEY), self._parameters(), checker)
@@ -139,7 +157,7 @@ class Base(torch.optim.Optimizer):
     def _pickled(self) -> dict[str, Any]:
         """The keywords and the history, as plain things."""
         given = {k: v for k, v in self._keywords.items() if v is not DEFAULT_EXTRAS[k]}
-        past = self._history.caught_up()
+        past = self._caught_up()
         history = {"last_step": past.last_step, "_successful_step_count": past.step_count}
         return self._with_history(given | history)
 

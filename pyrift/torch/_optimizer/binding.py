@@ -159,6 +159,9 @@ class Binding:
         handle.rates = ffi.new("rt_array[]", rows) if rows.count(ABSENT) < len(rows) else ffi.NULL
         return handle.rates
 
+    def rates_on_gpu(self) -> list[torch.Tensor | None]:
+        return list(map(rate_on_gpu, self._param_groups()))
+
     def check_can_be_captured(self) -> None:
         for group in self._param_groups():
             check_can_be_captured(group)
@@ -169,13 +172,13 @@ class Binding:
             )
 
     def check_graph_is_current(self) -> None:
-        """Tells librift of numbers that were changed behind a graph's back, and raises if any."""
+        """Raises if a group has changed since the last call of `step`."""
         for own, group in zip(self._groups, self._param_groups(), strict=False):
             if key := own.changed_key(group):
-                own.follow(own.without_rate_on_gpu(group), self._followers)
                 raise InvalidArgumentError(
                     f"{key} was changed after a step was captured in a CUDA graph, and any replay "
-                    "since then has missed it. Only an lr that is a tensor on the GPU is read anew"
+                    "since then has missed it. Only an lr that is a tensor on the GPU is read "
+                    "anew: for any other change, call step()"
                 )
 
     def start_queueing(self) -> None:

@@ -35,6 +35,12 @@ class BufferCopy:
         form = own.shape, own.dtype, own.device
         return copy is not None and form == (copy.shape, copy.dtype, copy.device)
 
+    def differs(self) -> bool:
+        """Whether the copy fits, and has other bits than the buffer."""
+        if self.copy is None or not self.fits():
+            return False
+        return not _bits(local(self.buffer)).equal(_bits(self.copy))
+
     def copy_anew(self) -> None:
         with torch.inference_mode(False):
             self.copy = local(self.buffer).detach().clone()

@@ -109,6 +109,18 @@ class Buffers:
         self._kept_norm, self._jumps_in_a_row = norm, 0
         return True
 
+    def find_changing(self, are_copies_fresh: bool) -> str | None:
+        """The name of a buffer that forward passes seem to change, unlike a mask or a table.
+
+        `are_copies_fresh` says that no step has been taken without a call of `keep`.
+        """
+        self._follow()
+        for each in self._all:
+            is_running = each.is_statistic and each.module.training
+            if is_running or (are_copies_fresh and each.differs()):
+                return each.name
+        return None
+
     def put_back(self, *, is_routine: bool = False) -> None:
         """`is_routine` is for GradScaler's skips, most of which follow a good batch."""
         self._follow()

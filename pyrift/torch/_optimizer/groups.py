@@ -58,6 +58,8 @@ class Group:
 
     def changed_key(self, group: ParamGroup) -> str | None:
         """One that the handles have not heard of."""
+        if not are_identical(list(group["params"]), self._parameters):
+            return "params"
         now = map(_frozen, map(self.without_rate_on_gpu(group).get, self._keys))
         rows = zip(self._keys, now, self._values, strict=True)
         return next((key for key, value, heard in rows if value != heard), None)

@@ -186,7 +186,7 @@ class Guarded(Guarding):
 
         def replace(*_: object) -> dict[str, Any]:
             saved = joined([each.state_dict() for each in self.optimizers])
-            return self._with_history(saved | {"step_count": self._history.caught_up().step_count})
+            return self._with_history(saved | {"step_count": self._caught_up().step_count})
 
         # Through torch's method, so that the caller's hooks run.
         with self._lock, self.register_state_dict_post_hook(replace, prepend=True):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -40,7 +39,6 @@ class Guarding(Base):
         # Set while a `Guarded` takes this optimizer's step for it.
         self._joint_step: Callable[[], object] | None = None
         self._deepspeed: Any = None
-        self._notice: str | None = None  # of an earlier step that was queued
 
     def _make_parts(
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
@@ -152,13 +150,16 @@ class Guarding(Base):
                 return
             plan = self._ready_plan()
             if self._queued_on and plan.queue:
-                notice = self._queue_step(plan.queue)
+                notice = None
+                self._queue_step(plan.queue)
             elif "found_inf" in self.__dict__:
                 notice = self._step_for_grad_scaler(plan)
             else:
                 notice = self._take_step(plan, 1.0)
-        if notice:
-            warnings.warn(notice, RuntimeWarning, stacklevel=_callers.depth_of_user())
+            if notice:
+                self._notices.append(notice)
+        if self._notices:
+            self._warn()
 
     def _make_state(self) -> None:
         """A step of this rank alone, which the history does not count."""
@@ -169,14 +170,12 @@ class Guarding(Base):
         plan.step(lambda: None)
         self._after_step(plan, 1.0)
 
-    def _queue_step(self, queue: Queue) -> str | None:
+    def _queue_step(self, queue: Queue) -> None:
         scale, flag = map(vars(self).get, ("grad_scale", "found_inf"))
         queue.step(scale, flag)
         if scale is not None:  # GradScaler leaves every optimizer's gradients unscaled
             gradients = [local(p.grad) for p in self._parameters() if p.grad is not None]
             scale_each(gradients, scale.to(queue.device, non_blocking=True).reciprocal())
-        notice, self._notice = self._notice, None
-        return notice
 
     def _step_for_grad_scaler(self, plan: Plan) -> str | None:
         """The scaler has left its scale and its flag here. Its skips are routine, and silent."""
@@ -258,10 +257,8 @@ class Guarding(Base):
         placed = place_gradients(self._parameters()) if ranks.groups else None
         try:
             if plan and plan.queue and self._queued_on:
-                self._plan = (
-                    plan  # it stays whatever fails, for it has the counts and maybe a graph
-                )
-                self._notice = plan.queue.begin_step() or self._notice
+                self._plan = plan  # whatever fails, since it has the counts and maybe a graph
+                plan.queue.begin_step()
             if not (plan and not plan.is_outdated and self._follow(plan, placed or {})):
                 self._drop_plan()
                 plan = None  # frees unused state before more is made
@@ -294,8 +291,8 @@ class Guarding(Base):
                 "to capture a step in a CUDA graph, pass capturable=True, and take a step first "
                 "with the same parameters, groups and state"
             )
+        self._history.check_no_graph("a change to the groups, keywords or state")
         if plan and plan.queue:
-            self._history.check_no_graph("a change to the groups, keywords or state")
             plan.queue.close()
         self._plan = None
 
@@ -318,7 +315,7 @@ class Guarding(Base):
         parts = self._make_parts(keywords, ranks, names, placed)
         plan = Plan(parts, ranks, self._keywords, names)
         plan.resume(self._history.step_count, self._history.guard)
-        plan.queue = queue_for(plan, self._histories(), self._need_for_verdict())
+        plan.queue = queue_for(plan, self._histories(), self._notices, self._need_for_verdict)
         if not plan.queue:
             self._queued_on = None
         elif self._queued_on:
@@ -327,6 +324,9 @@ class Guarding(Base):
 
     def _need_for_verdict(self) -> str | None:
         """What there is that has to know at once whether a step was skipped."""
-        if self.model is not None and next(self.model.buffers(), None) is not None:
-            return "a model that has buffers, which are put back after a skip; leave model= out"
+        if self._buffers and (name := self._buffers.find_changing(not self._queued_on)):
+            return (
+                f"a model whose forward pass changes a buffer, here {name!r}, which would have to "
+                "be put back after a skip; set model=None to do without that"
+            )
         return "DeepSpeed" if self._deepspeed else None

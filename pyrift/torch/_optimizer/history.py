@@ -30,12 +30,6 @@ class History:
         self.queue: Callable[[], Queue | None] = lambda: None  # whose GPU knows of later steps
         self.has_graph = False
 
-    def caught_up(self) -> "History":
-        """With the counts of the steps that were queued, for which this waits."""
-        if queue := self.queue():
-            queue.catch_up()
-        return self
-
     def check_no_graph(self, change: str) -> None:
         if self.has_graph:
             raise InvalidArgumentError(

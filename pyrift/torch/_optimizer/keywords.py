@@ -52,6 +52,8 @@ class Keyword(Generic[T]):
     def __set__(self, optimizer: Any, value: T) -> None:
         if not hasattr(optimizer, "_keywords"):  # a subclass may set one before our constructor
             optimizer._keywords = {}
+        if hasattr(optimizer, "_history") and value != optimizer._keywords[self._name]:
+            optimizer._history.check_no_graph(f"a change to {self._name}")
         optimizer._keywords[self._name] = value
         for group in optimizer._groups_with_keywords() if hasattr(optimizer, "defaults") else ():
             if self._name in group:

@@ -121,6 +121,7 @@ class Optimizer(Guarding):
             check_count(len(param_group["params"]))
         groups = self.param_groups
         if not self._is_being_made:
+            self._history.check_no_graph("a new group")
             self._adopt_keywords()
             if isinstance(param_group, dict) and not has_no_keyword(param_group):
                 agreed_in([*groups, param_group], self._keywords)
@@ -156,7 +157,7 @@ class Optimizer(Guarding):
 
     def state_dict(self) -> dict[str, Any]:
         spill = self._maker.options[1] if self._maker else None  # a new one may not be valid
-        saved = save_state(self, self._rule, spill, self._history.caught_up().step_count)
+        saved = save_state(self, self._rule, spill, self._caught_up().step_count)
         return self._with_history(saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pyrift._arrays.reader import are_identical
 from pyrift._arrays.views import ABSENT, Row
 from pyrift._ffi.interrupts import carry_through
 from pyrift._ffi.native import check, decode, ffi, lib, new_struct, query
@@ -25,8 +26,13 @@ if TYPE_CHECKING:
 _SURVEY, _VERDICT = slice(lib.RT_SURVEY_LENGTH), slice(lib.RT_SURVEY_LENGTH, None)
 
 
-def queue_for(plan: "Plan", histories: Sequence[History], obstacle: str | None) -> "Queue | None":
-    """None unless the plan is capturable and on a GPU. `obstacle` needs a verdict on the host."""
+def queue_for(
+    plan: "Plan",
+    histories: Sequence[History],
+    notices: list[str],
+    find_obstacle: Callable[[], str | None],
+) -> "Queue | None":
+    """None unless the plan is capturable and on a GPU. An obstacle needs the verdict at once."""
     handles = plan.handles
     if not any(each.is_capturable and each.gpu for each in handles):
         return None
@@ -35,27 +41,38 @@ def queue_for(plan: "Plan", histories: Sequence[History], obstacle: str | None) 
         obstacle = "an optimizer that is not capturable, or not pyrift's"
     elif len({each.gpu for each in handles}) > 1:
         obstacle = "parameters on more than one device"
+    else:
+        obstacle = find_obstacle()
     if obstacle:
         raise InvalidArgumentError(f"capturable=True cannot be used with {obstacle}")
-    return Queue(plan, bindings, histories)
+    return Queue(plan, bindings, histories, notices)
 
 
 class Queue:
-    """The first history is the one that the steps count in. The others only hear of them."""
+    """The first history is the one that the steps count in. The others only hear of them.
 
-    def __init__(self, plan: "Plan", parts: list[Binding], histories: Sequence[History]) -> None:
-        self._parts, self._histories = parts, histories
+    What there is to warn of is added to `notices`.
+    """
+
+    def __init__(
+        self, plan: "Plan", parts: list[Binding], histories: Sequence[History], notices: list[str]
+    ) -> None:
+        self._parts, self._histories, self._notices = parts, histories, notices
         self._handles, self._ranks, self._names = plan.handles, plan.ranks, plan.names
         self._requests = [new_struct("rt_queued_step", gradient_scale=1) for _ in self._handles]
         self._is_one_call = len(self._handles) == 1 and not self._ranks.groups
         self._news = new_struct("rt_step_news")
-        self._is_started = self._has_news = False
+        # The GPU gets to this handle last, so the others have reported whatever it has.
+        self._last = self._handles[-1]
+        self._failures: dict[Handle, RiftError] = {}  # heard of, and not yet raised
+        self._captured_rates: list[Tensor | None] = []  # a graph reads their memory
+        self._is_started = False
         self.device = self._handles[0].members[0].device
 
     def start(self) -> None:
         """From now on the steps are queued."""
         # librift has counted the skips since the plan was made, and the history all of them.
-        news, history = self._poll(self._handles[0]), self._histories[0]
+        news, history = self._poll(self._last), self._histories[0]
         self._skips_heard = self._skips_entered = news.skipped_step_count
         self._spikes_heard, self._is_started = history.guard.spike_count, True
         for part in self._parts:
@@ -68,42 +85,56 @@ class Queue:
         for handle in self._handles:
             handle.follow_stream()
 
-    def begin_step(self) -> str | None:
-        """Raises if an earlier step has failed. Returns what there is to warn of."""
+    def begin_step(self) -> None:
         self._follow_stream()
+        self._check_rates_are_as_captured()
         if is_capturing():
             for part in self._parts:
                 part.check_can_be_captured()
-        if len(self._handles) > 1:
-            self._raise_failures(self._poll)
-        news = self._poll(self._handles[0])
+
+    def _rates(self) -> list[Tensor | None]:
+        return [rate for part in self._parts for rate in part.rates_on_gpu()]
+
+    def _check_rates_are_as_captured(self) -> None:
+        history = self._histories[0]
+        if history.has_graph and not are_identical(self._rates(), self._captured_rates):
+            history.check_no_graph("an lr that is assigned, and not written into its tensor")
+
+    def _ask(self, handle: Handle, function: Any, answer: Any) -> Any:
+        """A handle tells of a failed step once, in place of an answer. That is kept for later."""
+        try:
+            check(function(handle.pointer, answer))
+        except RiftError as error:
+            check(function(handle.pointer, answer))
+            self._failures[handle] = error.with_traceback(None)
+        return answer
+
+    def _poll(self, handle: Handle) -> Any:
+        return self._ask(handle, lib.rt_adam_poll, self._news)
+
+    def _listen(self) -> None:
+        """Takes in the skips, spikes and failures that the GPU has reported, without waiting."""
+        news = self._poll(self._last)
         skips, spikes = news.skipped_step_count, news.spike_count
-        if skips > self._skips_heard:
-            earlier = self._histories[0].skipped_step_count - self._skips_entered
-            heard, self._skips_heard = self._skips_heard, skips
-            if notices.is_due(earlier + heard, earlier + skips):
-                return notices.of_skip(earlier + skips, self._explain_skip())
         if spikes > self._spikes_heard:
             heard, self._spikes_heard = self._spikes_heard, spikes
             if notices.is_due(heard, spikes):
                 facts = news.spike_step, news.spike_gradient_norm, news.spike_clip_scale
-                return notices.of_spike(spikes, *facts, self._norms("spike_norms"))
-        return None
+                self._notices.append(notices.of_spike(spikes, *facts, self._norms("spike_norms")))
+        if skips > self._skips_heard:
+            earlier = self._histories[0].skipped_step_count - self._skips_entered
+            heard, self._skips_heard = self._skips_heard, skips
+            if notices.is_due(earlier + heard, earlier + skips):
+                self._notices.append(notices.of_skip(earlier + skips, self._explain_skip()))
 
-    def _poll(self, handle: Handle) -> Any:
-        check(lib.rt_adam_poll(handle.pointer, self._news))
-        return self._news
-
-    def _raise_failures(self, ask: Callable[[Handle], object]) -> None:
-        """Each handle tells of a failed step once. Raises the error that names the cause."""
-        errors = []
-        for handle in self._handles:
-            try:
-                ask(handle)
-            except RiftError as error:
-                errors.append(error)
-        if errors:
-            raise min(errors, key=lambda error: "another participant" in str(error))
+    def _raise_failure(self) -> None:
+        """All handles fail together. The error is that of the one with the cause."""
+        if self._last in self._failures:
+            for handle in self._handles:
+                self._poll(handle)
+            by_text = {str(error): error for error in self._failures.values()}
+            self._failures.clear()
+            raise by_text.pop(notices.most_telling(by_text))
 
     def _norms(self, kind: str) -> dict[str, float]:
         by_id: dict[int, float] = {}
@@ -117,7 +148,33 @@ class Queue:
         return notices.about_whole_model(notices.most_telling(texts), self._norms("skip_norms"))
 
     def step(self, scale: Tensor | None, veto: object) -> None:
-        """`scale` and `veto` are GradScaler's, which gives the number 0 if there is no gradient."""
+        """`scale` and `veto` are GradScaler's, which gives the number 0 if there is no gradient.
+
+        If an earlier step has failed, this raises and the step is left out.
+        """
+        try:
+            if is_capturing():
+                self._captured_rates = self._rates()
+                for history in self._histories:
+                    history.has_graph = True
+            else:
+                self._raise_failure_with_veto(scale)
+            self._queue(scale, veto)
+        finally:
+            for part in self._parts:
+                part.release()
+
+    def _raise_failure_with_veto(self, scale: Tensor | None) -> None:
+        """Other ranks hear of it in their own time, and must not take this step for another."""
+        try:
+            self._listen()
+            self._raise_failure()
+        except RiftError:
+            if self._ranks.groups:
+                self._queue(scale, torch.ones((), device=self.device))
+            raise
+
+    def _queue(self, scale: Tensor | None, veto: object) -> None:
         numbers = [_on(self.device, each) for each in (scale, veto)]
         requests = iter(self._requests)
         for part in self._parts:
@@ -125,17 +182,9 @@ class Queue:
                 request.gradients, request.count = handle.gradients, handle.count
                 request.learning_rate_scales = part.rates_for(handle)
                 request.loss_scale, request.veto = map(_row_of, numbers)
-        is_captured = is_capturing()
-        try:
-            for part in self._parts:
-                part.before_queueing()
-            for history in self._histories:
-                history.has_graph |= is_captured
-            # Taking a step for queued when it was not does no harm: the counts come from the GPU.
-            carry_through(self._queue_and_commit, self._commit)
-        finally:
-            for part in self._parts:
-                part.release()
+            part.before_queueing()
+        # Taking a step for queued when it was not does no harm: the counts come from the GPU.
+        carry_through(self._queue_and_commit, self._commit)
 
     def _queue_and_commit(self) -> None:
         if self._is_one_call:
@@ -174,27 +223,27 @@ class Queue:
             check(lib.rt_adam_queue_step(handle.pointer, request))
 
     def catch_up(self) -> None:
-        """Waits for the GPU, and enters its counts in the history."""
+        """Waits for the GPU, and enters its counts and stats in the history."""
         self._follow_stream()
-        history, pointer = self._histories[0], self._handles[0].pointer
-        check(lib.rt_adam_get_guard(pointer, history.guard))
-        steps = query("int64_t", lib.rt_adam_step_count, pointer)
-        skips = query("int64_t", lib.rt_adam_skipped_step_count, pointer)
-        self._has_news |= (steps, skips) != (history.step_count, self._skips_entered)
-        history.skipped_step_count += skips - self._skips_entered
-        self._skips_entered = skips
-        for each in self._histories:
-            each.step_count = steps
+        history = self._histories[0]
+        stats = stats_of(self._ask(self._last, lib.rt_adam_last_step, new_struct("rt_step_stats")))
+        self._listen()
+        check(lib.rt_adam_get_guard(self._last.pointer, history.guard))
+        steps, skips = (
+            query("int64_t", lib.rt_adam_step_count, self._last.pointer),
+            self._skips_heard,
+        )
+        if (steps, skips) != (history.step_count, self._skips_entered):
+            for each in self._histories:
+                each.step_count, each.last_step = steps, stats
+            history.skipped_step_count += skips - self._skips_entered
+            self._skips_entered = skips
 
     def read_last_step(self) -> None:
-        """Enters its stats too, or raises if a step has failed."""
+        """Catches up. Raises if a step has failed, or if a graph has missed a change."""
         self.catch_up()
-        stats = new_struct("rt_step_stats")
-        self._raise_failures(lambda handle: check(lib.rt_adam_last_step(handle.pointer, stats)))
-        if self._has_news:
-            latest, self._has_news = stats_of(stats), False
-            for each in self._histories:
-                each.last_step = latest
+        self._raise_failure()
+        self._check_rates_are_as_captured()
         for part in self._parts if self._histories[0].has_graph else ():
             part.check_graph_is_current()
 

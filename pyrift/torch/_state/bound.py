@@ -286,7 +286,8 @@ class BoundState:
         self._forget_bounds()
 
     def _forget_bounds(self) -> None:
-        if not self._are_bounds_forgotten:
+        """A graph would do this at every replay, so a capture does not do it twice in a row."""
+        if not (self._are_bounds_forgotten and is_capturing()):
             for lent in self._lent:
                 check(lib.rt_adam_note_state_written(lent.handle.pointer))
             self._are_bounds_forgotten = True
@@ -305,7 +306,6 @@ class BoundState:
             are_in_place = self._watch.is_in_place(state)
             self._counters.overwrite(self._known_counts, self._counts, are_in_place=are_in_place)
             self._known_counts = self._counts.tolist()
-        self._are_bounds_forgotten = False  # a replay may have found them again
         self._forget_bounds()
 
     def _publish(self, state: State, stepped: np.ndarray) -> Watch:

@@ -31,7 +31,7 @@ _HAS_SAVED, _IS_TORCHS = "_has_saved_state", "_pyrift_knows_it_is_torchs"
 class StateAttribute:
     """`optimizer.state`, as everyone but the step gets it."""
 
-    def __get__(self, optimizer: object, owner: object = None) -> Any:
+    def __get__(self, optimizer: Any, owner: object = None) -> Any:
         if optimizer is None:
             return self
         if "state" not in vars(optimizer):
@@ -39,7 +39,8 @@ class StateAttribute:
         state = vars(optimizer)["state"]
         if watch := _watches.get(id(state)):
             if watch.catch_up:
-                catch_up(state)
+                with optimizer._lock:  # or a step in another thread would change its stream
+                    catch_up(state)
             watch.is_within_reach = watch.needs_check = True
         return state
 
