@@ -1,5 +1,6 @@
 """Two ranks under DeepSpeed's ZeRO, beside torch's optimizer under the same."""
 
+import json
 import math
 import os
 import sys
@@ -12,18 +13,20 @@ import torch.distributed as dist
 
 import pyrift
 import pyrift.torch
+from tests.support.builds import ROOT
+from tests.support.programs import snippets
 from tests.torch.rank_group import joined
 from tests.torch.twins import assert_same, randn
+
+MANUALS_CONFIG = json.loads(snippets(ROOT / "docs" / "distributed.md", "json")[0])
 
 
 def engine_with(package, stage, clipping, dtype=torch.float32, **extras):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2)).to(dtype)
     groups = [{"params": list(layer.parameters())} for layer in model]
-    config = {
-        "train_micro_batch_size_per_gpu": 4,
+    config = MANUALS_CONFIG | {
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
-        "zero_allow_untested_optimizer": True,
         "gradient_clipping": clipping,
         "bf16": {"enabled": dtype == torch.bfloat16},
     }
