@@ -175,11 +175,16 @@ def local_part(distributed: Any) -> Tensor:
     return part
 
 
+def for_summing(sparse: Tensor) -> Tensor:
+    """In float32 at least, since torch sums repeated rows in the tensor's own type."""
+    return sparse.detach().to(torch.promote_types(sparse.dtype, torch.float32))
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a sparse COO tensor. The stand-in has to sum the repeats first."""
     if _sparse_indices and _sparse_values:
         return _sparse_indices(tensor), _sparse_values(tensor)
-    coalesced = tensor.detach().coalesce()
+    coalesced = for_summing(tensor).coalesce()
     return coalesced.indices(), coalesced.values()
 
 

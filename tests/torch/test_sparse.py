@@ -48,6 +48,16 @@ def test_an_embedding_follows_torchs_dense_float64_run(place, name, options, dty
     assert_near(ours.full_values()["table"], other)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [2, 20_000])  # the small table's gradient is made dense
+def test_a_row_that_is_listed_often_is_summed_in_float32(place, dtype, rows):
+    table = torch.zeros(rows, 4, dtype=dtype, device=place, requires_grad=True)
+    tokens = torch.ones(4096, dtype=torch.int64, device=place)
+    torch.nn.functional.embedding(tokens, table, sparse=True).sum().backward()
+    pyrift.torch.SGD([table], lr=1).step()
+    assert table[:2].tolist() == [[0] * 4, [-4096] * 4]
+
+
 FORMS = {
     "two sparse axes": lambda dense: dense.to_sparse(2),
     "elements": lambda dense: dense.to_sparse(),

@@ -9,6 +9,7 @@ from torch import Tensor
 from pyrift._arrays.overlap import find_overlap
 from pyrift._arrays.reader import NO_LAYOUT, locate_plain, pack_layout
 from pyrift._arrays.torch import has_memory
+from pyrift._arrays.torch_private import for_summing
 from pyrift._arrays.views import HOST
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._tensors import (
@@ -108,7 +109,7 @@ class Member:
                 raise RuntimeError(
                     f"{label} is sparse, and this rule does not support sparse gradients"
                 )
-            gradient = gradient.detach().to_dense()
+            gradient = for_summing(gradient).to_dense()
         is_wrapped = is_wrapper(gradient)
         if not is_wrapped:
             check_memory(gradient, label)
