@@ -1,6 +1,6 @@
 """The format: a safetensors file whose metadata holds JSON fields and checksums.
 
-docs/checkpoints.md specifies it. Messages here complete "cannot save <path>: " or "cannot load".
+docs/formats.md specifies it. Messages here complete "cannot save <path>: " or "cannot load".
 """
 
 import json

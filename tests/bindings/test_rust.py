@@ -36,7 +36,7 @@ def dependent(environment, tmp_path_factory):
     """The crate that the manual's commands make outside the checkout, and what they print."""
     directory = tmp_path_factory.mktemp("rust")
     environment = {**environment, "RIFT": ROOT, "CARGO_TARGET_DIR": directory / "train" / "target"}
-    commands = snippets(MANUAL, "sh")[1]
+    [commands] = snippets(MANUAL, "sh")
     return directory / "train", run("bash", "-ec", commands, cwd=directory, **environment)
 
 

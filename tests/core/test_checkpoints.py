@@ -29,7 +29,7 @@ def contents_of(path):
 
 
 def write_as_documented(path, tensors, header):
-    """A second writer, which knows only docs/checkpoints.md."""
+    """A second writer, which knows only docs/formats.md."""
     checksums = {name: xxhash.xxh3_64_hexdigest(t.tobytes()) for name, t in tensors.items()}
     header = {name: text for name, text in header.items() if name != "header_checksum"}
     header["checksums"] = json.dumps(checksums)

@@ -1,4 +1,4 @@
-"""The storage formats as docs/memory.md gives them, in NumPy. It takes nothing from pyrift."""
+"""The storage formats as docs/formats.md gives them, in NumPy. It takes nothing from pyrift."""
 
 import numpy as np
 from ml_dtypes import bfloat16
