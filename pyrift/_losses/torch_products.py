@@ -17,9 +17,9 @@ _CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()
 # Without instructions for it, a 16-bit product takes many times as long as a float32 one.
 _HAS_BFLOAT16 = any(map(_CPU.get, ("avx512_bf16", "amx_bf16", "bf16")))
 _QUICK_ON_CPU = {"bfloat16"} if _HAS_BFLOAT16 and may_multiply_bfloat16() else set()
-# torch gives float32 products to MKL, which runs at half of oneDNN's speed on AMD's processors.
-# Only those have SSE4a.
-_PREFERS_ONEDNN = bool(_CPU.get("sse4a")) and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+# torch gives float32 products to MKL, which runs at half of oneDNN's speed on AMD's processors with
+# AVX-512, and a little faster than oneDNN on those without. Only AMD's have SSE4a.
+_PREFERS_ONEDNN = all(map(_CPU.get, ("sse4a", "avx512_f"))) and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 # A product with a shorter side, or with fewer terms in all, does not repay oneDNN's copies.
 _LEAST_SIDE, LEAST_CONVOLVED_TERMS = 16, 1 << 24
 
