@@ -14,7 +14,7 @@ import pyrift
 import pyrift.jax
 import pyrift.torch
 from averages import DECAY, fused_with_average, in_train_mode
-from harness import Bench, Contender, Result, check_same_course, race
+from harness import Bench, Result, check_same_course, race
 from pytrees import OptaxSteps, OurSteps, leaves_of
 from steps import Field
 from workloads import WORKLOADS, Shapes
@@ -47,7 +47,7 @@ FEATURES = {
 }
 
 
-def _add_ours(field: Field, feature: Feature) -> dict[str, Contender]:
+def _add_ours(field: Field, feature: Feature) -> None:
     """All clip to a norm of 1, and none zeroes the gradients."""
     rule, options = feature.rule, feature.options
     field.add_pyrift("", getattr(pyrift, rule), passed=True, maximum_gradient_norm=1, **options)
@@ -57,17 +57,26 @@ def _add_ours(field: Field, feature: Feature) -> dict[str, Contender]:
         options = options | {"outputs_last": False}
     tree = getattr(pyrift.jax, rule)(leaves_of(field.start), maximum_gradient_norm=1, **options)
     field.contenders["jax."] = OurSteps(tree, leaves_of(field.gradients))
-    return dict(field.contenders)
+
+
+def _race(field: Field, feature: Feature) -> dict[str, float]:
+    """After a product, NumPy's BLAS spins on the cores, and would slow the next contender."""
+    together = dict(field.contenders)
+    if feature.rule != "Muon":
+        return race(field.bench, together)
+    apart = {"": together.pop(""), "jax.": together.pop("jax.")}
+    return race(field.bench, together) | race(field.bench, apart)
 
 
 def interfaces(bench: Bench, workload: str) -> Iterator[Result]:
     for name, feature in FEATURES.items():
         field = Field(bench, workload)
-        ours: dict[str, Any] = _add_ours(field, feature)
+        _add_ours(field, feature)
+        ours: dict[str, Any] = dict(field.contenders)
         field.add_torch("torch's, clipped", feature.in_torch, zeroes=False)
         arrays = map(leaves_of, (field.start, field.gradients))
         field.contenders["optax's, clipped"] = OptaxSteps(feature.in_optax, *arrays)
-        times = race(bench, field.contenders)
+        times = _race(field, feature)
         *own, theirs = field.values
         for values in (*own, map(np.array, ours["jax."].parameters)):
             check_same_course(list(map(torch.as_tensor, values)), theirs, field.start)
@@ -88,9 +97,10 @@ def ten_times(bench: Bench, workload: str) -> Iterator[Result]:
     for kind, large in larger.items():
         fields = Field(bench, workload), Field(bench, workload, shapes=large)
         for name, feature in FEATURES.items():
-            tenth, whole = (race(bench, _add_ours(field, feature)) for field in fields)
             for field in fields:
                 field.values.clear()
+                _add_ours(field, feature)
+            tenth, whole = (_race(field, feature) for field in fields)
             for prefix in whole:
                 size = f"{workload}, 10x the {kind}"
                 yield Result(prefix + name, size, whole[prefix], peer, 10 * tenth[prefix], 0.8)
