@@ -35,14 +35,24 @@ static rt_polynomial polynomial_at(const double *options, int step) {
  * last round that is only an error, but a later step could make it diverge.
  *
  * These limits cut the usual five steps into rounds of 2 and 3. In bfloat16 a round of 3 can double
- * a singular value, so there they are 2, 1 and 2, which is as exact as five plain steps. */
+ * a singular value, so there they are 2, 1 and 2. */
 enum { MOST_GAIN = 16, MOST_GAIN_OF_LAST_ROUND = 41, MOST_STEPS_PER_ROUND = 3 };
 
-static double most_gain_of(bool is_last_round, const double *options, rt_dtype dtype) {
+/* In a smaller square the diagonal outweighs the rest, so its rounding errors do not average out.
+ */
+enum { LEAST_SIDE_TO_AVERAGE = 96 };
+
+typedef struct gains {
+    double early, last;
+} gains;
+
+static gains most_gains(const double *options, rt_dtype dtype, uint64_t short_side) {
     if (dtype != RT_BFLOAT16)
-        return is_last_round ? MOST_GAIN_OF_LAST_ROUND : MOST_GAIN;
-    /* Polar Express has next to no room for an overshoot between its steps. */
-    return is_last_round || options[RT_MUON_POLAR_EXPRESS] == 0 ? MOST_GAIN : 0;
+        return (gains){MOST_GAIN, MOST_GAIN_OF_LAST_ROUND};
+    /* Later steps magnify an early round's error. Polar Express has next to no room for that. */
+    const bool has_room =
+        short_side >= LEAST_SIDE_TO_AVERAGE && options[RT_MUON_POLAR_EXPRESS] == 0;
+    return (gains){has_room ? MOST_GAIN : 0, MOST_GAIN};
 }
 
 /* How many of the `available` steps from `first` on, going by `stride`, fit in one round. */
@@ -69,12 +79,12 @@ void rt_plan_schedule(const double *options, rt_dtype dtype, uint64_t short_side
     /* Joining a step to a round saves two products with X, and costs three of squares. */
     if (2 * long_side <= 3 * short_side)
         return;
-    const int last_round =
-        count - round_length(schedule, count - 1, -1, count, most_gain_of(true, options, dtype));
+    const gains most = most_gains(options, dtype, short_side);
+    const int last_round = count - round_length(schedule, count - 1, -1, count, most.last);
     for (int step = 0; step < count; step++) {
-        const int length = step == last_round ? count - step
-                                              : round_length(schedule, step, 1, last_round - step,
-                                                             most_gain_of(false, options, dtype));
+        const int length = step == last_round
+                               ? count - step
+                               : round_length(schedule, step, 1, last_round - step, most.early);
         for (const int end = step + length - 1; step < end; step++)
             schedule->steps[step].ends_round = false;
         schedule->has_long_rounds |= length > 1;

@@ -1,5 +1,6 @@
 """The core's Muon with torch's products: each type, torch's modes, streams and a real Ctrl-C."""
 
+import math
 import os
 import signal
 
@@ -65,15 +66,24 @@ def test_no_spectrum_makes_a_narrow_type_diverge(
 
 @pytest.mark.usefixtures("quick_products")
 @pytest.mark.parametrize("decay", [0, 0.5, 1, 2])
-def test_bfloat16_is_about_as_exact_as_torchs(place, decay):
-    rng = np.random.default_rng(0)
-    gradient = spectrum(rng, (128, 512), decay) if decay else rng.standard_normal((128, 512))
-    theirs = torch.zeros(gradient.shape, device=place)
-    theirs.grad = torch.tensor(gradient, dtype=torch.float32, device=place)
-    torch.optim.Muon([theirs], lr=1, momentum=0).step()
-    exact = muon_oracle.direction(gradient, {})
-    ours = relative_error(direction_for(place, gradient, "bfloat16", {}), exact)
-    assert ours < 1.25 * relative_error(-theirs.cpu().numpy(), exact)
+@pytest.mark.parametrize(
+    ("shape", "ratio"), [((16, 256), 1.25), ((48, 192), 1.35), ((128, 512), 1.25)]
+)
+def test_bfloat16_is_about_as_exact_as_torchs(place, shape, ratio, decay):
+    """torch never rounds the square of X X' by itself, which shows most at a side near 48."""
+    rng, options = np.random.default_rng(0), {"stacked": True}
+    draws = range(2**16 // math.prod(shape))
+    gradients = np.stack(
+        [spectrum(rng, shape, decay) if decay else rng.standard_normal(shape) for _ in draws]
+    )
+    theirs = torch.zeros(gradients.shape, device=place)
+    matrices = list(theirs)
+    for matrix, gradient in zip(matrices, gradients, strict=True):
+        matrix.grad = torch.tensor(gradient, dtype=torch.float32, device=place)
+    torch.optim.Muon(matrices, lr=1, momentum=0).step()
+    exact = muon_oracle.direction(gradients, options)
+    ours = relative_error(direction_for(place, gradients, "bfloat16", options), exact)
+    assert ours < ratio * relative_error(-theirs.cpu().numpy(), exact)
 
 
 def small_model(place):
