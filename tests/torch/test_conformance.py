@@ -17,7 +17,8 @@ def test_torchs_own_inputs_and_error_inputs(place):
         "RMSprop",
         "Adagrad",
         "Adafactor",
+        "Muon",
     }
     for name, inputs, errors in counts:
-        assert int(inputs) > (4 if name == "Adafactor" else 10)  # for which torch lists only 5
+        assert int(inputs) > {"Adafactor": 4, "Muon": 6}.get(name, 10)  # torch lists few for those
         assert int(errors) > 5
