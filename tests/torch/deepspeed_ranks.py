@@ -21,16 +21,23 @@ from tests.torch.twins import assert_same, randn
 MANUALS_CONFIG = json.loads(snippets(ROOT / "docs" / "distributed.md", "json")[0])
 
 
-def engine_with(package, stage, clipping, dtype=torch.float32, **extras):
+def network(dtype=torch.float32):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2)).to(dtype)
+    return torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Linear(6, 2)).to(dtype)
+
+
+def engine_with(package, stage, clipping, dtype=torch.float32, **extras):
+    model = network(dtype)
     groups = [{"params": list(layer.parameters())} for layer in model]
+    return engine_of(model, package.AdamW(groups, 0.01, eps=1e-3, **extras), stage, clipping)
+
+
+def engine_of(model, optimizer, stage, clipping):
     config = MANUALS_CONFIG | {
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
         "gradient_clipping": clipping,
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        "bf16": {"enabled": model[0].weight.dtype == torch.bfloat16},
     }
-    optimizer = package.AdamW(groups, 0.01, eps=1e-3, **extras)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
@@ -68,6 +75,13 @@ def refuses_to_clip(stage):
         train(engine_with(pyrift.torch, stage, 0.0, max_grad_norm=1), [1])
 
 
+def refuses_muon(stage):
+    for make in (lambda m: pyrift.torch.Muon([m[0].weight]), pyrift.torch.muon_with_adamw):
+        model = network()
+        with pytest.raises(pyrift.InvalidArgumentError, match="DeepSpeed's ZeRO"):
+            train(engine_of(model, make(model), stage, 0.0), [1])
+
+
 def main(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     with joined(rank, folder):
@@ -77,6 +91,7 @@ def main(rank, folder):
             follows_torch(stage, torch.bfloat16 if stage == 1 else torch.float32)
             skips_whole(stage)
             refuses_to_clip(stage)
+            refuses_muon(stage)
             print(f"stage {stage} passed", flush=True)
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
@@ -141,6 +142,8 @@ def under_deepspeed(folder):
 
         trainer = compare(make)
         assert type(trainer.model_wrapped.basic_optimizer) is pyrift.torch.AdamW
+    with pytest.raises(pyrift.InvalidArgumentError, match="muon=True cannot work under DeepSpeed"):
+        prepare(make(), muon=True).train()
 
 
 SCENARIOS = {

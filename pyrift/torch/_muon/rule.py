@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 import pyrift
 from pyrift.errors import InvalidArgumentError
+from pyrift.torch._callers import enclosing_deepspeed
 from pyrift.torch._optimizer.binding import Binding
 from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._optimizer.optimizer import Optimizer
@@ -122,6 +123,10 @@ class Muon(Optimizer, _OfAnyRank):
                 )
 
     def _bind(self, *arguments: Any, **keywords: Any) -> Binding:
+        if enclosing_deepspeed():
+            raise InvalidArgumentError(
+                "Muon needs whole matrices, which DeepSpeed's ZeRO flattens: shard with fully_shard"
+            )
         if any(each.is_complex() and each.grad is not None for each in self._parameters()):
             raise RuntimeError("Muon does not support complex parameters")
         return super()._bind(*arguments, **keywords)

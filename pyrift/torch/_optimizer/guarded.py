@@ -70,6 +70,13 @@ class Guarded(Guarding):
         """The optimizers' own groups, so that a change to one reaches its optimizer."""
         return [group for each in self.optimizers for group in each.param_groups]
 
+    @param_groups.setter
+    def param_groups(self, _: object) -> None:
+        raise InvalidArgumentError(
+            "the groups of a Guarded, such as muon_with_adamw gives, belong to its `optimizers` "
+            "and cannot be replaced. DeepSpeed's ZeRO replaces them, so give it a single optimizer"
+        )
+
     @property
     def state(self) -> "_JointState":  # type: ignore[override]
         return _JointState(self.optimizers)
