@@ -168,6 +168,19 @@ def test_schedulers_and_hooks_work_on_the_whole_and_on_each():
     assert torch.equal(run.train([1]).model[1].bias, before)
 
 
+def test_only_a_cycles_momentum_is_taken_for_a_beta():
+    first, second = (torch.zeros(2, requires_grad=True) for _ in "ab")
+    adamw = pyrift.torch.AdamW([{"params": [first], "momentum": 0.5}])
+    optimizer = Guarded([adamw, torch.optim.SGD([second], momentum=0.9)])
+    optimizer.step()
+    assert adamw.param_groups[0]["betas"] == (0.9, 0.999)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9, max_momentum=0.97)
+    keys = set(adamw.param_groups[0])  # a distributed checkpoint needs them to stay the same
+    optimizer.step()
+    assert adamw.param_groups[0]["betas"] == pytest.approx((0.97, 0.999))
+    assert set(adamw.param_groups[0]) == keys
+
+
 def test_a_scaler_takes_it():
     run, plain, scaler = Run(max_grad_norm=0.1), Run(max_grad_norm=0.1), torch.amp.GradScaler("cpu")
     for step, factor in enumerate((1, math.inf, 1)):

@@ -21,12 +21,11 @@ def shared_defaults(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
 
 
 def take_momentum_as_beta(optimizers: Sequence[Optimizer]) -> None:
-    """Moves a scheduler's momentum to the first of the betas, in the groups that go by those."""
+    """Copies a scheduler's momentum to the first of the betas, in the groups that go by those."""
     for each in filter(_has_only_betas, optimizers):
         for group in each.param_groups:
-            if "momentum" in group:
+            if "base_momentum" in group:  # which those two schedulers leave there
                 group["betas"] = group["momentum"], *group["betas"][1:]
-                del group["momentum"]
 
 
 def _has_only_betas(optimizer: Optimizer) -> bool:
