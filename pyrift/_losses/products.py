@@ -1,4 +1,4 @@
-"""The matrix products of a fused head, which are left to the arrays' own library."""
+"""The matrix products of a fused head and of Muon, which are left to the arrays' own library."""
 
 import math
 from typing import Any

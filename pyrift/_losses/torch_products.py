@@ -1,4 +1,4 @@
-"""The matrix products of a fused head, for torch's tensors. Importing this module imports torch."""
+"""The matrix products for torch's tensors. Importing this module imports torch."""
 
 import functools
 from typing import Any

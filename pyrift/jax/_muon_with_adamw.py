@@ -29,6 +29,8 @@ def muon_with_adamw(
 ) -> Optimizer:
     """`pyrift.muon_with_adamw` over a pytree, whose kernels have their outputs last.
 
+    That suits Flax and Haiku. For Equinox, pass `outputs_last=False`.
+
     >>> import jax.numpy as jnp
     >>> parameters = {"dense": {"kernel": jnp.ones((4, 6)), "bias": jnp.ones(6)}}
     >>> [each.parameter_names for each in muon_with_adamw(parameters).optimizers]
