@@ -113,6 +113,13 @@ def test_polar_express_comes_nearer_to_an_orthogonal_matrix(place):
     assert distance(ns_coefficients="polar_express", ns_steps=8) < 0.02 < 0.2 < distance(ns_steps=8)
 
 
+def test_the_coefficients_may_be_an_array():
+    values, twins = (values_of([(3, 5)]) for _ in "ab")
+    step(Muon(values, ns_coefficients=torch.tensor([1.5, -0.5, 0])), values, 0)
+    step(Muon(twins, ns_coefficients=(1.5, -0.5, 0)), twins, 0)
+    assert_same(values, twins)
+
+
 def test_groups_differ_and_change_between_steps(place):
     values = values_of([(6, 20), (6, 20)], place, torch.float64)
     own = [{"ns_steps": 3, "lr": 0.1}, {"adjust_lr_fn": "match_rms_adamw", "lr": 0.2}]

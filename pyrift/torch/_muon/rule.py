@@ -102,6 +102,8 @@ class Muon(Optimizer, _OfAnyRank):
         stacked: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
+        if hasattr(ns_coefficients, "tolist"):  # a group's options are compared as plain numbers
+            ns_coefficients = tuple(ns_coefficients.tolist())
         super().__init__(
             params,
             extras,
