@@ -28,7 +28,9 @@ _SETTABLE = {
 }
 _SHARED = _SETTABLE | {
     "backend",
+    "capturable",
     "closed",
+    "last_step",
     "options",
     "step_count",
     "skipped_step_count",
@@ -37,6 +39,7 @@ _SHARED = _SETTABLE | {
     "state_precision",
     "state_spill",
     "state_page_size",
+    "page_size",
 }
 _SUMMED = {"parameter_tensor_count", "slow_step_count", "state_page_count", "state_payload_bytes"}
 
@@ -77,8 +80,11 @@ class JointOptimizer:
         self._for_each(methodcaller("zero_gradients"))
 
     def gradient_norms(self) -> dict[str, float]:
-        norms = _joined(each.gradient_norms() for each in self.optimizers)
-        return {name: norms[name] for name in self.parameter_names}
+        return self._by_parameter(each.gradient_norms() for each in self.optimizers)
+
+    def full_values(self) -> dict[str, Any]:
+        with self._on_stream():
+            return self._by_parameter(each.full_values() for each in self.optimizers)
 
     def averaged_parameters(self) -> AbstractContextManager[object]:
         return self._within("averaged_parameters")
@@ -143,6 +149,10 @@ class JointOptimizer:
     def _open(self) -> Layouts:
         self.optimizers[0]._open()
         return self._layouts
+
+    def _by_parameter(self, shares: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        joined = _joined(shares)
+        return {name: joined[name] for name in self.parameter_names}
 
     def _for_each(self, change: Any) -> None:
         members = list(self.optimizers)

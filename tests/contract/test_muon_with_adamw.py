@@ -99,6 +99,17 @@ def test_a_step_is_each_rules_own_under_one_norm(device, form):
         np.testing.assert_allclose(found, exact, rtol=1e-9)
 
 
+def test_it_has_all_that_one_optimizer_has_but_groups(device):
+    model = model_on(device)
+    model.randomize_gradients(0)
+    joint = model.optimizer
+    assert joint.step() == joint.last_step
+    public = {name for name in dir(pyrift.Optimizer) if not name.startswith("_")}
+    assert {name for name in public if not hasattr(joint, name)} == {"groups"}
+    full = {name: device.get(value) for name, value in joint.full_values().items()}
+    assert list(full) == list(SHAPES) and bits(full) == bits(model.values())
+
+
 def test_a_bad_gradient_on_either_side_skips_both(device):
     model = model_on(device, on_nonfinite="skip").train(1)
     before = model.outcome()

@@ -52,6 +52,8 @@ def test_muon_with_adamw_trains_and_resumes(tmp_path):
         found["bias"], start["bias"] - 0.05 * np.sign(gradients["bias"]), 1e-4
     )
     assert stats.clip_scale < 1 and first.optimizers[0].outputs_last
+    full = first.full_values()
+    assert all(np.array_equal(full[name], found[name]) for name in shapes)
 
     first.save_checkpoint(tmp_path / "saved")
     second.load_checkpoint(tmp_path / "saved")
