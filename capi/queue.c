@@ -135,22 +135,33 @@ rt_status rt_queue_reserve(rt_queue *queue, uint64_t span_count) {
     return has_room ? RT_OK : RT_OUT_OF_MEMORY();
 }
 
-void rt_queue_push(rt_queue *queue, const rt_span *span) {
-    if (span->size == 0)
-        return;
+/* The place of one more span, or NULL if there is no memory for it. */
+static rt_span *append(rt_queue *queue) {
     if (queue->span_count == queue->span_capacity && !grow(queue, 2 * queue->span_capacity + 32)) {
         queue->out_of_memory = true;
-        return;
+        return NULL;
     }
-    queue->spans[queue->span_count++] = *span;
+    return &queue->spans[queue->span_count++];
 }
 
+void rt_queue_push(rt_queue *queue, const rt_span *span) {
+    rt_span *place = span->size > 0 ? append(queue) : NULL;
+    if (place)
+        *place = *span;
+}
+
+/* Fills the span in where it is to stay: copying fields that were just written stalls the CPU. */
 void rt_queue_push_measurement(rt_queue *queue, const rt_array *array, rt_measurement measurement,
                                uint64_t row) {
-    rt_span span = rt_span_of_array(array, 0);
-    span.row = (uint32_t)row;
-    span.measurement = (uint8_t)measurement;
-    rt_queue_push(queue, &span);
+    rt_span *span = array->data && array->size > 0 ? append(queue) : NULL;
+    if (!span)
+        return;
+    *span = (rt_span){0};
+    span->operands[RT_VALUE] = array->data;
+    span->formats[RT_VALUE] = (rt_format)array->dtype;
+    span->size = array->size;
+    span->row = (uint32_t)row;
+    span->measurement = (uint8_t)measurement;
 }
 
 /* Tiles fix the order in which a norm is summed, so their size depends only on the span's. */

@@ -60,7 +60,8 @@ static rt_status look_ahead(const rt_step *step) {
     FOR_EACH_STEPPED(i, step)
         RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
             const rt_array *direction = &optimizer->directions.arrays[i];
-            rt_span span = rt_span_of_piece(optimizer, i, piece);
+            rt_span span;
+            rt_span_of_piece(optimizer, i, piece, &span);
             span.operands[RT_VALUE] = rt_slice(direction, piece->begin, 0).data;
             span.extras[RT_VALUE] = NULL;
             span.formats[RT_VALUE] = (rt_format)direction->dtype;

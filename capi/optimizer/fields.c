@@ -35,19 +35,20 @@ rt_array rt_measurable_slot(const rt_adam *optimizer, uint64_t tensor, const rt_
     return rt_measurable(rt_field_of(optimizer, tensor, piece, slot), scales);
 }
 
-rt_span rt_span_of_piece(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece) {
+/* Field by field, since gcc builds a literal elsewhere, and copying it at once stalls the CPU. */
+void rt_span_of_piece(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece,
+                      rt_span *span) {
     const rt_layout layout = rt_layout_of(optimizer, tensor);
-    rt_span span = {.operands[RT_VALUE] =
-                        rt_slice(&optimizer->values[tensor], piece->begin, 0).data,
-                    .extras[RT_VALUE] = piece->fields[RT_REMAINDER_FIELD],
-                    .average = piece->fields[RT_AVERAGE_FIELD],
-                    .formats[RT_VALUE] = rt_value_format(layout),
-                    .size = piece->size,
-                    .random_offset = optimizer->tensors[tensor].name_hash + (uint32_t)piece->begin};
+    *span = (rt_span){0};
+    span->operands[RT_VALUE] = rt_slice(&optimizer->values[tensor], piece->begin, 0).data;
+    span->extras[RT_VALUE] = piece->fields[RT_REMAINDER_FIELD];
+    span->formats[RT_VALUE] = rt_value_format(layout);
+    span->average = piece->fields[RT_AVERAGE_FIELD];
+    span->size = piece->size;
+    span->random_offset = optimizer->tensors[tensor].name_hash + (uint32_t)piece->begin;
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++) {
-        span.operands[RT_SLOT + slot] = piece->fields[slot];
-        span.extras[RT_SLOT + slot] = piece->fields[RT_SCALE_FIELD + slot];
-        span.formats[RT_SLOT + slot] = rt_slot_format(rt_field_type(layout, slot));
+        span->operands[RT_SLOT + slot] = piece->fields[slot];
+        span->extras[RT_SLOT + slot] = piece->fields[RT_SCALE_FIELD + slot];
+        span->formats[RT_SLOT + slot] = rt_slot_format(rt_field_type(layout, slot));
     }
-    return span;
 }

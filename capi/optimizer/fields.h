@@ -14,7 +14,8 @@ bool rt_has_field(const rt_adam *optimizer, uint64_t tensor, int field);
 rt_array rt_field_of(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece, int field);
 
 /* A span over a piece's value and state, in their formats. */
-rt_span rt_span_of_piece(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece);
+void rt_span_of_piece(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece,
+                      rt_span *span);
 
 rt_array rt_measurable_slot(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece,
                             int slot);

@@ -17,7 +17,8 @@ static bool may_overflow(const rt_adam *optimizer, uint64_t tensor) {
 static void push_move(rt_adam *optimizer, uint64_t tensor) {
     const int slot = RT_SLOT + optimizer->settings.rule->evaluation.slot;
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, tensor) {
-        rt_span span = rt_span_of_piece(optimizer, tensor, piece);
+        rt_span span;
+        rt_span_of_piece(optimizer, tensor, piece, &span);
         span.operands[RT_GRADIENT] = span.operands[slot];
         span.extras[RT_GRADIENT] = span.extras[slot];
         span.formats[RT_GRADIENT] = span.formats[slot];

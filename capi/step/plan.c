@@ -93,18 +93,18 @@ static void raise_to(double *bound, double other) {
     *bound = other > *bound || isnan(other) ? other : *bound;
 }
 
-static void include(rt_maxima *all, rt_maxima one) {
+static void include(rt_maxima *all, const rt_maxima *one) {
     if (all->count++ == 0) {
-        *all = one;
+        *all = *one;
         return;
     }
-    raise_to(&all->gradient, one.gradient);
-    raise_to(&all->value, one.value);
-    raise_to(&all->direction, one.direction);
-    all->size = one.size > all->size ? one.size : all->size;
-    raise_to(&all->bounds.ratio, one.bounds.ratio);
+    raise_to(&all->gradient, one->gradient);
+    raise_to(&all->value, one->value);
+    raise_to(&all->direction, one->direction);
+    all->size = one->size > all->size ? one->size : all->size;
+    raise_to(&all->bounds.ratio, one->bounds.ratio);
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
-        raise_to(&all->bounds.of[slot], one.bounds.of[slot]);
+        raise_to(&all->bounds.of[slot], one->bounds.of[slot]);
 }
 
 /* Runs the rule's proof, which advances the bounds to those after the step. */
@@ -163,7 +163,8 @@ static void move_slot(rt_span *to, int to_slot, const rt_span *from, int from_sl
 }
 
 rt_span rt_span_of_ratio(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece) {
-    const rt_span whole = rt_span_of_piece(optimizer, tensor, piece);
+    rt_span whole;
+    rt_span_of_piece(optimizer, tensor, piece, &whole);
     rt_span span = whole;
     move_slot(&span, 0, &whole, optimizer->settings.rule->first_moment);
     move_slot(&span, 1, &whole, optimizer->settings.rule->second_moment);
@@ -226,7 +227,8 @@ rt_status rt_step_prove(rt_step *step) {
      * training one proof serves them all. */
     FOR_EACH_STEPPED(i, step) {
         assign_constants(step, &optimizer->tensors[i]);
-        include(maxima_for(optimizer, i), own_maxima(step, i, optimizer->tensors[i].bounds));
+        const rt_maxima own = own_maxima(step, i, optimizer->tensors[i].bounds);
+        include(maxima_for(optimizer, i), &own);
     }
     for (uint64_t row = 0; row < step->row_count; row++) {
         prove(optimizer, row, false, &optimizer->rows[row].wide);

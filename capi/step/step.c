@@ -114,7 +114,8 @@ static void push_update(const rt_step *step, uint64_t i) {
     const unsigned uses = RT_READS_VALUE | RT_READS_GRADIENT | rt_slots_used(optimizer, i) |
                           (step->clears_gradients ? RT_CLEARS_GRADIENT : 0);
     RT_FOR_EACH_PIECE(piece, &optimizer->storage, i) {
-        rt_span span = rt_span_of_piece(optimizer, i, piece);
+        rt_span span;
+        rt_span_of_piece(optimizer, i, piece, &span);
         span.formats[RT_GRADIENT] = (rt_format)gradient->dtype;
         span.row = tensor->row;
         span.uses = (uint8_t)uses;

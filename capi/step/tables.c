@@ -34,7 +34,8 @@ static void push_spans(rt_adam *optimizer, int pass, uint64_t i) {
                     push_measurement(queue, rt_measurable_slot(optimizer, i, piece, slot),
                                      RT_MEASURE_LARGEST, (uint64_t)slot);
         } else if (pass != RT_PASS_RATIOS) {
-            rt_span span = rt_span_of_piece(optimizer, i, piece);
+            rt_span span;
+            rt_span_of_piece(optimizer, i, piece, &span);
             span.row = (uint32_t)i;
             rt_queue_push(queue, &span);
         } else if (is_float16 && settings->rule->first_moment >= 0) {
