@@ -120,7 +120,9 @@ class Stepping(TrainerCallback):
             return theirs
         name = type(theirs).__name__
         ours = getattr(pyrift.torch, name, None)
-        homes = torch.optim, sys.modules.get("schedulefree")
+        homes: list[object] = [torch.optim]
+        if not self._trainer.is_deepspeed_enabled:  # which our Schedule-Free refuses
+            homes.append(sys.modules.get("schedulefree"))
         if ours and is_replaceable and any(type(theirs) is getattr(m, name, None) for m in homes):
             accepted = inspect.signature(ours).parameters
             defaults = {key: value for key, value in theirs.defaults.items() if key in accepted}
@@ -147,6 +149,16 @@ class Stepping(TrainerCallback):
         optimizer, trainer = self._optimizer, self._trainer
         if optimizer and optimizer._shares_work and optimizer.model is trainer.model:
             optimizer.model = trainer.model_wrapped
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Trainer enters Schedule-Free's eval mode to evaluate, but not to save or to end.
+
+        By `on_train_end` it may have loaded the best model, which a change of mode would spoil.
+        """
+        if control.should_save or control.should_training_stop:
+            getattr(self._optimizer, "eval", lambda: None)()
+
+    on_epoch_end = on_step_end
 
     def _has_scaler(self) -> bool:
         """Only then is each step looked at, which makes a capturable optimizer wait for its GPU."""

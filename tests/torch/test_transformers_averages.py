@@ -41,10 +41,22 @@ def test_schedule_free_resumes_from_either_mode(step, tmp_path):
 
 def test_prepare_puts_ours_in_the_place_of_the_packages():
     given = {"eval_dataset": examples(2)}
-    trainer = compare(
-        lambda: trainer_of(tiny(), given=given, optim="schedule_free_adamw", **EVALUATED)
-    )
+    options = EVALUATED | {"optim": "schedule_free_adamw", "eval_steps": 2}
+    trainer = compare(lambda: trainer_of(tiny(), given=given, **options))
     assert type(trainer.optimizer.optimizer) is pyrift.torch.AdamWScheduleFree
+
+
+def test_after_prepare_it_is_the_average_that_is_saved_and_left_in_the_model(tmp_path):
+    def make(**options):
+        return with_optimizer(pyrift.torch.AdamWScheduleFree, eval_strategy="no", **options)
+
+    saving = {"folder": tmp_path, "save_strategy": "steps", "save_steps": 3}
+    saved, ended, plain = prepare(make(**saving)), prepare(make(max_steps=3)), make(max_steps=3)
+    saved.train(), ended.train(), plain.train()
+    plain.optimizer.eval()
+    loaded = type(saved.model).from_pretrained(tmp_path / "checkpoint-3")
+    for found in weights(ended), loaded.state_dict():
+        torch.testing.assert_close(found, weights(plain), rtol=1e-4, atol=1e-4)
 
 
 def test_prepare_takes_an_ema_decay():
