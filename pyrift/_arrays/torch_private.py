@@ -202,6 +202,18 @@ def is_flat_shard(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
+def free_gathered_values(wrapper: Any) -> None:
+    """Makes a FullyShardedDataParallel gather its own values anew, unless it is using them now.
+
+    Nothing public does that, so this has no stand-in.
+    """
+    handle = wrapper._handle
+    if handle is None or wrapper._is_root is None:  # it has no parameters, or has never run
+        return
+    if handle.uses_sharded_strategy and handle._training_state.name == "IDLE":
+        handle.reshard(True)
+
+
 def allows_uneven_inputs(wrapper: Module) -> bool:
     """Whether a DistributedDataParallel has been put under a `Join`. The stand-in assumes so."""
     return bool(getattr(getattr(wrapper, "_join_config", None), "enable", True))

@@ -42,6 +42,12 @@ def enclosing_deepspeed() -> Any:
     return next(_selves_in(_DEEPSPEED_SHARDERS), None) if "deepspeed" in sys.modules else None
 
 
+def is_stepping_deepspeeds_copies() -> bool:
+    """Even without ZeRO, DeepSpeed gives the optimizer float32 copies of a 16-bit model."""
+    copiers = *_DEEPSPEED_SHARDERS, "deepspeed.runtime.fp16"
+    return "deepspeed" in sys.modules and any(module.startswith(copiers) for _, module in _frames())
+
+
 def is_making_state() -> bool:
     """Whether torch.distributed.checkpoint is taking a step only to have the state allocated.
 
@@ -56,12 +62,19 @@ def purpose_of_state_dict() -> Literal["parts", "whole", "to be filled in", None
     `get_state_dict` passes it on in "parts", or gathers it into a "whole". `set_state_dict` asks
     for one "to be filled in" from such a whole.
     """
-    frames = [frame for frame, module in _frames() if module == _CHECKPOINTING]
-    if any(frame.f_code.co_name == "_load_optim_state_dict" for frame in frames):
+    if state_dict_being_set() is not None:
         return "to be filled in"
+    frames = [frame for frame, module in _frames() if module == _CHECKPOINTING]
     if any(getattr(frame.f_locals.get("info"), "full_state_dict", False) for frame in frames):
         return "whole"
     return "parts" if frames else None
+
+
+def state_dict_being_set() -> Any:
+    """What torch.distributed.checkpoint's `set_state_dict` was given, or None outside it."""
+    frames = (frame for frame, module in _frames() if module == _CHECKPOINTING)
+    loads = (frame for frame in frames if frame.f_code.co_name == "_load_optim_state_dict")
+    return next((frame.f_locals.get("state_dict", {}) for frame in loads), None)
 
 
 def is_asked_by_grad_scaler() -> bool:

@@ -82,16 +82,23 @@ def refuses_muon(stage):
             train(engine_of(model, make(model), stage, 0.0), [1])
 
 
+def refuses_an_average(stage):
+    with pytest.raises(pyrift.InvalidArgumentError, match="never reach the model"):
+        train(engine_with(pyrift.torch, stage, 0.0, torch.bfloat16, ema_decay=0.5), [1])
+
+
 def main(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
     with joined(rank, folder):
         # Otherwise DeepSpeed compiles it, for a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        refuses_an_average(0)
         for stage in (1, 2, 3):
             follows_torch(stage, torch.bfloat16 if stage == 1 else torch.float32)
             skips_whole(stage)
             refuses_to_clip(stage)
             refuses_muon(stage)
+            refuses_an_average(stage)
             print(f"stage {stage} passed", flush=True)
 
 

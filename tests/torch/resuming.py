@@ -117,6 +117,7 @@ class Run:
         self.dtype = dtype
 
     def train(self, steps):
+        getattr(getattr(self.optimizer, "optim", self.optimizer), "train", lambda: None)()
         for step in steps:
             self.backward(self.model, step, self.dtype)
             self.optimizer.step()
@@ -128,7 +129,8 @@ class Run:
         state = getattr(self.optimizer, "optim", self.optimizer).state
         values = list(self.model.parameters())
         entries = [{"value": value, **state.get(value, {})} for value in values if value.numel()]
-        assert any(local(entry["remainder"]).any() for entry in entries if "remainder" in entry)
+        remainders = (local(entry["remainder"]) for entry in entries if "remainder" in entry)
+        assert self.dtype == torch.float32 or any(each.any() for each in remainders)
         return [{k: local(v) for k, v in entry.items() if v is not None} for entry in entries]
 
 
@@ -244,11 +246,12 @@ SCHEMES = {  # each with its routes
 
 
 def resume(scheme, route, has_other_rules, folder):
-    """SGD keeps no count, and Adagrad has state before its first step."""
+    """SGD keeps no count, Adagrad has state before its first step, and averages have numbers."""
     cases = [(torch.bfloat16, pyrift.torch.AdamW, {}, each) for each in PRECISIONS]
     if has_other_rules:
         cases.append((torch.float16, pyrift.torch.SGD, {"momentum": 0.9}, "int8"))
         cases.append((torch.bfloat16, pyrift.torch.Adagrad, {}, "float32"))
+        cases.append((torch.bfloat16, pyrift.torch.AdamWScheduleFree, {"ema_decay": 0.5}, "int8"))
     for number, (dtype, rule, options, precision) in enumerate(cases):
         make = partial(rule, **OPTIONS, **options, state_precision=precision)
         old, new = Run(scheme, dtype, make).train(BEFORE), Run(scheme, dtype, make, seed=1)
@@ -266,6 +269,16 @@ def from_torchs_optimizer(folder):
     direct.optimizer.load_state_dict(old.optimizer.state_dict())
     assert_same(new.train(AFTER).shards(), direct.train(AFTER).shards())
     assert all(entry["step"] == AFTER.stop for entry in new.shards())
+
+
+def average_beside_compact_slots(folder):
+    """FSDP1 wants one type for all of a parameter's state."""
+    make = partial(pyrift.torch.AdamW, **OPTIONS, ema_decay=0.5, state_precision="int8")
+    scheme = partial(fsdp1, use_orig_params=True)
+    for route in whole, sharded:
+        old, new = (Run(scheme, torch.float32, make, seed) for seed in range(2))
+        route(old.train(BEFORE), new, folder)
+        assert_same(new.train(AFTER).shards(), old.train(AFTER).shards())
 
 
 def between_schemes(folder):
@@ -292,7 +305,10 @@ SCENARIOS = {
     f"{name}: {way}": partial(resume, scheme, route, way in MAIN_WAYS)
     for name, (scheme, routes) in SCHEMES.items()
     for way, route in routes.items()
-} | {each.__name__: each for each in (from_torchs_optimizer, between_schemes)}
+} | {
+    each.__name__: each
+    for each in (from_torchs_optimizer, average_beside_compact_slots, between_schemes)
+}
 
 
 def main(rank, folder):

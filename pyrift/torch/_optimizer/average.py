@@ -13,7 +13,8 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import check_matches
 from pyrift.torch._optimizer.names import named_parameters, parameters_in
 from pyrift.torch._ranks.copies import drop_gathered_copies, send_share_to_all
-from pyrift.torch._state.fields import AVERAGE, AVERAGE_COUNT
+from pyrift.torch._state.fields import AVERAGE
+from pyrift.torch._state.running import has_average
 from pyrift.torch._state.spill import Spill
 from pyrift.torch._tensors import is_wrapper, local
 
@@ -38,7 +39,7 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
                 locks.enter_context(each._lock)
                 each._history.check_average_is_out()
             averages = [pair for each in optimizers for pair in _averages_of(each)]
-            if not (averages or any(map(_has_decay, optimizers))):
+            if not (averages or any(map(has_decay, optimizers))):
                 raise InvalidArgumentError("the optimizer keeps no average; give it an ema_decay")
             replaced = {id(parameter) for parameter, _ in averages}
             for each in optimizers:
@@ -56,7 +57,7 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
             carry_through(put_back)
 
 
-def _has_decay(optimizer: "Optimizer") -> bool:
+def has_decay(optimizer: "Optimizer") -> bool:
     return any(group.get("ema_decay") for group in (optimizer.defaults, *optimizer.param_groups))
 
 
@@ -64,7 +65,7 @@ def _averages_of(optimizer: "Optimizer") -> Iterator[tuple[Tensor, Tensor]]:
     state = optimizer.state
     for parameter, name, _ in named_parameters(optimizer.param_groups):
         entry = state.get(parameter) or {}
-        if entry.get(AVERAGE) is not None and entry.get(AVERAGE_COUNT, 1) > 0:
+        if has_average(entry):
             check_matches(parameter, entry[AVERAGE], f"the {AVERAGE} of {name!r}")
             yield parameter, local(entry[AVERAGE])
 

@@ -9,8 +9,16 @@ import weakref
 from typing import Any, NoReturn
 
 from pyrift.errors import InvalidArgumentError, NonFiniteError
-from pyrift.torch._callers import enclosing_deepspeed
+from pyrift.torch._callers import enclosing_deepspeed, is_stepping_deepspeeds_copies
 from pyrift.torch._optimizer.keywords import Keywords
+
+
+def refuse_averages() -> None:
+    if is_stepping_deepspeeds_copies():
+        raise InvalidArgumentError(
+            "under DeepSpeed the optimizer has only copies of the parameters, so an average could "
+            "never reach the model: for ema_decay or Schedule-Free, use fully_shard"
+        )
 
 
 def adapt(keywords: Keywords) -> tuple[Keywords, Any]:

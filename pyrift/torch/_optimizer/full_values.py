@@ -13,8 +13,9 @@ from pyrift._arrays.streams import Ordered
 from pyrift._ffi.native import check, ffi, lib
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import check_matches
-from pyrift.torch._state.fields import AVERAGE, AVERAGE_COUNT
+from pyrift.torch._state.fields import AVERAGE
 from pyrift.torch._state.portable import remainder_in
+from pyrift.torch._state.running import has_average
 from pyrift.torch._state.watch import Entry, state_for_step
 from pyrift.torch._tensors import (
     TORCH,
@@ -86,7 +87,7 @@ def _full_value(parameter: Tensor, name: str, entry: Entry, is_averaged: bool) -
     value = parameter.detach()
     if value.dtype not in _HALVES:
         return value.clone()
-    if is_averaged and entry.get(AVERAGE) is not None and entry.get(AVERAGE_COUNT, 1) > 0:
+    if is_averaged and has_average(entry):
         average: Tensor = entry[AVERAGE]
         return average.to(value.device, torch.float32, copy=True)
     remainder: Any = remainder_in(parameter, entry)

@@ -27,6 +27,7 @@ from pyrift.torch._optimizer.scaler import has_fused_float16
 from pyrift.torch._ranks.phases import abstain
 from pyrift.torch._ranks.ranks import Placed, Ranks, place_gradients
 from pyrift.torch._settings import CommonExtras
+from pyrift.torch._state.running import discard_averages
 from pyrift.torch._tensors import is_capturing, is_distributed, local
 
 _ALONE = Ranks([], None)
@@ -162,13 +163,15 @@ class Guarding(Base):
             self._warn()
 
     def _make_state(self) -> None:
-        """A step of this rank alone, which the history does not count."""
+        """A step of this rank alone, which neither the history nor the average counts."""
         self._drop_plan()
         plan = self._new_plan(_ALONE, {})
         for part in plan.parts:
             part.prepare()
         plan.step(lambda: None)
         self._after_step(plan, 1.0)
+        for each in self._own_optimizers():
+            discard_averages(each.state.values())
 
     def _queue_step(self, queue: Queue) -> None:
         scale, flag = map(vars(self).get, ("grad_scale", "found_inf"))

@@ -9,8 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from pyrift._optimizer.parameters import check_count
 from pyrift.torch._callers import enclosing_zero
-from pyrift.torch._optimizer.average import averaged
+from pyrift.torch._optimizer.average import averaged, has_decay
 from pyrift.torch._optimizer.binding import Binding
+from pyrift.torch._optimizer.deepspeed import refuse_averages
 from pyrift.torch._optimizer.guarding import Guarding
 from pyrift.torch._optimizer.handle import check_options
 from pyrift.torch._optimizer.history import History
@@ -151,6 +152,8 @@ class Optimizer(Guarding):
         placed: Placed,
         history: History,
     ) -> Binding:
+        if self._rule.has_modes or has_decay(self):
+            refuse_averages()
         storage = {name: self._keywords[name] for name in STORAGE_KEYWORDS}
         maker, extras = self._slot_maker(), keywords | storage
         return Binding(self, self._rule, maker, extras, ranks, names, placed, history.stepped)

@@ -9,21 +9,25 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
+from pyrift._arrays.torch_private import free_gathered_values, is_flat_shard
 from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._tensors import is_distributed
 
 
 def drop_gathered_copies(parameters: Sequence[Tensor], model: Module | None) -> None:
-    """After a forward pass with no backward, `fully_shard` keeps whole parameters for the next."""
-    if not any(map(is_distributed, parameters)):
+    """After a forward pass with no backward, either FSDP keeps whole parameters for the next."""
+    is_flat = any(map(is_flat_shard, parameters))
+    if not (is_flat or any(map(is_distributed, parameters))):
         return
-    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-    # A parameter does not say which module it belongs to.
-    candidates: Iterable[Any] = gc.get_objects() if model is None else model.modules()
+    # A parameter does not say which module it belongs to, and a wrapper may be outside the model.
+    candidates: Iterable[Any] = gc.get_objects() if model is None or is_flat else model.modules()
     for each in candidates:
         if issubclass(type(each), FSDPModule):
             each.reshard()
+        elif issubclass(type(each), FullyShardedDataParallel):
+            free_gathered_values(each)
 
 
 def send_share_to_all(zero: Any, share: Sequence[Tensor]) -> None:

@@ -324,7 +324,7 @@ class BoundState:
                 entry["step"] = counters[index]
                 numbers.append(counters[index])
             if self._running:
-                running = self._running.tensors_of(index, has_average=AVERAGE in fields)
+                running = self._running.tensors_of(index, keeps_average=AVERAGE in fields)
                 entry.update(running)
                 numbers += running.values()
             if maker.keys.isdisjoint(entry):

@@ -4,12 +4,14 @@ Keys stay the same and numbers keep their values, because torch.distributed.chec
 by key into a fresh `state_dict`, and casts what it finds.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from pyrift._arrays.torch_private import is_flat_shard
-from pyrift.torch._state.fields import CODES, ORDER, REMAINDER
+from pyrift.torch._state.fields import AVERAGE, CODES, ORDER, REMAINDER
 from pyrift.torch._state.watch import Entry
 from pyrift.torch._tensors import is_distributed, local
 
@@ -41,14 +43,14 @@ def for_collectives(parameter: Tensor, entry: Entry, keys: set[str]) -> Entry:
     """
     if not (dist.is_available() and dist.is_initialized()):
         return entry
-    has_one_type = is_flat_shard(parameter) and REMAINDER in entry
+    has_one_type = is_flat_shard(parameter) and (REMAINDER in entry or AVERAGE in entry)
     changed = {}
     for key in entry.keys() & keys:
         item = entry[key]
         if not isinstance(item, Tensor):
             continue
         if has_one_type:
-            wide = item.float()
+            wide = item.to(torch.promote_types(parameter.dtype, torch.float32))
             is_integer = not item.is_floating_point()
             changed[key] = (wide.abs() + _MARK).copysign_(wide) if is_integer else wide
         elif item.dtype == torch.int16:
@@ -61,6 +63,34 @@ def for_collectives(parameter: Tensor, entry: Entry, keys: set[str]) -> Entry:
 def narrowed(item: object) -> object:
     """Undoes `for_collectives` for an int16 field."""
     return item.short() if isinstance(item, Tensor) and item.dtype == torch.int32 else item
+
+
+def with_byte_remainders(state: dict[Any, Any], *, may_lack_codes: bool) -> dict[Any, Any]:
+    """Gives int8 remainders their type back, where a load has cast them to a wider one.
+
+    An int8 remainder's unit is 256 times a wider one's. So one that was widened for saving is a
+    multiple of 256, and if all of an int8 state's fit in a byte, they have only been cast. A state
+    is int8 if it has codes. SGD without momentum has none, and counts as int8 if `may_lack_codes`.
+    """
+
+    def has_type(item: object, *dtypes: torch.dtype) -> bool:
+        return isinstance(item, Tensor) and item.dtype in dtypes
+
+    entries = {key: entry for key, entry in state.items() if isinstance(entry, dict)}
+    items = (pair for entry in entries.values() for pair in entry.items())
+    has_codes = any(
+        str(k).endswith(CODES) and has_type(x, torch.int8, torch.uint8) for k, x in items
+    )
+    if not (has_codes or may_lack_codes):
+        return state
+    changed = {}
+    for key, entry in entries.items():
+        if has_type(entry.get(REMAINDER), torch.int16, torch.int32):
+            narrow = entry[REMAINDER].to(torch.int8)
+            if (local(narrow) != local(entry[REMAINDER])).any():
+                return state
+            changed[key] = entry | {REMAINDER: narrow}
+    return state | changed
 
 
 def remainder_in(parameter: Tensor, entry: Entry) -> object:

@@ -1,7 +1,7 @@
 """A rule's running numbers, such as `ema_count`, as float64 scalars in each parameter's state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,11 @@ from pyrift.torch._state.watch import Entry
 
 def running_in(rule: Rule, entry: Entry, name: str) -> list[float]:
     """In librift's order. An average that comes without a count has begun, and else none has."""
-    has_average = entry.get(AVERAGE) is not None
     numbers = []
     for key in rule.running:
         item: Any = entry.get(key, 0)
         if key == AVERAGE_COUNT:
-            item = entry.get(key, 1) if has_average else 0
+            item = 0 if entry.get(AVERAGE) is None else entry.get(key, 1)
         try:
             numbers.append(float(item))
         except (TypeError, ValueError, RuntimeError):
@@ -34,6 +33,17 @@ def running_in(rule: Rule, entry: Entry, name: str) -> list[float]:
                 f"the {key} of {name!r} is {item}; it must be finite and at least 0"
             )
     return numbers
+
+
+def has_average(entry: Entry) -> bool:
+    return entry.get(AVERAGE) is not None and bool(entry.get(AVERAGE_COUNT, 1) > 0)
+
+
+def discard_averages(entries: Iterable[Entry]) -> None:
+    """Each starts afresh at its parameter's next step."""
+    for entry in entries:
+        if AVERAGE_COUNT in entry:
+            entry[AVERAGE_COUNT].zero_()
 
 
 def running_rows(rule: Rule, numbers: np.ndarray, name: str) -> dict[str, Row]:
@@ -72,10 +82,10 @@ class RunningNumbers:
             check(lib.rt_adam_running_numbers(handle.pointer, cells, count))
         self._seen = self._cells.tobytes()
 
-    def tensors_of(self, member: int, *, has_average: bool) -> dict[str, Tensor]:
+    def tensors_of(self, member: int, *, keeps_average: bool) -> dict[str, Tensor]:
         with torch.inference_mode(False):
             return {
                 key: torch.from_numpy(self._cells[member, place, ...])
                 for place, key in enumerate(self._rule.running)
-                if has_average or key != AVERAGE_COUNT
+                if keeps_average or key != AVERAGE_COUNT
             }

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrift.torch._callers import purpose_of_state_dict
+from pyrift.torch._callers import purpose_of_state_dict, state_dict_being_set
 from pyrift.torch._optimizer.handle import check_options
 from pyrift.torch._optimizer.names import named_parameters
 from pyrift.torch._settings import DEFAULT_EXTRAS, Rule, Setting
 from pyrift.torch._state.bound import copy_for_loading
 from pyrift.torch._state.counters import count_in
 from pyrift.torch._state.fields import CODES, ORDER, REMAINDER, SCALE
-from pyrift.torch._state.portable import for_collectives, is_shard
+from pyrift.torch._state.portable import for_collectives, is_shard, with_byte_remainders
 from pyrift.torch._state.slots import SlotMaker
 from pyrift.torch._state.watch import Entry, note_saving
-from pyrift.torch._state.whole import with_vacancies, without_vacancies
+from pyrift.torch._state.whole import (
+    check_nothing_is_dropped,
+    group_with_vacancy,
+    group_without_vacancy,
+    with_vacancies,
+    without_vacancies,
+)
 from pyrift.torch._tensors import local
 
 # The number of successful steps, where the entries do not tell it. It is a key of the state_dict
@@ -31,17 +37,18 @@ def most_steps(entries: Iterable[object]) -> int:
     return max((int(step) for step in steps if step is not None), default=0)
 
 
+def _coded_keys(entry: Entry, keys: set[str]) -> list[str]:
+    """Those of the entry's int8 slots, unless it has their numbers too."""
+    slots = (key.removesuffix(CODES) for key in keys if key.endswith(CODES) and key in entry)
+    coded = [slot + end for slot in slots if entry.get(slot) is None for end in (CODES, SCALE)]
+    return [*coded, ORDER] if coded else []
+
+
 def _widened(
-    maker: SlotMaker, parameter: Tensor, name: str, entry: Entry, setting: Setting
+    maker: SlotMaker, parameter: Tensor, name: str, fields: Entry, setting: Setting
 ) -> Entry:
-    """The entry's int8 fields in the format of `maker`, "bfloat16", which loses nothing."""
-    slots = (key.removesuffix(CODES) for key in maker.keys if key.endswith(CODES) and key in entry)
-    keys = [slot + end for slot in slots if entry.get(slot) is None for end in (CODES, SCALE)]
-    keys += [ORDER] * bool(keys)
-    if getattr(entry.get(REMAINDER), "dtype", None) == torch.int8:
-        keys.append(REMAINDER)
-    fields = {key: entry.get(key) for key in keys}
-    wide = maker.fit(parameter, name, fields, setting, is_saved=True) if fields else {}
+    """int8 fields in the format of `maker`, "bfloat16", which loses nothing."""
+    wide = maker.fit(parameter, name, fields, setting, is_saved=True)
     return {key: item for key, item in wide.items() if key in fields or key + CODES in fields}
 
 
@@ -68,6 +75,10 @@ def save_state(
     purpose, wide_maker = purpose_of_state_dict(), SlotMaker(rule, "bfloat16", spill)
     keys, setting = wide_maker.keys, rule.read(optimizer.defaults)
 
+    # A distributed checkpoint is loaded by key, and a cast would misread an int8 remainder's unit.
+    # Rules with a count are safe: another format fails to find its slots' keys in their int8 state.
+    widens_remainders = purpose in ("parts", "whole") and not rule.keeps_count
+
     def needs_numbers(entries: Iterable[object]) -> bool:
         """Whether torch's optimizers would start afresh, in silence, from the codes alone.
 
@@ -79,12 +90,15 @@ def save_state(
         return not (rule.keeps_count or is_fresh or _is_blank(rule, entries))
 
     def exported(parameter: Tensor, name: str, entry: Entry, adds_numbers: bool) -> Entry:
-        if is_shard(parameter):  # its blocks are this rank's own
-            wide = _widened(wide_maker, parameter, name, entry, setting)
-            entry = _without_blocks(entry, keys) | wide if wide else entry
-        elif adds_numbers and ORDER in entry:
-            codes = {key: item for key, item in entry.items() if key != REMAINDER}
-            entry = entry | _widened(wide_maker, parameter, name, codes, setting)
+        is_cut = is_shard(parameter)  # then its blocks are this rank's own
+        chosen = _coded_keys(entry, keys) if is_cut or adds_numbers else []
+        has_bytes = getattr(entry.get(REMAINDER), "dtype", None) == torch.int8
+        if has_bytes and (is_cut or widens_remainders):
+            chosen.append(REMAINDER)
+        if chosen:
+            fields = {key: entry.get(key) for key in chosen}
+            wide = _widened(wide_maker, parameter, name, fields, setting)
+            entry = (_without_blocks(entry, keys) if is_cut else entry) | wide
         entry = for_collectives(parameter, entry, keys)
         return with_vacancies(parameter, entry, keys) if purpose == "to be filled in" else entry
 
@@ -98,6 +112,8 @@ def save_state(
                 if isinstance(entry := state.get(key), dict):
                     state[key] = exported(parameter, f"parameter {key}", entry, adds_numbers)
                     entries.append(entry)
+        if purpose == "to be filled in":
+            saved["param_groups"] = list(map(group_with_vacancy, saved["param_groups"]))
         if step_count > most_steps(entries):
             saved[_STEP_COUNT] = step_count
 
@@ -128,6 +144,11 @@ def load_state(
         settings = list(map(rule.read, groups))
         check_options(settings, DEFAULT_EXTRAS)
         others = dict(saved["state"])
+        if (given := state_dict_being_set()) is not None:
+            check_nothing_is_dropped(rule.slots, given, vars(optimizer)["state"].values())
+            has_slots = any(setting.own_slots for setting in settings)
+            is_int8 = maker.options[0] == "int8"
+            others = with_byte_remainders(others, may_lack_codes=is_int8 and not has_slots)
         keys = (key for group in groups for key in group["params"])
         for key, (parameter, name, group) in zip(keys, named_parameters(own), strict=True):
             if key in others:
@@ -159,7 +180,7 @@ def _loadable(
     optimizer: torch.optim.Optimizer, saved: dict[str, Any], own: dict[str, Any]
 ) -> dict[str, Any]:
     """Old files lack keys, and `capturable` is a fact about the optimizer that saved."""
-    group = optimizer.defaults | saved
+    group = optimizer.defaults | group_without_vacancy(saved)
     if "capturable" in group or "capturable" in own:
         group["capturable"] = own.get("capturable", False)
     return group

@@ -1,15 +1,22 @@
 """The average and Schedule-Free's modes, where each rank holds only a part of the state."""
 
+import itertools
+from functools import partial
+
 import schedulefree
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from pyrift.torch import AdamWScheduleFree
 from tests.torch.ranks import scenario
+from tests.torch.ranks.compact import Run, by_broadcast, by_whole, gathered
 from tests.torch.ranks.runs import backward, fsdp, inner, network, own_half, whole
 from tests.torch.twins import assert_near, assert_same, randn
 
@@ -59,6 +66,19 @@ def averages_under_fsdp(_):
 
 
 @scenario
+def averages_under_fsdp1(_):
+    """After a forward pass its root keeps the gathered values, and under some strategies all do."""
+    strategies = ShardingStrategy.FULL_SHARD, ShardingStrategy.SHARD_GRAD_OP
+    for strategy, use_orig_params in itertools.product(strategies, (False, True)):
+        options = {"sharding_strategy": strategy, "use_orig_params": use_orig_params}
+        wrap = partial(FullyShardedDataParallel, device_id=torch.device("cpu"), **options)
+        layers = network()
+        layers[0] = wrap(layers[0])
+        model, extras = wrap(layers), {"ema_decay": 0.5, "shard_group": dist.group.WORLD}
+        check_against_one_process(model, AdamWScheduleFree(model.parameters(), **OPTIONS, **extras))
+
+
+@scenario
 def averages_under_zero(_):
     model = DistributedDataParallel(network())
     zero = ZeroRedundancyOptimizer(model.parameters(), AdamWScheduleFree, **OPTIONS, ema_decay=0.5)
@@ -84,3 +104,27 @@ def averages_resume_from_a_distributed_checkpoint(folder):
                 outcomes.append(whole(model))
             outcomes[-1] += whole(model)
         assert_same(*outcomes)
+
+
+def average_of(run):
+    with run.optimizer.averaged_parameters():
+        return list(map(gathered, run.model))
+
+
+@scenario
+def the_step_that_makes_the_state_starts_no_average(_):
+    run = Run("AdamW", None, ema_decay=0.9)
+    run.state()
+    assert_same(average_of(run.train([0])), list(map(gathered, run.model)))
+
+
+@scenario
+def a_whole_state_brings_its_average_or_the_lack_of_one(_):
+    for route, placement in itertools.product((by_whole, by_broadcast), (None, Shard(0))):
+        old, new = Run("AdamW", placement, ema_decay=0.9).train(range(3)), Run("AdamW", placement)
+        route(old, new, None)
+        new.model.load_state_dict(old.model.state_dict())
+        assert_same(average_of(new.train([3])), average_of(old.train([3])))
+
+        route(Run("AdamW", placement).train(range(3)), new, None)
+        assert_same(average_of(new.train([3])), list(map(gathered, new.model)))

@@ -43,9 +43,8 @@ class Run:
         self.model = torch.nn.ParameterList(values)
         if package is pyrift.torch:
             extras.setdefault("state_precision", "int8")
-        self.optimizer = getattr(package, rule)(
-            self.model.parameters(), **RULES.get(rule, {}), **extras
-        )
+        options = RULES.get(rule, {}) | extras
+        self.optimizer = getattr(package, rule)(self.model.parameters(), **options)
 
     def spread(self, tensor):
         if self.placement is None:
@@ -95,6 +94,8 @@ def assert_carried_over(old, new, rounding):
     for before, after in zip(old.numbers(), new.numbers(), strict=True):
         assert before["remainder"].any()
         assert_same(after.pop("remainder"), before.pop("remainder"))
+        if new.rule == "SGD" and new.optimizer.state_precision == "float32":  # it needs no count
+            after.setdefault("step", before["step"])
         torch.testing.assert_close(after, before, rtol=rounding, atol=0)
 
 
@@ -171,6 +172,41 @@ def whole_int8_state_of_version_0_1_loads(_):
                 del entry[key.removesuffix("_codes")]
         new.load({} if dist.get_rank() else state, BROADCAST)
         assert_carried_over(old, new, 0)
+
+
+@scenario
+def int8_remainders_keep_their_unit(folder):
+    """A distributed checkpoint and a broadcast cast them to the type of the state that loads."""
+    plain, shards = (None, "int8"), (Shard(0), "int8")
+    ways = (plain, (None, "float32")), (plain, shards), (shards, plain)
+    cases = itertools.product((0, 0.9), (by_checkpoint, by_broadcast), ways)
+    for number, (momentum, route, ends) in enumerate(cases):
+        if (momentum, route, ends) == (0.9, by_checkpoint, (shards, plain)):
+            continue  # which lacks the codes' keys
+        old, new = (Run("SGD", at, momentum=momentum, state_precision=form) for at, form in ends)
+        route(old.train(range(4)), new, folder / f"unit{number}")
+        assert_carried_over(old, new, ONE_ROUNDING)
+
+
+@scenario
+def int8_remainders_of_version_0_1_load(folder):
+    """It saved them as bytes, which the load casts."""
+    for momentum in 0, 0.9:
+        old, new = (Run("SGD", None, momentum=momentum) for _ in "ab")
+        saved = old.train(range(4)).state()
+        saved["state"] = {name: old.optimizer.state[p] for name, p in old.model.named_parameters()}
+        dcp.save(saved, checkpoint_id=folder / f"bytes{momentum}")
+        dcp.load(state := new.state(), checkpoint_id=folder / f"bytes{momentum}")
+        new.load(state)
+        assert_carried_over(old, new, 0)
+
+
+@scenario
+def a_flattened_state_is_refused_if_torch_drops_its_slots(_):
+    options = StateDictOptions(full_state_dict=True, flatten_optimizer_state_dict=True)
+    state = Run("SGD", None, state_precision="float32").train(range(2)).state(options)
+    with pytest.raises(pyrift.InvalidArgumentError, match="'momentum_buffer' in another format"):
+        Run("SGD", None).load(state, WHOLE)
 
 
 @scenario
