@@ -23,7 +23,7 @@ template <class Stored> class EstimateBuffer {
     void fill(const Estimates<Stored> &estimates, uint64_t begin, uint64_t size) {
         const rt_lines &rows = estimates.lines[RT_ROWS], &columns = estimates.lines[RT_COLUMNS];
         if (rows.length != side || rows.stride != 1 || columns.length != side ||
-            columns.stride != side)
+            columns.stride != side || estimates.is_exact)
             return estimates.fill(begin, size, numbers);
         const uint64_t first = begin / area, count = rt_divide_up(begin + size, area) - first;
         Stored shares[estimates_at_once / side + 2 * side];

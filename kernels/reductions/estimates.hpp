@@ -38,19 +38,29 @@ template <class Stored> struct Estimates {
     const rt_lines *lines;
     const Stored *rows, *columns, *means;
     Stored floor;
+    bool is_exact; // whether to work in double, where the factors' quotient cannot underflow
 
-    RT_INLINE Estimates(const rt_tensor_job &plan, double least_mean) : lines(plan.lines) {
+    RT_INLINE Estimates(const rt_tensor_job &plan, double least_mean, bool exact)
+        : lines(plan.lines), is_exact(exact) {
         rows = static_cast<const Stored *>(lines[RT_ROWS].results);
         columns = static_cast<const Stored *>(lines[RT_COLUMNS].results);
         means = static_cast<const Stored *>(lines[RT_MATRICES].results);
         floor = Stored(at_least(least_mean, sizeof(Stored) == 8 ? DBL_MIN : FLT_MIN));
     }
 
-    RT_INLINE Stored share(uint64_t row, uint64_t matrix) const {
-        return rows[row] / at_least(means[matrix], floor);
+    template <class T = Stored> RT_INLINE T share(uint64_t row, uint64_t matrix) const {
+        return T(rows[row]) / T(at_least(means[matrix], floor));
     }
 
-    RT_INLINE void fill(uint64_t begin, uint64_t size, Stored *__restrict to) const {
+    RT_INLINE void fill(uint64_t begin, uint64_t size, Stored *to) const {
+        if (sizeof(Stored) < sizeof(double) && is_exact)
+            fill_in<double>(begin, size, to);
+        else
+            fill_in<Stored>(begin, size, to);
+    }
+
+    template <class T>
+    RT_INLINE void fill_in(uint64_t begin, uint64_t size, Stored *__restrict to) const {
         LineCursor row(lines[RT_ROWS], begin), column(lines[RT_COLUMNS], begin);
         // Rows from `low` to `low + block` belong to the matrices that begin at `first_matrix`.
         const uint64_t stride = lines[RT_MATRICES].stride;
@@ -63,15 +73,15 @@ template <class Stored> struct Estimates {
             const uint64_t matrix = first_matrix + (stride == 1 ? 0 : (r - low) % stride);
             count = at_most(at_most(row.run(), column.run()), size);
             if (row.stride == 1) {
-                const Stored of_row = share(r, matrix);
+                const T of_row = share<T>(r, matrix);
                 for (uint64_t i = 0; i < count; i++)
-                    to[i] = of_row * columns[c + i];
+                    to[i] = Stored(of_row * T(columns[c + i]));
             } else if (column.stride == 1) {
                 for (uint64_t i = 0; i < count; i++)
-                    to[i] = share(r + i, matrix) * columns[c];
+                    to[i] = Stored(share<T>(r + i, matrix) * T(columns[c]));
             } else {
                 for (uint64_t i = 0; i < count; i++)
-                    to[i] = share(r + i, matrix + i) * columns[c + i];
+                    to[i] = Stored(share<T>(r + i, matrix + i) * T(columns[c + i]));
             }
             row.advance(count), column.advance(count);
         }

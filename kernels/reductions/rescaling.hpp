@@ -33,9 +33,9 @@ RT_INLINE rt_constants constants_for_formula(const Reduced &tensor) {
 template <class Rule, class Stored>
 RT_INLINE Estimates<Stored> estimates_of(const Reduced &tensor) {
     if constexpr (is_factored<Rule>)
-        return {tensor.plan, Rule::least_row_mean(tensor.constants)};
+        return {tensor.plan, Rule::least_row_mean(tensor.constants), tensor.span.exact != 0};
     else
-        return {tensor.plan, 0};
+        return {tensor.plan, 0, false};
 }
 
 // Makes a copy of a factored tensor's span read its second moment from `buffer`, which has the

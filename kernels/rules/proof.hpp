@@ -84,10 +84,24 @@ RT_INLINE double growth_in_storage(rt_state_precision precision) {
                                                 : 1;
 }
 
+// Float32 multiplies out a factored moment as row / mean * column. Beneath this limit the product
+// cannot overflow, and is less than 2^-62 wherever the quotient underflows.
+constexpr double largest_factor_in_float = 0x1p64;
+
+// The formula sees factors as its first slot, so one bound there stands for all of them.
+RT_INLINE void merge_factor_bounds(rt_bounds &bounds) {
+    for (int slot = 1; slot < RT_SLOT_LIMIT; slot++) {
+        bounds.of[0] = at_least(bounds.of[0], bounds.of[slot]);
+        bounds.of[slot] = 0;
+    }
+}
+
 template <class Rule>
 RT_INLINE bool prove(const rt_constants *exact, const rt_premises *known, rt_bounds *bounds) {
     // A remainder adds up to half a step of a 16-bit value.
     const double value = known->value * (1 + 0x1p-8) + (known->is_float16 ? 0x1p-25 : FLT_MIN);
+    if constexpr (is_factored<Rule>)
+        merge_factor_bounds(*bounds);
     Interval state[RT_SLOT_LIMIT];
     for (int slot = 0; slot < RT_SLOT_LIMIT; slot++)
         state[slot] =
@@ -118,6 +132,8 @@ RT_INLINE bool prove(const rt_constants *exact, const rt_premises *known, rt_bou
             bounds->of[slot] = state[slot].magnitude() * growth;
         }
     bounds->ratio *= growth * growth;
+    if (is_factored<Rule> && !(bounds->of[0] < largest_factor_in_float))
+        return false;
 
     // Decoupled decay only shrinks a value, so it is the update that has to fit. One below half the
     // spacing of the largest floats, 2^103, cannot overflow any type but float16.

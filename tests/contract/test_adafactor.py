@@ -198,6 +198,26 @@ def test_steps_that_cannot_be_proved_are_still_right(device):
     assert model.optimizer.slow_step_count == 1
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (5, 40)], ids=str)
+def test_a_huge_row_leaves_the_others_their_own_size(device, shape):
+    """In float32, another row's factor over the mean of all would underflow."""
+    model = make(device, shapes={"p": shape}, spike_factor=None)
+    gradients = uneven_gradients(model, 0, 1e-4)
+    gradients["p"][0] *= 1e21
+    checked_step(model, gradients)
+    model.optimizer.load_state(model.optimizer.state())  # so that the factors are measured
+    train(model, 1, 1e-4)
+
+
+def test_factors_whose_product_overflows_change_nothing(device):
+    model = make(device, shapes={"p": (40, 40)})
+    gradient = np.zeros((40, 40), np.float32)
+    gradient[0] = gradient[:, 0] = 5e18
+    model.write_gradients({"p": gradient})
+    with model.refuses(pyrift.NonFiniteError, "variance of 'p' would overflow"):
+        model.optimizer.step()
+
+
 def test_a_tiny_rate_is_not_lost(device):
     value = np.full((2, 2), 1e-37, np.float32)
     model = Model(device, ADAFACTOR, {"p": value}, epsilon2=0, learning_rate=0.01)
