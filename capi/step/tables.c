@@ -77,6 +77,7 @@ static void put(rt_host_ledger *host, void *to, const void *from, uint64_t bytes
     host->has_undelivered = true;
 }
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `type` is a type */
 #define PUT(place, type, value) put(host, &(place), (type[]){value}, sizeof(type))
 
 static void write_options(const rt_adam *optimizer, rt_host_ledger *host) {

@@ -159,8 +159,20 @@ template <class Body> rt_outcome on_device(void *opaque, Body body) {
     return with_device_current(context.device, [&] { return body(context); });
 }
 
+// A garbage collector may destroy an optimizer while a graph of other work is being captured. In
+// the default mode of capture, waiting for an event or freeing memory would spoil that graph.
+template <class Body> rt_outcome beside_captures(void *opaque, Body body) {
+    return on_device(opaque, [&](Context &context) {
+        cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+        CUDA_TRY(cudaThreadExchangeStreamCaptureMode(&mode));
+        const cudaError_t error = body(context);
+        (void)cudaThreadExchangeStreamCaptureMode(&mode);
+        return error;
+    });
+}
+
 void close_context(void *opaque) {
-    on_device(opaque, [](Context &context) {
+    beside_captures(opaque, [](Context &context) {
         for (int task = 0; task < RT_TASK_COUNT; task++) {
             context.spans[task].release();
             context.constants[task].release();
@@ -213,7 +225,7 @@ rt_outcome stream_wait(void *opaque, void *other) {
 }
 
 rt_outcome finish(void *opaque) {
-    return on_device(opaque, [](Context &context) {
+    return beside_captures(opaque, [](Context &context) {
         CUDA_TRY(context.check_not_capturing());
         CUDA_TRY(context.was_captured ? cudaDeviceSynchronize()
                                       : cudaEventSynchronize(context.latest_work));
@@ -243,7 +255,7 @@ rt_outcome allocate(void *opaque, rt_residence where, uint64_t bytes, void **mem
 }
 
 void release(void *opaque, rt_residence where, void *memory) {
-    on_device(opaque, [&](Context &) {
+    beside_captures(opaque, [&](Context &) {
         return where == RT_PINNED_ON_HOST ? cudaFreeHost(memory) : cudaFree(memory);
     });
 }

@@ -31,7 +31,7 @@ __global__ void post(const __grid_constant__ rt_posting posting) {
     const uint64_t i = uint64_t(blockIdx.x) * blockDim.x + threadIdx.x, place = posting.first + i;
     if (i >= posting.count)
         return;
-    const rt_reference array = posting.on_device ? posting.on_device[i] : posting.references[i];
+    const rt_reference array = posting.references[i];
     posting.posted[place] = array;
     if (place < posting.tensor_count)
         aim_survey(posting, place, array);

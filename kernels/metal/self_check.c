@@ -47,7 +47,7 @@ typedef struct side {
 
 static rt_batch batch_of(rt_task task, rt_formula formula, rt_span *span, const rt_constants *k) {
     span->size = span->tile_size = SIZE;
-    return (rt_batch){task, formula, span, 1, 1, SIZE, k, 1, NULL};
+    return (rt_batch){task, formula, span, 1, 1, SIZE, k, 1, NULL, NULL};
 }
 
 static rt_span span_of(side *side, const trial *trial) {

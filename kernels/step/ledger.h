@@ -190,7 +190,6 @@ typedef struct rt_posting {
     const rt_entry *entries;
     const rt_terms *terms;
     uint64_t tensor_count, first, count;
-    const rt_reference *on_device; /* or NULL if they follow here */
     rt_reference references[RT_PARCEL_WORDS];
 } rt_posting;
 

@@ -177,6 +177,18 @@ def test_a_failure_at_any_call_of_a_capture_changes_nothing():
     assert not differences(run.step(2).snapshot(), expected)
 
 
+@pytest.mark.parametrize("capturable", [False, True])
+def test_collecting_another_optimizer_leaves_a_capture_whole(capturable):
+    run, expected = Run().step(1), Run(capturable=False).step(1).step(2).snapshot()
+    other = Run(capturable=capturable).step(1)
+    with capturing() as graph:
+        del other.optimizer
+        gc.collect()
+        run.optimizer.step()
+    run.fill(2), graph.replay()
+    assert not differences(run.snapshot(), expected)
+
+
 def test_a_capture_that_something_else_has_spoiled_does_no_harm():
     run, expected = Run().step(1), Run(capturable=False).step(1).step(2).snapshot()
     with pytest.raises(CaptureError), capturing():
