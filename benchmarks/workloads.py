@@ -34,7 +34,7 @@ def _resnet50() -> Shapes:
 
 
 def _ragged() -> Shapes:
-    """Tall and wide matrices, with shorter sides from 3 to 131 and no round length."""
+    """Tall and wide matrices, with shorter sides from 3 to 122 and no round length."""
     sides = [(3 + 29 * n % 129, 401 + 977 * n % 6007) for n in range(16)]
     return [pair[::-1] if n % 2 == 0 else pair for n, pair in enumerate(sides)]
 
