@@ -5,29 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "fuzz_world.h"
+#include "fuzz_arguments.h"
 
 static const char *const names[MOST_TENSORS] = {"w", "step", "a.b"};
-static const char *const option_names[] = {"weight_decay",
-                                           "learning_rate",
-                                           "learning_rate_scale",
-                                           "maximize",
-                                           "beta1",
-                                           "beta2",
-                                           "epsilon",
-                                           "amsgrad",
-                                           "momentum",
-                                           "dampening",
-                                           "nesterov",
-                                           "alpha",
-                                           "centered",
-                                           "learning_rate_decay",
-                                           "initial_accumulator_value",
-                                           "maximum_gradient_norm",
-                                           "spike_factor",
-                                           "max_consecutive_skips",
-                                           "",
-                                           NULL};
 
 typedef struct trainee {
     rt_adam *optimizer;
@@ -37,52 +17,9 @@ typedef struct trainee {
 static trainee own;
 static uint64_t count, groups[MOST_TENSORS];
 static rt_adam_options options;
-static rt_override overrides[2];
-static bool are_options_as_made, has_option[LENGTH(option_names)];
-
-/* ---- Drawing arguments ----------------------------------------------------------------------- */
-
-static void draw_options(void) {
-    static const uint64_t page_sizes[] = {64, 1, 3, 16, 128, 4096, UINT64_MAX, 0};
-    rt_adam_options *o = &options;
-    int32_t rule_count = 0;
-    rt_rule_info rule = {.struct_size = sizeof rule};
-    OK(rt_rule_count(&rule_count));
-    OK(rt_describe_rule((rt_rule)draw((uint64_t)rule_count), &rule));
-    OK(rt_rule_options_init(o, sizeof *o, rule.name));
-    o->on_nonfinite = (int32_t)draw(2);
-    o->validation = (int32_t)draw(3);
-    o->state_storage = (int32_t)draw(3);
-    o->state_precision = (int32_t)draw(3);
-    o->page_size = PICK(page_sizes);
-    o->group_count = 1 + draw(2);
-    o->maximum_gradient_norm = draw(2) ? draw_number(1) : INFINITY;
-    o->spike_factor = draw(4) == 3 ? INFINITY : draw_number(20);
-    o->max_consecutive_skips = draw(4);
-    o->learning_rate = draw_number(o->learning_rate);
-    o->weight_decay = draw_number(o->weight_decay);
-    if (o->rule == RT_RULE_SGD) {
-        o->momentum = draw(2) ? draw_number(0.9) : 0;
-        o->nesterov = draw(4) == 3;
-    } else if (o->rule == RT_RULE_RMSPROP) {
-        o->momentum = draw(2) ? draw_number(0.9) : 0;
-        o->alpha = draw_number(o->alpha), o->epsilon = draw_number(o->epsilon);
-        o->centered = (int32_t)draw(2);
-    } else if (o->rule == RT_RULE_ADAM || o->rule == RT_RULE_ADAMW) {
-        o->beta1 = draw_number(o->beta1), o->beta2 = draw_number(o->beta2);
-        o->epsilon = draw_number(o->epsilon);
-        o->amsgrad = (int32_t)draw(2);
-    }
-    o->overrides = overrides;
-    o->override_count = draw(3);
-    for (uint64_t i = 0; i < o->override_count; i++)
-        overrides[i] = (rt_override){draw(3) - 1, PICK(option_names), draw_number(0.5)};
-    if (rarely()) { /* any byte of a field that is not an address or the length of an array */
-        const size_t first = offsetof(rt_adam_options, learning_rate);
-        const size_t at = draw(2) ? 8 + draw(32) : first + draw(80);
-        ((uint8_t *)o)[at] = (uint8_t)draw(256);
-    }
-}
+static shape shapes[MOST_TENSORS];
+static rt_products products;
+static bool are_options_as_made;
 
 /* Mostly one that suits the parameter. */
 static rt_array draw_gradient(uint64_t i) {
@@ -96,27 +33,17 @@ static rt_array draw_gradient(uint64_t i) {
     return gradient;
 }
 
-static void spoil(state *spoiled) {
-    for (unsigned left = draw(4); left > 0 && spoiled->count > 0; left--) {
-        const unsigned i = draw(spoiled->count);
-        rt_array *array = &spoiled->arrays[i];
-        switch (draw(8)) {
-        case 0: fill(*array = new_array(array->size, draw_float_type())); break;
-        case 1: fill(*array = new_array(array->size + draw(2), (rt_dtype)draw(8))); break;
-        case 2: spoiled->keys[i] = spoiled->keys[draw(spoiled->count)]; break;
-        case 3: spoiled->texts[i][draw(KEY_BYTES - 1)] = (char)draw(256); break;
-        case 4: spoiled->count--; break;
-        case 5: array->data = NULL; break;
-        default: fill(*array);
-        }
-    }
+static rt_array draw_passed_gradient(uint64_t i) {
+    return draw(8) == 7 ? draw_sparse_rows(own.values[i].size) : draw_gradient(i);
 }
 
 /* ---- Observing ------------------------------------------------------------------------------- */
 
 static uint64_t mix_arrays(uint64_t hash, const rt_array *arrays) {
-    for (uint64_t i = 0; i < count; i++)
-        hash = mix(hash, arrays[i].data, bytes_of(arrays[i]));
+    for (uint64_t i = 0; i < count; i++) {
+        const rt_array numbers = numbers_of(arrays[i]);
+        hash = mix(hash, numbers.data, bytes_of(numbers));
+    }
     return hash;
 }
 
@@ -137,18 +64,51 @@ static uint64_t hash_of_guard(uint64_t hash, const trainee *t) {
     return mix(hash, &guard, sizeof guard);
 }
 
+static uint64_t mix_option(uint64_t hash, int64_t group, const char *name) {
+    double value = 0;
+    OK(rt_adam_get_option(own.optimizer, group, name, &value));
+    return mix(hash, &value, sizeof value);
+}
+
+static uint64_t mix_options(uint64_t hash) {
+    for (uint64_t i = describe_rule(options.rule).option_count; i-- > 0;) {
+        const rt_option_info option = describe_option(options.rule, i);
+        for (int64_t group = RT_ALL_GROUPS; group < (int64_t)options.group_count; group++)
+            if (group == RT_ALL_GROUPS ? option.is_for_optimizer : option.is_for_groups)
+                hash = mix_option(hash, group, option.name);
+    }
+    hash = mix_option(hash, RT_ALL_GROUPS, "spike_factor");
+    return mix_option(hash, RT_ALL_GROUPS, "max_consecutive_skips");
+}
+
 static uint64_t hash_of_all(void) {
     int64_t counts[2];
     OK(rt_adam_skipped_step_count(own.optimizer, &counts[0]));
     OK(rt_adam_slow_step_count(own.optimizer, &counts[1]));
-    double numbers[3][LENGTH(option_names) - 2] = {0};
-    for (int64_t group = RT_ALL_GROUPS; group < (int64_t)options.group_count; group++)
-        for (size_t i = 0; i < LENGTH(*numbers); i++)
-            if (has_option[i])
-                (void)rt_adam_get_option(own.optimizer, group, option_names[i],
-                                         &numbers[group + 1][i]);
     const uint64_t hash = hash_of_guard(mix_arrays(hash_of_outcome(&own), own.gradients), &own);
-    return mix(mix(hash, counts, sizeof counts), numbers, sizeof numbers);
+    return mix_options(mix(hash, counts, sizeof counts));
+}
+
+/* Which of the values and their averages are finite. Only those may be otherwise in a checked run.
+ */
+typedef struct health {
+    bool of_value[MOST_TENSORS], of_average[MOST_TENSORS], of_other_state;
+} health;
+
+static health health_now(void) {
+    health found = {.of_other_state = true};
+    state now;
+    read_state(own.optimizer, &now);
+    for (uint64_t i = 0; i < count; i++)
+        found.of_value[i] = is_finite(own.values[i]), found.of_average[i] = true;
+    for (uint64_t entry = 0; entry < now.count; entry++) {
+        bool *is_well = &found.of_other_state;
+        for (uint64_t i = 0; strncmp(now.keys[entry], "ema.", 4) == 0 && i < count; i++)
+            if (strcmp(now.keys[entry] + 4, names[i]) == 0)
+                is_well = &found.of_average[i];
+        *is_well &= is_finite(now.arrays[entry]);
+    }
+    return found;
 }
 
 #define ALL_OR_NOTHING(status, call)                                                               \
@@ -161,14 +121,22 @@ static uint64_t hash_of_all(void) {
 static rt_status create(trainee *t, const rt_adam_options *chosen) {
     rt_parameter_list *list = NULL;
     OK(rt_parameter_list_create(&list));
-    for (uint64_t i = 0; i < count; i++)
-        OK(rt_parameter_list_add(list, &(rt_parameter){.struct_size = sizeof(rt_parameter),
-                                                       .name = names[i],
-                                                       .value = t->values[i],
-                                                       .gradient = t->gradients[i],
-                                                       .group = groups[i]}));
-    const rt_status status = rt_adam_create(list, chosen, &t->optimizer);
+    rt_status status = RT_OK;
+    for (uint64_t i = 0; status == RT_OK && i < count; i++)
+        status = rt_parameter_list_add(list, &(rt_parameter){.struct_size = sizeof(rt_parameter),
+                                                             .name = names[i],
+                                                             .value = t->values[i],
+                                                             .gradient = t->gradients[i],
+                                                             .group = groups[i],
+                                                             .rank = shapes[i].rank,
+                                                             .shape = shapes[i].lengths,
+                                                             .strides = shapes[i].strides});
+    if (status == RT_OK)
+        status = rt_adam_create(list, chosen, &t->optimizer);
     OK(rt_parameter_list_release(list));
+    products.context = t->optimizer;
+    if (status == RT_OK && describe_rule(chosen->rule).needs_products)
+        OK(rt_adam_set_products(t->optimizer, &products));
     return status;
 }
 
@@ -178,7 +146,8 @@ static bool resume(trainee *twin) {
         options.validation == RT_VALIDATION_NONE)
         return false;
     rt_adam_options other = options;
-    other.state_storage = !options.state_storage, other.page_size = RT_BLOCK_SIZE;
+    if (!has_factors(options.rule))
+        other.state_storage = !options.state_storage, other.page_size = RT_BLOCK_SIZE;
     for (uint64_t i = 0; i < count; i++)
         twin->values[i] = new_array(own.values[i].size, own.values[i].dtype);
     OK(create(twin, &other));
@@ -193,27 +162,47 @@ static bool resume(trainee *twin) {
     return true;
 }
 
+/* As a rank does that finds its own directions, or is sent any numbers for them. */
+static void find_directions(rt_tally *tally) {
+    rt_array arrays[MOST_TENSORS];
+    rt_direction wholes[MOST_TENSORS];
+    for (uint64_t i = 0; i < count; i++) {
+        const bool is_double = (own.values[i].dtype == RT_FLOAT64) != rarely();
+        arrays[i] = new_array(own.values[i].size, is_double ? RT_FLOAT64 : RT_BFLOAT16);
+        wholes[i] = (rt_direction){arrays[i], groups[i], shapes[i].rank, shapes[i].lengths,
+                                   shapes[i].strides};
+    }
+    int32_t is_wanted = 0;
+    (void)rt_adam_look_ahead(own.optimizer, tally, arrays, count, &is_wanted);
+    if (draw(4) == 3)
+        fill(arrays[draw(count)]);
+    if (is_wanted && !rarely() && rt_adam_orthogonalize(own.optimizer, wholes, count) != RT_OK)
+        tally->verdict[RT_TALLY_FAILED] += 1;
+}
+
 static rt_status step_in_phases(const rt_array *passed, double scale, rt_step_stats *stats) {
     rt_tally tally = {.struct_size = sizeof tally};
     if (!rarely())
         (void)rt_adam_measure(own.optimizer, passed, count, scale, &tally);
     if (rarely()) /* what another participant might add */
         tally.survey[draw(RT_SURVEY_LENGTH)] += fabs(draw_number(1));
+    if (describe_rule(options.rule).needs_products ? draw(2) : rarely())
+        find_directions(&tally);
     if ((tally.survey[RT_TALLY_UNPROVED] > 0) != rarely())
         (void)rt_adam_agree(own.optimizer, &tally);
     tally.verdict[RT_TALLY_NONFINITE] += rarely();
     return rt_adam_apply(own.optimizer, &tally, stats);
 }
 
-static void check_success(const rt_array *gradients, const bool *was_finite) {
-    state now;
-    read_state(own.optimizer, &now);
-    for (uint64_t i = 0; i < now.count; i++)
-        CHECK(is_finite(now.arrays[i]));
-    for (uint64_t i = 0; i < count; i++)
-        CHECK(is_finite(own.values[i]) ||
-              (!was_finite[i] &&
-               (!gradients[i].data || options.validation == RT_VALIDATION_GRADIENTS)));
+static void check_success(const rt_array *gradients, const health *before) {
+    const health now = health_now();
+    CHECK(now.of_other_state);
+    for (uint64_t i = 0; i < count; i++) {
+        const bool is_read = gradients[i].data && gradients[i].dtype != RT_SPARSE_ROWS &&
+                             options.validation != RT_VALIDATION_GRADIENTS;
+        CHECK(now.of_value[i] || (!before->of_value[i] && !is_read));
+        CHECK(now.of_average[i] || !before->of_average[i] || !before->of_value[i]);
+    }
 }
 
 static void check_norms(const rt_array *gradients, const rt_step_stats *stats) {
@@ -230,21 +219,24 @@ static void check_norms(const rt_array *gradients, const rt_step_stats *stats) {
 static rt_status step_in_one_call(const rt_array *passed, double scale, rt_step_stats *stats) {
     if (draw(4) == 3)
         return rt_adam_step_together(&own.optimizer, 1, passed, count, scale, stats);
-    return passed ? rt_adam_step_with(own.optimizer, passed, count, scale, stats)
-                  : rt_adam_step(own.optimizer, scale, stats);
+    rt_step_stats *asked = options.capturable && draw(2) ? NULL : stats;
+    const rt_status status = passed ? rt_adam_step_with(own.optimizer, passed, count, scale, asked)
+                                    : rt_adam_step(own.optimizer, scale, asked);
+    if (status == RT_OK && !asked)
+        OK(rt_adam_last_step(own.optimizer, stats));
+    return status;
 }
 
 static void step(void) {
     const bool is_phased = draw(4) == 3, is_passed = draw(2);
     const double scale = draw_number(1);
     rt_array drawn[MOST_TENSORS];
-    bool was_finite[MOST_TENSORS];
     for (uint64_t i = 0; i < count; i++) {
-        drawn[i] = is_passed ? draw_gradient(i) : own.gradients[i];
+        drawn[i] = is_passed ? draw_passed_gradient(i) : own.gradients[i];
         if (!is_passed)
             fill(drawn[i]);
-        was_finite[i] = is_finite(own.values[i]);
     }
+    const health was = health_now();
     rt_step_stats stats = {.struct_size = sizeof stats}, twin_stats = stats;
     trainee twin = {0};
     const bool has_twin = !is_phased && resume(&twin);
@@ -253,7 +245,9 @@ static void step(void) {
 
     const uint64_t outcome = hash_of_outcome(&own), gradients = mix_arrays(1, drawn);
     const rt_array *passed = is_passed ? drawn : NULL;
+    fail_product_after(rarely() ? (int)draw(32) : -1);
     ALL_OR_NOTHING(status, (is_phased ? step_in_phases : step_in_one_call)(passed, scale, &stats));
+    fail_product_after(-1);
     if (status == RT_OK && options.validation != RT_VALIDATION_NONE)
         check_norms(drawn, &stats);
     CHECK(!is_passed || mix_arrays(1, drawn) == gradients);
@@ -262,8 +256,9 @@ static void step(void) {
     if (status == RT_OK && stats.skipped)
         CHECK(hash_of_outcome(&own) == outcome);
     else if (status == RT_OK && options.validation != RT_VALIDATION_NONE)
-        check_success(drawn, was_finite);
-    if (has_twin && status != RT_ERROR_INVALID_ARGUMENT) /* overlap is no fault of the twin's */
+        check_success(drawn, &was);
+    /* Overlap and a failed product are no faults of the twin's. */
+    if (has_twin && status != RT_ERROR_INVALID_ARGUMENT && status != RT_ERROR_PRODUCT)
         CHECK(status == twin_status && hash_of_guard(hash_of_outcome(&twin), &twin) ==
                                            hash_of_guard(hash_of_outcome(&own), &own));
     if (has_twin)
@@ -298,8 +293,19 @@ static void bind(void) {
         for (uint64_t index = 0;
              rt_describe_state_field(options.rule, own.values[i].dtype, options.state_precision,
                                      own.values[i].size, index, &field) == RT_OK;
-             index++)
-            add_field(&bound, field.name, i, new_array(field.size, field.dtype));
+             index++) {
+            const int64_t size = size_of_field(options.rule, &field, &shapes[i]);
+            if (size >= 0)
+                add_field(&bound, field.name, i, new_array(size, field.dtype));
+        }
+    if (draw(4) == 3) {
+        const char *name = NULL;
+        const rt_array number = new_array(1, RT_FLOAT64);
+        *(double *)number.data = draw_number(1);
+        OK(rt_describe_running_number(options.rule, draw(describe_rule(options.rule).running_count),
+                                      &name));
+        add_field(&bound, name, draw(count), number);
+    }
     spoil(&bound);
     ALL_OR_NOTHING(status,
                    rt_adam_bind_state(own.optimizer, bound.keys, bound.arrays, bound.count));
@@ -318,9 +324,9 @@ static void rebind(void) {
 }
 
 static void set_option(void) {
-    const int64_t group = (int64_t)draw(4) - 1;
-    const char *name = PICK(option_names);
-    ALL_OR_NOTHING(status, rt_adam_set_option(own.optimizer, group, name, draw_number(1)));
+    const rt_override to = draw_override(options.rule, options.group_count);
+    ALL_OR_NOTHING(status,
+                   rt_adam_set_option(own.optimizer, (int64_t)to.group, to.option, to.value));
     are_options_as_made &= status != RT_OK;
 }
 
@@ -344,34 +350,91 @@ static void clip(void) {
         CHECK(is_finite(own.gradients[i]));
 }
 
+static void set_mode(void) {
+    const health was = health_now();
+    const rt_mode mode = rarely() ? 2 : (rt_mode)draw(2);
+    ALL_OR_NOTHING(status, rt_adam_set_mode(own.optimizer, mode));
+    const health now = health_now();
+    for (uint64_t i = 0; options.validation != RT_VALIDATION_NONE && i < count; i++)
+        CHECK(now.of_value[i] || !was.of_value[i]);
+    if (!rarely()) /* or most later steps would be refused */
+        (void)rt_adam_set_mode(own.optimizer, RT_MODE_TRAIN);
+}
+
+static rt_status copy_full_values(rt_array *full) {
+    for (uint64_t i = 0; i < count; i++) {
+        const bool is_double = own.values[i].dtype == RT_FLOAT64 || draw(2);
+        full[i] = new_array(own.values[i].size, is_double ? RT_FLOAT64 : RT_FLOAT32);
+    }
+    if (rarely())
+        full[draw(count)] = draw(2) ? own.values[draw(count)] : (rt_array){0};
+    return rt_adam_full_values(own.optimizer, full, count);
+}
+
+static void read_full_values(void) {
+    const uint64_t before = hash_of_all();
+    rt_array full[MOST_TENSORS];
+    const rt_status status = copy_full_values(full);
+    for (uint64_t i = 0; status == RT_OK && i < count; i++)
+        CHECK(!full[i].data || is_finite(full[i]) == is_finite(own.values[i]));
+    CHECK(hash_of_all() == before);
+}
+
+static void visit_average(void) {
+    ALL_OR_NOTHING(status, rt_adam_swap_in_average(own.optimizer));
+    if (status == RT_OK) {
+        rt_step_stats stats = {.struct_size = sizeof stats};
+        rt_array full[MOST_TENSORS];
+        (void)copy_full_values(full);
+        (void)rt_adam_set_mode(own.optimizer, RT_MODE_EVAL);
+        CHECK((draw(2) ? step_in_phases : step_in_one_call)(NULL, 1, &stats) != RT_OK);
+        CHECK(rt_adam_swap_in_average(own.optimizer) != RT_OK);
+    }
+    OK(rt_adam_swap_out_average(own.optimizer));
+    CHECK(hash_of_all() == before);
+}
+
 static void overwrite_value(void) { fill(own.values[draw(count)]); }
 
 static void zero_gradients(void) { OK(rt_adam_zero_gradients(own.optimizer)); }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    static const uint64_t sizes[] = {3, 1, 0, 17, 64, 65, 130};
-    static void (*const calls[])(void) = {step,          step,      step, step,
-                                          load,          load,      bind, rebind,
-                                          set_option,    set_guard, clip, overwrite_value,
-                                          zero_gradients};
+    static void (*const calls[])(void) = {step,
+                                          step,
+                                          step,
+                                          step,
+                                          step,
+                                          step,
+                                          load,
+                                          load,
+                                          bind,
+                                          rebind,
+                                          set_option,
+                                          set_guard,
+                                          clip,
+                                          overwrite_value,
+                                          zero_gradients,
+                                          set_mode,
+                                          read_full_values,
+                                          visit_average};
     begin_input(bytes, size);
-    draw_options();
+    const rt_rule rule = draw_options(&options);
+    products = draw_products();
     count = 1 + draw(MOST_TENSORS);
     own = (trainee){0};
     for (uint64_t i = 0; i < count; i++) {
         groups[i] = draw(options.group_count) + rarely();
-        fill(own.values[i] = new_array(PICK(sizes), draw_float_type()));
+        shapes[i] = draw_shape(rule);
+        fill(own.values[i] = new_array(shapes[i].size, draw_float_type()));
         own.gradients[i] = draw_gradient(i);
     }
     are_options_as_made = true;
     if (create(&own, &options) == RT_OK) {
-        for (size_t i = 0; i < LENGTH(option_names); i++)
-            has_option[i] =
-                !rt_adam_get_option(own.optimizer, RT_ALL_GROUPS, option_names[i], &(double){0});
         if (options.state_storage == RT_STATE_BOUND)
             bind();
         for (int left = 32; left > 0 && has_input(); left--)
             PICK(calls)();
+        (void)rt_adam_swap_in_average(own.optimizer); /* whose copy a release has to free too */
         OK(rt_adam_release(own.optimizer));
     }
     free_arrays();

@@ -45,7 +45,7 @@ uint64_t bytes_of(rt_array array) {
     return array.data ? array.size * sizes[array.dtype] : 0;
 }
 
-static void *allocations[1 << 14];
+static void *allocations[1 << 16];
 static size_t allocation_count;
 
 rt_array new_array(uint64_t size, rt_dtype type) {

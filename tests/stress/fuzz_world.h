@@ -13,7 +13,7 @@
 
 _Noreturn void fail_at(const char *file, int line, const char *text);
 
-enum { MOST_TENSORS = 3, MOST_ENTRIES = 2 + 8 * MOST_TENSORS, KEY_BYTES = 32 };
+enum { MOST_TENSORS = 3, MOST_ENTRIES = 3 + 16 * MOST_TENSORS, KEY_BYTES = 32 };
 
 /* An input that has run out gives zeros, which always choose something ordinary. */
 void begin_input(const uint8_t *bytes, size_t size);

@@ -1,5 +1,5 @@
 fuzz_target = declare_dependency(
-  sources: files('fuzz.c', 'fuzz_world.c'),
+  sources: files('fuzz.c', 'fuzz_arguments.c', 'fuzz_world.c'),
   include_directories: '../../capi',
   dependencies: [core, no_cuda_backend],
 )
