@@ -1,6 +1,6 @@
 """Makes each call under a cap on the address space that rises until the call succeeds.
 
-Usage: python -m tests.stress.capped TRAINER DIRECTORY KIBIBYTES_PER_RISE
+Usage: python -m tests.stress.capped DIRECTORY KIBIBYTES_PER_RISE TRAINER...
 """
 
 import copy
@@ -9,6 +9,7 @@ import resource
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import pyrift
@@ -43,6 +44,15 @@ def calls_on(trainer, path):
 
     yield "make", lambda: type(trainer)(LENGTH)
     yield "step", trainer.step
+    for _ in range(2):  # which bring in the latecomers
+        trainer.fill()
+        yield "step", trainer.step
+    if isinstance(trainer, trainers.TorchHead):
+        yield "head", trainer.fill
+    if isinstance(trainer, trainers.Evaluating):
+        yield "average", trainer.visit_average
+        yield "eval", trainer.optimizer.eval
+        yield "train", trainer.optimizer.train
     yield "state", save
     trainer.step()
     yield "load", lambda: trainer.load(saved)
@@ -61,16 +71,18 @@ def run(kind, path, rooms):
         before = trainer.snapshot()
         for refusals, room in enumerate(rooms()):
             if not fails_with(room, call):
-                print(name, refusals)
+                print(kind.__name__, name, refusals)
                 break
-            assert trainer.snapshot() == before, f"{name} failed halfway with {room} bytes"
+            assert trainer.snapshot() == before, f"{kind}: {name} failed halfway with {room} bytes"
     return trainer.snapshot()
 
 
 if __name__ == "__main__":
-    kind, path = getattr(trainers, sys.argv[1]), Path(sys.argv[2], "run.riftckpt")
+    path, rise = Path(sys.argv[1], "run.riftckpt"), int(sys.argv[2]) << 10
     torch.set_num_threads(1)  # or torch's own first use of threads would end the process
-    kind()  # torch imports a great deal for its first optimizer
+    trainers.Torch()  # torch imports a great deal for its first optimizer
+    np.ones((200, 200)) @ np.ones((200, 200))  # OpenBLAS ends the process if it gets no buffer
     pyrift.set_thread_count(4)
-    capped = run(kind, path, lambda: itertools.count(64 << 10, int(sys.argv[3]) << 10))
-    assert capped == run(kind, path, lambda: [1 << 40])
+    for kind in (getattr(trainers, name) for name in sys.argv[3:]):
+        capped = run(kind, path, lambda: itertools.count(64 << 10, rise))
+        assert capped == run(kind, path, lambda: [1 << 40]), kind

@@ -13,20 +13,37 @@ from ml_dtypes import bfloat16
 import pyrift
 import pyrift.torch
 from pyrift import Group, InvalidArgumentError
+from tests.stress import trainers
 from tests.support import builds
 
 MOST_PARAMETERS = 2**24
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on the address space")
-@pytest.mark.parametrize("kind", ["Core", "Torch"])
-def test_under_a_memory_cap_each_call_succeeds_or_changes_nothing(kind, tmp_path, size):
-    command = sys.executable, "-m", "tests.stress.capped", kind, tmp_path, size(1024, 32)
+def refused_under_a_cap(kinds, directory, rise):
+    """The trainers' calls that lacked memory at first. Each changed nothing, and then succeeded."""
+    if sys.platform != "linux":
+        pytest.skip("needs a cap on the address space")
+    names = (kind.__name__ for kind in kinds)
+    command = sys.executable, "-m", "tests.stress.capped", directory, rise, *names
     # Without these, malloc keeps enough freed memory to get by on.
     output = builds.run(*command, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")
     print(output)
-    refused = {name for name, count in map(str.split, output.splitlines()) if int(count)}
-    assert refused >= {"make", "state", "load_checkpoint" if kind == "Core" else "step"}
+    lines = map(str.split, output.splitlines())
+    return {(getattr(trainers, kind), call) for kind, call, count in lines if int(count)}
+
+
+@pytest.mark.parametrize("kind", [trainers.Core, trainers.Torch])
+def test_under_a_memory_cap_each_call_succeeds_or_changes_nothing(kind, tmp_path, size):
+    refused = {call for _, call in refused_under_a_cap([kind], tmp_path, size(1024, 32))}
+    assert refused >= {"make", "state", "load_checkpoint" if kind is trainers.Core else "step"}
+
+
+def test_so_it_does_on_the_special_paths(tmp_path, size):
+    refused = refused_under_a_cap(trainers.SPECIAL, tmp_path, size(2048, 256))
+    stepping = trainers.CoreMuon, trainers.CoreSparse, trainers.TorchMuon, trainers.TorchLatecomers
+    assert refused >= {(kind, "step") for kind in stepping}
+    assert refused >= {(kind, "average") for kind in trainers.EVALUATING}
+    assert (trainers.TorchHead, "head") in refused
 
 
 @pytest.mark.parametrize(
@@ -149,6 +166,51 @@ def test_torch_beyond_32_bit_sizes():
     parameter.grad[ENDS] = 1
     pyrift.torch.SGD([parameter], lr=1, max_grad_norm=1).step()
     assert parameter[ENDS].tolist() == [-0.5] * 4 and parameter.count_nonzero() == 4
+
+
+@pytest.mark.huge
+def test_sparse_rows_and_full_values_beyond_32_bit_sizes():
+    value, rows = np.zeros((2**28 + 1, 8), bfloat16), [2**28, 0, 2**28]
+    with pyrift.SGD({"table": value}, learning_rate=1) as optimizer:
+        optimizer.step([pyrift.SparseRows(rows, np.full((3, 8), 1 + 2**-12, np.float32))])
+        full = optimizer.full_values()["table"]
+    assert full[[0, -1], [0, -1]].tolist() == [-1 - 2**-12, -2 - 2**-11]
+    assert np.count_nonzero(value.view(np.int16)) == np.count_nonzero(full.view(np.int32)) == 16
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (pyrift.Adafactor, {}),
+        (pyrift.Muon, {"stacked": True, "iterations": 1, "state_precision": "int8"}),
+    ],
+)
+def test_matrices_beyond_32_bit_sizes(rule, options):
+    """The first and the last of a stack move as they do in a stack of those two."""
+
+    def stepped(count):
+        value, gradient = (np.zeros((count, 4, 2**14), bfloat16) for _ in range(2))
+        gradient[[0, -1]] = np.random.default_rng(0).standard_normal((2, 4, 2**14))
+        with rule([value], **options) as optimizer:
+            optimizer.step([gradient])
+        assert not value[1:-1].view(np.int16).any()
+        return value[[0, -1]].astype(np.float32)
+
+    many, two = stepped(2**15 + 1), stepped(2)
+    assert many / np.linalg.norm(many) == pytest.approx(two / np.linalg.norm(two), rel=2**-6)
+
+
+@pytest.mark.huge
+def test_a_head_with_more_than_two_to_the_31_logits():
+    inputs, weight = np.ones((2**16 + 1, 1), np.float32), np.zeros((2**15, 1), np.float32)
+    classes = np.zeros(len(inputs), np.int64)
+    classes[-1] = 2**15 - 1
+    value, (_, for_weight) = pyrift.losses.linear_cross_entropy(
+        inputs, weight, classes, upstream=len(inputs)
+    )
+    assert value == pytest.approx(15 * np.log(2))
+    assert for_weight[[0, 1, -1], 0] == pytest.approx([2 - 2**16, 2, 1], rel=1e-3)
 
 
 @pytest.mark.huge
