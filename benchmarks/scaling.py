@@ -1,4 +1,4 @@
-"""Checks that time and memory per tensor stay level from 20,000 tensors to 200,000."""
+"""Checks that time and memory per tensor stay level when there are ten times as many tensors."""
 
 import argparse
 import multiprocessing
@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ import pyrift.torch
 MOST_GROWTH = 3.0
 
 # Each yields the name of what it has just done, first of all the setting up.
-Run = Callable[[int, bool], Iterator[str]]
+Run = Callable[[int], Iterator[str]]
 
 
 def core(count: int, grouped: bool) -> Iterator[str]:
@@ -67,14 +68,58 @@ def dropin(count: int, grouped: bool) -> Iterator[str]:
     yield "close"
 
 
+def evaluation(count: int) -> Iterator[str]:
+    """The drop-in with 16-bit values, of which half get their first gradient late."""
+    parameters = [torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16)) for _ in range(count)]
+    gradient = torch.ones_like(parameters[0])
+    pyrift.torch.AdamW(parameters[:1])
+    optimizer = pyrift.torch.AdamWScheduleFree(parameters, ema_decay=0.9)
+    optimizer.train()
+    yield "set-up"
+    for share in parameters[::2], parameters[1::4], parameters[3::4]:
+        for parameter in share:
+            parameter.grad = gradient
+        optimizer.step()
+    yield "3 first steps"
+    with optimizer.averaged_parameters():
+        yield "average"
+    optimizer.full_values()
+    yield "full values"
+    optimizer.eval()
+    yield "eval"
+
+
+def whole_tensors(count: int) -> Iterator[str]:
+    """What treats a tensor as more than a list of elements."""
+    values = [np.ones((2, 2 + i % 7), np.float32) for i in range(count)]
+    dense = [value.copy() for value in values]
+    sparse = [pyrift.SparseRows([1], gradient[:1]) for gradient in dense]
+    yield "set-up"
+    for rule, gradients in (pyrift.Muon, dense), (pyrift.Adafactor, dense), (pyrift.SGD, sparse):
+        with rule(values) as optimizer:
+            optimizer.step(gradients)
+        yield rule.__name__ + " of sparse rows" * (gradients is sparse)
+
+
+# With what divides the number of tensors, since some take far longer over each.
+CASES: dict[str, tuple[Run, int]] = {
+    "core, one group": (partial(core, grouped=False), 1),
+    "core, a group each": (partial(core, grouped=True), 1),
+    "core, whole tensors": (whole_tensors, 4),
+    "dropin, one group": (partial(dropin, grouped=False), 1),
+    "dropin, a group each": (partial(dropin, grouped=True), 1),
+    "dropin, evaluation": (evaluation, 4),
+}
+
+
 def peak_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def costs_per_tensor(run: Run, count: int, grouped: bool) -> dict[str, float]:
+def costs_per_tensor(run: Run, count: int) -> dict[str, float]:
     pyrift.set_thread_count(1)
-    stages, costs = run(count, grouped), {}
+    stages, costs = run(count), {}
     next(stages)
     peak, start = peak_bytes(), time.process_time()
     for stage in stages:
@@ -86,24 +131,21 @@ def costs_per_tensor(run: Run, count: int, grouped: bool) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=20_000, help="the smaller count")
-    few = parser.parse_args().tensors
+    tensors = parser.parse_args().tensors
     rows, growths = [], []
     # A process for each case, so that each has its own peak.
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        for run in core, dropin:
-            for grouped in False, True:
-                small, large = (
-                    pool.submit(costs_per_tensor, run, count, grouped).result()
-                    for count in (few, 10 * few)
-                )
-                case = f"{run.__name__}, {'a group each' if grouped else 'one group'}"
-                for cost in small:
-                    # Below a microsecond, the clock's ticks and page faults decide.
-                    growths.append(max(large[cost], 1) / max(small[cost], 1))
-                    rows.append((case, cost, small[cost], large[cost], growths[-1]))
-    print(tabulate(rows, ["", "per tensor", few, 10 * few, "growth"], "github", floatfmt=".1f"))
+        for case, (run, divisor) in CASES.items():
+            few = tensors // divisor
+            small, large = (pool.submit(costs_per_tensor, run, n).result() for n in (few, 10 * few))
+            for cost in small:
+                # Below a microsecond, the clock's ticks and page faults decide.
+                growths.append(max(large[cost], 1) / max(small[cost], 1))
+                rows.append((case, few, cost, small[cost], large[cost], growths[-1]))
+    columns = ["", "tensors", "per tensor", "of those", "of 10 times as many", "growth"]
+    print(tabulate(rows, columns, "github", floatfmt=".1f"))
     if max(growths) > MOST_GROWTH:
         sys.exit(f"a cost per tensor grew more than {MOST_GROWTH} times")
 
