@@ -12,13 +12,13 @@
 enum { RT_SHIFT = 600 };
 
 RT_EVERYWHERE int rt_shift_for(double magnitude) {
-    if (magnitude > 0x1p400 && isfinite(magnitude))
+    if (magnitude > 0x1p400 && magnitude < INFINITY)
         return -RT_SHIFT;
     return magnitude < 0x1p-400 && magnitude > 0 ? RT_SHIFT : 0;
 }
 
 /* Keeps a NaN in either. */
-RT_EVERYWHERE double rt_larger(double a, double b) { return b > a || isnan(b) ? b : a; }
+RT_EVERYWHERE double rt_larger(double a, double b) { return b > a || b != b ? b : a; }
 
 /* The sum of squares of a part, as it counts in a whole with this largest magnitude. */
 RT_EVERYWHERE double rt_squares_within(rt_extent part, double largest) {

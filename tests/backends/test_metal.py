@@ -94,7 +94,7 @@ def test_the_shaders_keep_to_metals_language(shaders):
 @pytest.mark.parametrize(
     ("right", "wrong", "symptom"),
     [
-        ("const T gradient =", "const double gradient =", "'double' requires"),
+        ("const T buffer =", "const double buffer =", "'double' requires"),
         ("const RT_THREAD Constants<T> &k", "const Constants<T> &k", r"k \(.*no address space"),
         ("RT_THREAD T &moment", "device T &moment", "no matching function"),
         ("thread Lane *lane;", "Lane *lane;", "no matching function"),
@@ -103,7 +103,7 @@ def test_the_shaders_keep_to_metals_language(shaders):
         ("struct Sgd {", "struct Sgd : Adam {", "Sgd has a base class"),
         ("int32_t largest = 0;", "int32_t largest = [] { return 0; }();", "Lambda"),
         ("int32_t largest = 0;", "int32_t largest = arguments.size = 0;", "not assignable"),
-        ("if (dropped_bits > 0)", "if constexpr (dropped_bits > 0)", r"before C\+\+17"),
+        ("if (uses & RT_USES_SLOT_0 << max_exp_avg_sq)", "if constexpr (1)", r"before C\+\+17"),
         ("metal::fabs(x)", "fabsf(x)", "fabsf"),
     ],
 )

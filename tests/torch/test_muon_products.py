@@ -102,6 +102,7 @@ def test_torchs_modes_change_nothing(place, mode):
 
 def test_a_signal_that_arrives_in_a_product_changes_nothing(place):
     model = small_model(place)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     with (
         before_each_product(lambda: os.kill(os.getpid(), signal.SIGINT)),
         model.refuses(KeyboardInterrupt, None),
