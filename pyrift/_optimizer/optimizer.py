@@ -184,17 +184,26 @@ class Optimizer(Keywords):
         >>> w
         array([8.])
         """
-        was_refused = False  # if so, any average in the values belongs to an enclosing block
+        is_ours = True  # or any average in the values belongs to another block
+
+        def put_back() -> None:
+            nonlocal is_ours
+            if is_ours and not self.closed:
+                self._write_values(lib.rt_adam_swap_out_average)
+            is_ours = False
+
         try:
             try:
                 self._write_values(lib.rt_adam_swap_in_average)
             except RiftError:
-                was_refused = True
+                is_ours = False
                 raise
-            yield
+            try:
+                yield
+            finally:
+                put_back()  # a first try, since Ctrl-C could land on the way into carry_through
         finally:
-            if not (was_refused or self.closed):
-                carry_through(partial(self._write_values, lib.rt_adam_swap_out_average))
+            carry_through(put_back)
 
     def _write_values(self, function: Any, *arguments: Any) -> None:
         """Calls a function of librift that writes to the values, and tells their autograd."""

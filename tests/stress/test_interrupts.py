@@ -91,7 +91,7 @@ def test_ctrl_c_at_every_point_of_an_evaluation(kind, call, size):
     untouched, evaluated = trained(kind, 3), trained(kind, 3)
     getattr(evaluated, call)()
     outcomes = go_on(untouched), go_on(evaluated)
-    for point in itertools.count(0, size(11, 1)):
+    for point in itertools.count(0, 1 if call == "visit_average" else size(11, 1)):
         trainer = trained(kind, 3)
         if not interrupt(getattr(trainer, call), point):
             break

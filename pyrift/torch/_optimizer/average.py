@@ -32,6 +32,7 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
         _overwrite(originals, model)
         for each in swapped:
             each._history.is_averaged = False
+        swapped.clear()
 
     try:
         with ExitStack() as locks:
@@ -51,7 +52,10 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
             for each in optimizers:
                 if zero := each._zero():
                     send_share_to_all(zero, each._parameters())
-        yield
+        try:
+            yield
+        finally:
+            put_back()  # a first try, since Ctrl-C could land on the way into carry_through
     finally:
         if swapped:
             carry_through(put_back)
