@@ -210,7 +210,8 @@ def free_gathered_values(wrapper: Any) -> None:
     handle = wrapper._handle
     if handle is None or wrapper._is_root is None:  # it has no parameters, or has never run
         return
-    if handle.uses_sharded_strategy and handle._training_state.name == "IDLE":
+    is_idle = handle._training_state.name == "IDLE"
+    if is_idle and handle.uses_sharded_strategy and not handle.needs_unshard():
         handle.reshard(True)
 
 

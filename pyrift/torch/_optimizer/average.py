@@ -28,8 +28,15 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
     originals: list[tuple[Tensor, Tensor]] = []
     swapped: list[Optimizer] = []
 
+    def overwrite(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        # Even a rank whose shards are all empty has to gather again, since the others will.
+        drop_gathered_copies([p for each in optimizers for p in each._parameters()], model)
+        for parameter, source in pairs:  # not under no_grad, which Ctrl-C can leave on
+            local(parameter).detach().copy_(source.detach())
+        increment_version([parameter for parameter, _ in pairs])
+
     def put_back() -> None:
-        _overwrite(originals, model)
+        overwrite(originals)
         for each in swapped:
             each._history.is_averaged = False
         swapped.clear()
@@ -48,7 +55,7 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
             for each in optimizers:
                 swapped.append(each)
                 each._history.is_averaged = True
-            _overwrite(averages, model)
+            overwrite(averages)
             for each in optimizers:
                 if zero := each._zero():
                     send_share_to_all(zero, each._parameters())
@@ -95,11 +102,3 @@ def _copies_for(optimizer: "Optimizer", replaced: set[int]) -> list[tuple[Tensor
             copy = value.to("cpu", copy=True)
         copies.append((parameter, copy))
     return copies
-
-
-def _overwrite(pairs: Sequence[tuple[Tensor, Tensor]], model: Module | None) -> None:
-    parameters = [parameter for parameter, _ in pairs]
-    drop_gathered_copies(parameters, model)
-    for parameter, source in pairs:  # not under no_grad, which Ctrl-C can leave on
-        local(parameter).detach().copy_(source.detach())
-    increment_version(parameters)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from pyrift.torch import AdamWScheduleFree
+from pyrift.torch import SGD, AdamWScheduleFree
 from tests.torch.ranks import scenario
 from tests.torch.ranks.compact import Run, by_broadcast, by_whole, gathered
 from tests.torch.ranks.runs import backward, fsdp, inner, network, own_half, whole
@@ -76,6 +76,21 @@ def averages_under_fsdp1(_):
         layers[0] = wrap(layers[0])
         model, extras = wrap(layers), {"ema_decay": 0.5, "shard_group": dist.group.WORLD}
         check_against_one_process(model, AdamWScheduleFree(model.parameters(), **OPTIONS, **extras))
+
+
+@scenario
+def an_average_under_fsdp1_that_one_rank_has_all_of(_):
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
+    *_, bias = model.parameters()
+    optimizer = SGD([bias], 0.1, ema_decay=0.5, shard_group=dist.group.WORLD)
+    outputs = []
+    for step in range(2):
+        backward(model, step)
+        optimizer.step()
+        outputs.append(output_of(model))
+    with optimizer.averaged_parameters():
+        assert_near(output_of(model), sum(outputs) / 2)
+    assert_same(output_of(model), outputs[1])
 
 
 @scenario
