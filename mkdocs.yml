@@ -4,6 +4,7 @@ strict: true
 use_directory_urls: false # so that the site also opens from the disk
 
 theme: readthedocs
+extra_css: [site.css]
 
 hooks: [scripts/site/outside.py, scripts/site/reference.py]
 watch: [README.md, CHANGELOG.md]
