@@ -16,7 +16,8 @@ RULES = pyrift._optimizer.rules.__all__
 @pytest.mark.parametrize("name", RULES)
 def test_a_pytree_rule_has_the_keywords_of_the_core(name):
     ours, cores = (inspect.signature(getattr(each, name)) for each in (pyrift.jax, pyrift))
-    assert ours.parameters.keys() ^ cores.parameters.keys() == {"groups", "stream"}
+    only_on_gpus = {"stream", "capturable"} & cores.parameters.keys()
+    assert ours.parameters.keys() ^ cores.parameters.keys() == {"groups", *only_on_gpus}
     assert "spike_factor=20" in getattr(pyrift.jax, name).__doc__
 
 

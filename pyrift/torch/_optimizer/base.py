@@ -25,7 +25,7 @@ from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, publish
 from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._optimizer.plan import Plan
-from pyrift.torch._settings import DEFAULT_EXTRAS, GROUP_EXTRAS, CommonExtras, Extras
+from pyrift.torch._settings import DEFAULT_EXTRAS, GROUP_EXTRAS, GROUP_EXTRAS, CommonExtras, Extras
 
 GUARD_KEY = "guard"  # at the top of a state_dict, where torch's tools pass it over
 
@@ -150,7 +150,7 @@ class Base(torch.optim.Optimizer):
     def __repr__(self) -> str:
         model = None if self.model is None else type(self.model).__name__
         shown = self._keywords | {"model": model}
-        shown["ema_decay"] = self.defaults.get("ema_decay", 0.0)
+        shown |= {key: self.defaults.get(key, default) for key, default in GROUP_EXTRAS.items()}
         lines = "".join(f"    {name}: {value}\n" for name, value in shown.items())
         return f"{super().__repr__().removesuffix(')')}Every Group\n{lines})"
 
