@@ -25,7 +25,7 @@ from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keyword, Keywords, agreed_in, publish
 from pyrift.torch._optimizer.names import parameters_in
 from pyrift.torch._optimizer.plan import Plan
-from pyrift.torch._settings import DEFAULT_EXTRAS, GROUP_EXTRAS, GROUP_EXTRAS, CommonExtras, Extras
+from pyrift.torch._settings import DEFAULT_EXTRAS, GROUP_EXTRAS, CommonExtras, Extras
 
 GUARD_KEY = "guard"  # at the top of a state_dict, where torch's tools pass it over
 
