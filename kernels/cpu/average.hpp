@@ -24,8 +24,8 @@ template <class T> void average_part_in(const rt_constants &constants, const Til
         for (uint64_t i = begin; i < begin + count; i++)
             average[i] = advance_average(keep, gain, average[i], value[i]);
     };
-    // Prefetching here keeps memory at work while the formula's loop, which prefetches the rest,
-    // is not running.
+    // The formula's loop prefetches every other array. The average is prefetched here, so that
+    // memory is kept busy during this loop too.
     constexpr uint64_t line = 64 / sizeof(T);
     const uint64_t whole = part.size / line * line;
     for (uint64_t begin = 0; begin < whole; begin += line) {

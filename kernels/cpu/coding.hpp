@@ -8,7 +8,7 @@ namespace {
 
 // Shorter parts spend their time starting loops, and longer ones outgrow the first-level cache.
 constexpr uint64_t block_size = RT_BLOCK_SIZE, part_size = 8 * block_size;
-// Narrower registers are bound by arithmetic, and gain 5% from fewer starts.
+// Without AVX-512, arithmetic limits the speed, and float32 parts of twice that size are 5% faster.
 template <class T>
 constexpr uint64_t longest_part = sizeof(T) == 4 && register_bytes < 64 ? 2 * part_size : part_size;
 
@@ -78,13 +78,13 @@ __attribute__((noinline)) void encode_blocks(Coded<Format> to, const float *from
 
 RT_INLINE uint64_t in_whole_blocks(uint64_t size) { return size / block_size * block_size; }
 
-// What is encoded must have zeros to the end of its last block. Decoding leaves them there.
+// Encoding reads whole blocks, so a buffer must end in zeros. One that was decoded already does.
 template <class T> RT_INLINE void pad_last_block(T *numbers, uint64_t size) {
     if (size % block_size != 0)
         memset(numbers + size, 0, (block_size - size % block_size) * sizeof *numbers);
 }
 
-// A part's last block, where that is incomplete, is coded in a copy that zeros fill up.
+// Codes a part's incomplete last block, through a copy that is padded with zeros.
 template <class Format> class LastBlock {
     typename Format::Element elements[block_size] = {};
     typename Format::Extra remainders[block_size] = {};
@@ -121,7 +121,7 @@ template <class Format> class LastBlock {
     }
 };
 
-// `order` is that of the whole blocks in a buffer of float32. All else is in memory's order.
+// `order` applies only to whole blocks decoded to float32. Other elements keep their stored order.
 template <class Format, class T, Order order = Order::memory>
 __attribute__((noinline)) void decode_part(const Tile &part, int operand, T *to) {
     if constexpr (!Format::is_coded) {

@@ -1,4 +1,4 @@
-// Sums a tile of lines. The order of each sum is fixed here, not by the vector width.
+// Sums rows or columns ("lines"), in an order that does not depend on the vector width.
 #pragma once
 
 #include "kernels/cpu/prefetch.hpp"
@@ -6,8 +6,8 @@
 
 namespace {
 
-// The side of most convolutions' kernels. Such short lines get loops of their own, since those of
-// a length known only at run time take several times as long.
+// Most convolutions have 3 x 3 kernels. Lines of that length get loops of their own, since a loop
+// whose length is known only at run time takes several times as long.
 constexpr uint64_t usual_side = 3;
 
 template <uint64_t Width> RT_INLINE double fold(const double *lanes) {

@@ -1,6 +1,6 @@
 // Prefetches a tile's stored arrays from within a formula's loop, which may itself see only
-// buffers. The requests are then spread over the longest stretch of the work. In bursts they stall
-// the core.
+// buffers. That loop takes most of the time, so the prefetches are spread out. Issued in bursts,
+// they would stall the core.
 #pragma once
 
 #include "kernels/cpu/prefetch.hpp"
@@ -18,7 +18,7 @@ template <class T> class Lookahead {
     uint64_t strides[array_count]; // bytes per run, or 0 for an array that is absent
 
     RT_INLINE void fetch(int array) {
-        // A narrower array is asked for its lines more than once, which is quicker than counting.
+        // With elements smaller than T this repeats some cache lines, which costs less than a test.
 #pragma GCC unroll 4
         for (uint64_t byte = 0; byte < run_of<T> * sizeof(T); byte += 64)
             // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -43,7 +43,7 @@ template <class T> class Lookahead {
             });
     }
 
-    // A copy for a loop that starts so many elements into the tile.
+    // A copy for a loop that starts `offset` elements into the tile.
     RT_INLINE Lookahead(const Lookahead &start, uint64_t offset) {
 #pragma GCC unroll 8
         for (int array = 0; array < array_count; array++) {

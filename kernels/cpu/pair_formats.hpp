@@ -68,7 +68,7 @@ template <class Byte> struct OnPairs<Blocks<Byte>> {
     }
 };
 
-// A quicker way to code most numbers of a format. It says afterwards whether it met any others.
+// A faster coder that is right for most numbers. `was_right` tells afterwards if it was for all.
 template <class Format> struct ShortCut {
     static constexpr bool exists = false;
 };
@@ -106,7 +106,7 @@ template <class Remainder> struct ShortCut<WithRemainder<BFloat16, Remainder>> {
     }
 };
 
-// Calls `run` with the quickest way to code the format, and again with another if that was wrong.
+// Calls `run` with the format's ShortCut. If it has none, or that was wrong, uses the full coder.
 template <class Format, class Run> RT_INLINE void with_quickest_way(Run run) {
     if constexpr (ShortCut<Format>::exists) {
         ShortCut<Format> short_cut;

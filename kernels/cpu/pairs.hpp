@@ -40,7 +40,7 @@ enum class Order { dealt, memory };
 
 constexpr int section_count = register_bytes / 16;
 
-// Where the element in a lane of the first register lies, and how much further that of the second.
+// The index of the element in a lane of the first register. The second's is `pair_gap` further on.
 template <Order order> constexpr uint32_t place_of(uint32_t lane) {
     return order == Order::dealt ? lane / 4 * 8 + lane % 4 : lane;
 }
@@ -61,7 +61,7 @@ template <int Second> constexpr int interleaved(int lane) {
     return lane % 2 * pair_size + lane / 8 * 8 + Second * 4 + lane % 8 / 2;
 }
 
-// The inverse of that, in one step, and in two.
+// Undoes `interleaved`. AVX2 takes two shuffles for it: `lows_then_highs`, then `piece_of_each`.
 template <int High> constexpr int halves_of_pair(int lane) {
     return lane / 4 % 2 * pair_size + lane / 8 * 8 + lane % 4 * 2 + High;
 }

@@ -10,7 +10,7 @@
 
 namespace {
 
-// So many estimates stay in the first level of the cache until the formula has read them.
+// How many elements of a factored moment are multiplied out at once: few enough to stay in L1.
 constexpr uint64_t estimates_at_once = 2048;
 
 template <class Stored> class EstimateBuffer {
@@ -69,7 +69,7 @@ template <class Rule, class T> struct SquareSums {
     const Constants<T> constants;
     double value[width] = {}, direction[width] = {};
 
-    // Takes `Rounds` elements for each lane. The more, the less it waits for the lanes' sums.
+    // Sums `Rounds` elements per lane before adding to its total, to shorten the chain of adds.
     template <unsigned Uses, uint64_t Rounds>
     RT_INLINE void add_rounds(const Constants<T> &k, T *const *operands, uint64_t begin,
                               uint64_t lanes) {
@@ -130,7 +130,7 @@ template <class Rule, class T> struct SquareSums {
 
 template <class Rule, class Stored, class T> void sum_tensor(const Reduced &tensor, uint64_t tile) {
     rt_span span = tensor.span;
-    span.uses &= ~RT_KEEPS_AVERAGE; // which need not be fetched
+    span.uses &= ~RT_KEEPS_AVERAGE; // this stage does not read the average, so do not prefetch it
     const uint64_t size = tensor.plan.tile_size;
     SquareSums<Rule, T> sums = {constants_of<T>(constants_for_formula(tensor), span)};
     const Tile range = Tile{span, 0, span.size}.part(tile * size, size);

@@ -70,7 +70,7 @@ template <class T> class Stage {
 
     RT_INLINE void store(const Tile &part, uint32_t random_key) {
         const rt_span &span = part.span;
-        // A scale takes a long chain of instructions, so all are begun before the first is needed.
+        // Choosing int8 scales has a long latency, so start it for all operands before encoding.
 #pragma GCC unroll 8
         for (int operand = 0; operand < RT_OPERAND_COUNT; operand++)
             if (is_buffered(operand) && holds_result(span.uses, operand))

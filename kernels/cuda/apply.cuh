@@ -21,8 +21,8 @@ template <class Rule>
     requires requires { Rule::evaluation; }
 constexpr int evaluated_operand<Stepping<Rule>> = RT_SLOT + Rule::evaluation.slot;
 
-// A layout says which formats each operand may be in. This one takes any span. A helper may be
-// given a value with its remainder, and that or a slot in the gradient's place.
+// A layout says which formats each operand may be in. This one takes any span. A formula that is
+// not a rule may be given an array of any format in the gradient's place.
 template <class Formula> struct AnyLayout {
     using Place = AnyPlace;
 
@@ -114,7 +114,7 @@ __device__ __noinline__ void apply_tile(const rt_constants &constants, const Til
         for_each_operand<Layout>(span, uses, is_written, [&](int operand, auto format) {
             store_group<decltype(format)>(tile, operand, place, numbers[operand], random_key);
         });
-        // Last, so that it needs no registers besides those that the slots have just left.
+        // The average comes last, so that it can reuse the registers that held the slots.
         if (is_rule<Formula> && span.uses & RT_KEEPS_AVERAGE) {
             if (sizeof(T) == 8 && span.formats[RT_VALUE] == RT_FLOAT64)
                 advance_averages<T>(constants, tile, place, numbers[RT_VALUE]);
@@ -132,7 +132,7 @@ RT_INLINE bool has_whole_warps(const Tile &tile) {
     return addresses % 16 == 0 && tile.size % elements_per_warp == 0;
 }
 
-// The first slot tells the precision of all.
+// Applies the formula if the span has this layout. The first slot decides the others' formats.
 template <class Formula, rt_format Value, rt_format Gradient, rt_format Slot>
 RT_INLINE bool try_layout(const rt_constants &constants, const Tile &tile) {
     using Layout = FixedLayout<Formula, Value, Gradient, Slot>;

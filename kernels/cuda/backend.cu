@@ -305,7 +305,7 @@ rt_outcome run(void *opaque, rt_batch *batch) {
     return outcome;
 }
 
-// For a loss in the context's own memory, which each call has to itself until the next follows it.
+// Runs a loss in the context's scratch memory. Calls share it, so each is queued after the last.
 cudaError_t run_loss_in_turn(Context &context, rt_loss_job &job, rt_loss_tally *total) {
     static_assert(sizeof(rt_loss_tally) <= sizeof(rt_finding));
     CUDA_TRY(context.reserve_findings(rt_cuda_most_loss_tiles));
@@ -325,7 +325,7 @@ cudaError_t run_loss_in_turn(Context &context, rt_loss_job &job, rt_loss_tally *
     return cudaSuccess;
 }
 
-// A graph cannot take turns at the context's memory, since it is replayed without librift knowing.
+// A graph cannot use the context's scratch memory, since librift cannot order its replays.
 rt_outcome run_loss(void *opaque, rt_loss_job job, rt_loss_tally *total) {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     const rt_outcome outcome = on_device(opaque, [&](Context &context) {

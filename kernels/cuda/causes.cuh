@@ -19,7 +19,7 @@ RT_INLINE rt_cause bad_element(const rt_ledger &ledger, rt_cause_kind kind, uint
     return {kind, 0, tensor, element, number_at(array, element)};
 }
 
-// The host checks this for each step that it queues, but does not see a graph's replays.
+// Whether the step needs state that is not allocated. The host cannot check that for a replay.
 RT_INLINE bool lacks_state(const rt_ledger &ledger, uint64_t tensor) {
     const auto spans = spans_of(ledger, RT_PASS_UPDATE, tensor);
     if (spans.size() == 0)
@@ -35,7 +35,7 @@ RT_INLINE bool lacks_state(const rt_ledger &ledger, uint64_t tensor) {
     return lacks;
 }
 
-// What is wrong with a stepped tensor that no skipping can mend.
+// A fault in a tensor that has a gradient, of a kind that fails the step even if skipping is on.
 RT_INLINE rt_cause fault_of(const rt_errand &errand, uint64_t tensor, bool finds_element) {
     const rt_ledger &ledger = errand.ledger;
     if (ledger.accounts[tensor].step_count == INT64_MAX)

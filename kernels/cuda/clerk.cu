@@ -36,7 +36,7 @@ RT_INLINE rt_extent join_in_warp(const rt_extent *parts, uint64_t count) {
     return whole;
 }
 
-// A scale that has sunk to 0 has nothing to undo.
+// A loss scale that has decayed to 0 counts as 1, so that nothing is divided by 0.
 RT_INLINE double loss_scale_of(const rt_errand &errand) {
     const double scale = errand.loss_scale ? number_at(errand.loss_scale) : 1;
     return scale == 0 ? 1 : scale;
@@ -111,7 +111,7 @@ RT_INLINE rt_fate judge_survey(const rt_errand &errand, rt_draft &draft) {
     return RT_TAKEN;
 }
 
-// Whether float32 arithmetic can work with the constants.
+// Makes the tensor's constants, and returns whether float32 arithmetic can work with them.
 RT_INLINE bool prepare_tensor(const rt_errand &errand, uint64_t i) {
     const rt_ledger &ledger = errand.ledger;
     const rt_policy &policy = *ledger.policy;
@@ -140,7 +140,7 @@ RT_INLINE bool prepare_tensor(const rt_errand &errand, uint64_t i) {
     return suits;
 }
 
-// Leaves the bounds after the step in the tensor's draft.
+// Whether the step is safe in float32. The state's bounds after it go into the tensor's draft.
 __device__ __noinline__ bool prove_tensor(const rt_ledger &ledger, uint64_t i, rt_bounds bounds) {
     rt_tensor_draft &draft = ledger.drafts[i];
     rt_premises known = {};
@@ -210,7 +210,7 @@ RT_INLINE void decide(const rt_errand &errand) {
     plan_tensor(errand, i);
 }
 
-// ---- Review: a second proof from the measured state, and else the rehearsal's word ----
+// ---- Review: prove again from the measured state; where that fails, the rehearsal decides ----
 
 RT_INLINE rt_bounds measured_bounds(const rt_ledger &ledger, uint64_t i) {
     rt_bounds bounds = {{}, needs_ratio(ledger, i) ? 0 : ledger.accounts[i].bounds.ratio};
@@ -243,7 +243,7 @@ RT_INLINE void review(const rt_errand &errand) {
     }
 }
 
-// ---- Commit: the books take the step in, and the update is told what to do ----
+// ---- Commit: advance the counts and bounds, and switch on the spans that the update writes ----
 
 RT_INLINE void enter_in_totals(const rt_policy &policy, const rt_draft &draft, rt_totals &totals) {
     totals.serial++;

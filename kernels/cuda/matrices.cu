@@ -36,7 +36,7 @@ struct Block {
 
     static RT_INLINE void synchronize() { __syncthreads(); }
 
-    // Square patches are read across their rows, so each line that is fetched is used in full.
+    // Square patches are read across their rows, so each cache line is used in full.
     template <class Element>
     static RT_INLINE void transpose(Element *to, const Element *from, uint64_t rows,
                                     uint64_t columns, uint64_t stride) {

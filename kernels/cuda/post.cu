@@ -1,4 +1,4 @@
-// The two kernels that bring the host's words to a ledger, as their arguments.
+// Two kernels that copy their argument into a ledger: its tables, and the gradients' addresses.
 #include "kernels/cuda/ledger.cuh"
 
 namespace {

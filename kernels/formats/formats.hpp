@@ -71,7 +71,7 @@ template <class Stored, class Remainder> struct WithRemainder {
         return Codes::decode(at_least(code + difference, I{})) | (word & sign_bit);
     }
 
-    // What a short remainder has no room for is rounded at random.
+    // Rounds at random the low bits that an 8-bit remainder cannot hold.
     template <class I> static RT_INLINE I dither(I code, Unsigned<I> random) {
         return dropped_bits > 0 ? I(Unsigned<I>(code) + (random >> (32 - dropped_bits) % 32))
                                 : code;

@@ -55,7 +55,7 @@ struct Slot {
     int averaged_axis = 0;
 };
 
-// In eval mode, each value is less by a slot times one of the rule's running numbers.
+// Eval mode subtracts `slot`, times the running number `share`, from the values.
 struct Evaluation {
     int slot, share;
 };

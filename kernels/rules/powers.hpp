@@ -6,7 +6,7 @@
 
 namespace {
 
-// The first has 32 bits, so that its product with an exponent is exact.
+// log(2) in two parts. The high one has 32 bits, so that its product with an exponent is exact.
 constexpr double log2_high = 0x1.62e42feep-1, log2_low = 0x1.a39ef35793c76p-33;
 
 // For a finite x above 0.

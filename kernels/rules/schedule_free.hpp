@@ -10,7 +10,7 @@
 namespace {
 
 struct ScheduleFree {
-    // Loops tell int8 state by the first slot, and z_offset is bfloat16 even then.
+    // Loops read the precision from the first slot, so z_offset, which is never int8, comes second.
     enum { exp_avg_sq, z_offset };
     enum { offset_rate, value_rate, share_of_z };
 

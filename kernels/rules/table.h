@@ -54,7 +54,7 @@ typedef struct rt_running {
     double of[RT_RUNNING_LIMIT];
 } rt_running;
 
-/* In eval mode, each value is less by this slot times this running number. */
+/* Eval mode subtracts `slot`, times the running number `share`, from the values. */
 typedef struct rt_evaluation {
     int slot; /* -1 in a rule that evaluates the values as they are */
     int share;

@@ -10,7 +10,7 @@ typedef struct rt_guard_options {
     double spike_factor, max_consecutive_skips;
 } rt_guard_options;
 
-/* Checkpoints resume exactly only while these two stay as they are. */
+/* Changing either of these would stop stored checkpoints from resuming exactly. */
 enum { RT_STEPS_TO_LEARN_THE_SCALE = 20 };
 #define RT_DECAY_OF_REFERENCE 0.999
 

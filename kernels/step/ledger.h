@@ -40,7 +40,7 @@ RT_EVERYWHERE void *rt_element_of(rt_reference array, uint64_t index) {
     return (void *)(uintptr_t)(address + index * rt_dtype_size(rt_type_of(array)));
 }
 
-/* ---- The books, which the clerk keeps ---- */
+/* ---- The books: counts and bounds, which the clerk advances at each step ---- */
 
 typedef struct rt_totals {
     uint64_t serial; /* changes with every step, so that the host can tell if it has them all */
@@ -57,7 +57,7 @@ typedef struct rt_account {
     double gradient_norm;
 } rt_account;
 
-/* ---- The tables, which the host keeps ---- */
+/* ---- The tables, which the host writes: terms for each group, an entry for each tensor ---- */
 
 typedef struct rt_terms {
     double options[RT_OPTION_LIMIT];
@@ -71,11 +71,11 @@ typedef struct rt_entry {
     bool is_float16, is_replica;
 } rt_entry;
 
-/* ---- The step in hand ---- */
+/* ---- Drafts: what the current step has found, which enters the books if it is taken ---- */
 
 typedef enum rt_fate { RT_TAKEN, RT_VETOED, RT_SKIPPED, RT_FAILED } rt_fate;
 
-/* The places in a tally, after RT_TALLY_FAILED. The squares are at RT_TALLY_SQUARES. */
+/* Indices in a tally, which ranks add up. rift.h has RT_TALLY_FAILED and RT_TALLY_SQUARES. */
 enum {
     RT_TALLY_VETOED = 1,
     RT_TALLY_RESTARTS_GUARD = 2,
@@ -99,7 +99,7 @@ typedef struct rt_tensor_draft {
     bool is_proved, is_remeasured;
 } rt_tensor_draft;
 
-/* ---- What the clerk tells the host, which looks without waiting ---- */
+/* ---- The report, which the clerk writes and the host reads without waiting ---- */
 
 typedef enum rt_cause_kind {
     RT_NO_CAUSE,
@@ -146,7 +146,7 @@ RT_EVERYWHERE double *rt_norms_in(rt_report *report, int event, uint64_t tensor_
     return (double *)(report + 1) + (uint64_t)event * tensor_count;
 }
 
-/* ---- Where all of that is ---- */
+/* ---- The ledger itself: the addresses of all the above ---- */
 
 typedef struct rt_ledger {
     uint64_t count, group_count;
@@ -193,7 +193,7 @@ typedef struct rt_posting {
     rt_reference references[RT_PARCEL_WORDS];
 } rt_posting;
 
-/* The stages of a step, and the forgetting of the bounds. */
+/* What one launch of the clerk does: stages of a step, or resetting all bounds to unknown. */
 enum { RT_ADD_UP = 1, RT_DECIDE = 2, RT_REVIEW = 4, RT_COMMIT = 8, RT_FORGET = 16 };
 
 typedef struct rt_errand {
@@ -205,7 +205,7 @@ typedef struct rt_errand {
     double *tally; /* NULL if there is no other participant */
 } rt_errand;
 
-/* With the type of its argument. A batch's tables and findings are on the device. */
+/* The kernels, each with its argument's type. A batch's tables and findings are on the device. */
 typedef enum rt_launch {
     RT_LAUNCH_DELIVERY, /* rt_parcel */
     RT_LAUNCH_POSTING,  /* rt_posting */

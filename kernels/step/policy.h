@@ -15,7 +15,7 @@ typedef struct rt_policy {
     bool is_checked, decouples_decay;
 } rt_policy;
 
-/* Checkpoints resume exactly only while this stays as it is. */
+/* Seeds a step's random rounding. Changing it would stop checkpoints from resuming exactly. */
 RT_EVERYWHERE uint64_t rt_random_key(uint64_t seed, int64_t step_count) {
     uint64_t x = seed * 0xd1342543de82ef95 + (uint64_t)step_count * 0x9e3779b97f4a7c15;
     x = (x ^ x >> 32) * 0xbf58476d1ce4e5b9;
