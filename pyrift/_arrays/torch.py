@@ -83,6 +83,7 @@ class Torch(Library):
 
     def note_write(self, array: Any) -> None:
         self._increment_version(array)
+        self._torch.clear_autocast_cache()  # its casts of the old contents go by no version
 
     def anchors(self, arrays: list[Any]) -> object:
         # Assigning to `.data` would free the memory of a tensor, but not of its storage.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, clear_autocast_cache
 from torch.autograd.graph import increment_version
 from torch.nn import Module
 
@@ -34,6 +34,7 @@ def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterato
         for parameter, source in pairs:  # not under no_grad, which Ctrl-C can leave on
             local(parameter).detach().copy_(source.detach())
         increment_version([parameter for parameter, _ in pairs])
+        clear_autocast_cache()  # inside its block, autocast reuses its casts of the values
 
     def put_back() -> None:
         overwrite(originals)

@@ -102,3 +102,4 @@ class _Part:
             member.write_stand_in_back()
         written = [member.parameter for member in self._members]
         increment_version(written + list(map(local, written)))
+        torch.clear_autocast_cache()  # inside its block, autocast reuses its casts of the values
