@@ -63,10 +63,17 @@ portable_core = declare_dependency(
 )
 core = declare_dependency(dependencies: [portable_core, metal_backend])
 
+link_arguments = cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL')
+if host_machine.system() == 'darwin' and cc.get_linker_id() == 'ld.zigcc'
+  # Meson gives no install name with this linker, so programs would look in the build folder.
+  file_name = get_option('python') ? 'librift.dylib' : 'librift.1.dylib'
+  link_arguments += '-Wl,-install_name,@rpath/' + file_name
+endif
+
 librift_arguments = {
   'dependencies': [core, cuda_backend],
   'gnu_symbol_visibility': 'hidden',
-  'link_args': cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
+  'link_args': link_arguments,
   'link_language': 'c',
   'override_options': always_optimised,
   'install': true,

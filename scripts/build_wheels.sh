@@ -73,7 +73,10 @@ check_tarball() {
     local flags system program=$stage/train
     read -ra flags < <(PKG_CONFIG_PATH=$library/lib/pkgconfig pkg-config --cflags --libs rift)
     "${cc[@]}" examples/c/train.c "${flags[@]}" -o "$program"
-    [[ $platform == linux-* ]] || return 0
+    if [[ $platform == macos-* ]]; then
+        grep --quiet @rpath/librift "$program" || fail "a program would not find $library"
+        return
+    fi
     patchelf --remove-rpath "$program"
     system=$("${cc[@]}" -print-sysroot)/lib64
     "${emulator[@]}" "$system/ld-2.28.so" --inhibit-cache --library-path "$system:$library/lib" \

@@ -136,32 +136,17 @@ def test_a_planted_mismatch_is_found(reference, right, wrong, name):
     assert reference.mismatches(MESSAGES.read_text().replace(right, wrong)) == [name]
 
 
-# The kernels need no C++ library, which `zig c++` would take minutes to build.
-CROSS_FILE = """\
-[constants]
-zig = ['{python}', '-m', 'ziglang']
-[binaries]
-c = zig + ['cc', '-target', 'aarch64-macos.13.0']
-cpp = zig + ['cc', '-target', 'aarch64-macos.13.0']
-ar = zig + ['ar']
-ranlib = zig + ['ranlib']
-[host_machine]
-system = 'darwin'
-cpu_family = 'aarch64'
-cpu = 'aarch64'
-endian = 'little'
-"""
-
-
-def test_the_library_links_for_apple_silicon():
+def test_the_wheels_libraries_link_for_apple_silicon():
     pytest.importorskip("ziglang")
-    directory = builds.ROOT / "build" / "tests-macos"
-    directory.mkdir(parents=True, exist_ok=True)
-    cross_file = directory / "cross.ini"
-    cross_file.write_text(CROSS_FILE.format(python=sys.executable))
-    options = f"--cross-file={cross_file}", "-Dcuda=disabled", "-Dwerror=true", "-Doptimization=1"
-    builds.configure(builds.ROOT, directory, *options)
-    dylib = builds.build(directory, "capi/librift.1.dylib").read_bytes()
-    assert dylib[:8] == bytes.fromhex("cffaedfe 0c000001")  # 64-bit Mach-O, for arm64
-    for text in (b"kernel void apply(", b"objc_msgSend", b"_dispatch_apply_f"):
+    directory = builds.ROOT / "build" / "tests-macos-wheel"
+    cross_file = builds.ROOT / "scripts" / "wheels" / "macos-arm64.ini"
+    options = f"--cross-file={cross_file}", "-Dwerror=true", "-Doptimization=1"
+    builds.configure(builds.ROOT, directory, *options, "-Dpython=true")
+    dylib, reader = (
+        builds.build(directory, f"bindings/python/{name}").read_bytes()
+        for name in ("librift.dylib", "libreader.so")
+    )
+    assert dylib[:8] == reader[:8] == bytes.fromhex("cffaedfe 0c000001")  # Mach-O, for arm64
+    for text in (b"kernel void apply(", b"objc_msgSend", b"_dispatch_apply_f", b"@rpath/librift"):
         assert text in dylib
+    assert b"_PyObject_GetBuffer" in reader
