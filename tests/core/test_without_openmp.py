@@ -1,6 +1,7 @@
 """A system with no libgomp, such as a slim container."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -52,3 +53,18 @@ def test_a_step_goes_on_when_no_thread_can_start(no_openmp):
     """
     checksum, _ = python("-c", TRAIN).split()
     assert python("-c", start, **no_openmp).split() == [checksum, "alone"]
+
+
+def test_a_runtime_that_is_loaded_later_is_shared(no_openmp):
+    """As torch's is, which comes in its wheel."""
+    find = "import pyrift; pyrift.thread_count(); print(open('/proc/self/maps').read())"
+    paths = re.findall(r"/\S*/libgomp\S*", python("-c", find))
+    if not paths:
+        pytest.skip("needs libgomp")
+    program = f"""
+        import ctypes, pyrift
+        print(pyrift.thread_count())
+        ctypes.CDLL({paths[0]!r}, ctypes.RTLD_GLOBAL).omp_set_num_threads(7)
+        print(pyrift.thread_count())
+    """
+    assert python("-c", program, OMP_NUM_THREADS="3", **no_openmp).split() == ["3", "7"]

@@ -88,15 +88,26 @@ def test_mypy_sees_the_types(python, tmp_path):
     assert re.search(r'Revealed type is "(builtins\.)?float"', output)
 
 
-@pytest.mark.parametrize("imports", ["pyrift, torch", "torch, pyrift"])
-def test_torch_shares_its_openmp_runtime(python, tmp_path, imports):
+def openmp_runtimes(python, folder, start):
+    """Those loaded after `start`, having checked that librift's threads follow torch's."""
     threads = os.cpu_count() + 1
-    program = f"""import {imports}
+    program = f"""{start}
 torch.set_num_threads({threads})
 print("threads:", pyrift.thread_count(), open("/proc/self/maps").read())"""
-    output = builds.run(python, "-c", program, cwd=tmp_path)
-    assert len(set(re.findall(r"/\S*/lib[gi]?omp\S*", output))) == 1
+    output = builds.run(python, "-c", program, cwd=folder)
     assert f"threads: {threads} " in output
+    return set(re.findall(r"/\S*/lib[gi]?omp\S*", output))
+
+
+@pytest.mark.parametrize("imports", ["pyrift, torch", "torch, pyrift"])
+def test_threads_come_from_torchs_own_openmp(python, tmp_path, imports):
+    (runtime,) = openmp_runtimes(python, tmp_path, f"import {imports}")
+    assert "/torch/lib/" in runtime
+
+
+def test_torch_shares_an_openmp_that_is_already_in_use(python, tmp_path):
+    start = "import pyrift; pyrift.thread_count(); import torch"
+    assert len(openmp_runtimes(python, tmp_path, start)) == 1
 
 
 def test_c_builds_against_the_copy_inside(python, tmp_path):
