@@ -210,6 +210,25 @@ def test_float16_values_step_under_a_scaler(place, name):
     torch.testing.assert_close(weight, exact.half())
 
 
+@pytest.mark.parametrize("name", ["AdamW", "Lion", "Adafactor", "Muon", "AdamWScheduleFree"])
+def test_float16_values_need_no_fused_flag_under_a_scaler(place, name):
+    def fit(scaler):
+        weight = randn((3, 4), 0).half().to(place).requires_grad_()
+        optimizer = getattr(pyrift.torch, name)([weight], 0.1)
+        getattr(optimizer, "train", lambda: None)()
+        for seed in range(3):
+            optimizer.zero_grad()
+            scaler.scale((weight * randn((3, 4), seed).half().to(place)).sum().float()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert optimizer.last_step.step == 3
+        return weight
+
+    assert torch.equal(
+        *(fit(torch.amp.GradScaler(place, 1024, enabled=on)) for on in (True, False))
+    )
+
+
 @pytest.mark.parametrize("extras", [{}, {"state_precision": "int8"}])
 def test_lazy_modules(extras):
     model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())

@@ -23,7 +23,7 @@ from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
 from pyrift.torch._optimizer.plan import Part, Plan
 from pyrift.torch._optimizer.queue import Queue, abstain_from_queue, queue_for
-from pyrift.torch._optimizer.scaler import has_fused_float16
+from pyrift.torch._optimizer.scaler import has_float16
 from pyrift.torch._ranks.phases import abstain
 from pyrift.torch._ranks.ranks import Placed, Ranks, place_gradients
 from pyrift.torch._settings import CommonExtras
@@ -100,7 +100,7 @@ class Guarding(Base):
         says yes, so only the scaler hears of those reasons.
         """
         if not _callers.is_asked_by_grad_scaler():
-            return has_fused_float16(self.param_groups)
+            return has_float16(group for group in self.param_groups if group.get("fused"))
         if self._queued_on:
             return True
         history = self._history
@@ -109,7 +109,7 @@ class Guarding(Base):
             self.model is not None
             or self.shard_group is not None
             or history.scaler_attempts.are_used_up(self.max_consecutive_skips)
-            or has_fused_float16(self.param_groups)
+            or has_float16(self.param_groups)
         )
 
     @_step_supports_amp_scaling.setter

@@ -1,15 +1,14 @@
 """What a step has to know of `torch.amp.GradScaler`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 
-def has_fused_float16(groups: Sequence[Mapping[str, Any]]) -> bool:
+def has_float16(groups: Iterable[Mapping[str, Any]]) -> bool:
     """The scaler cannot unscale such gradients itself."""
-    fused = (group for group in groups if group.get("fused"))
-    return any(each.dtype is torch.float16 for group in fused for each in group["params"])
+    return any(each.dtype is torch.float16 for group in groups for each in group["params"])
 
 
 class Attempts:
