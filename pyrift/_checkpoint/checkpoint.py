@@ -166,6 +166,8 @@ def load(
 def _check_arguments(path: str | os.PathLike[str], optimizer: object, rng: object) -> Path:
     if hasattr(optimizer, "save_checkpoint") and not isinstance(optimizer, Optimizer):
         raise InvalidArgumentError("use this optimizer's own save_checkpoint and load_checkpoint")
+    if hasattr(optimizer, "state_dict") and not isinstance(optimizer, Optimizer):
+        raise InvalidArgumentError("a torch optimizer, pyrift's too, goes through its state_dict")
     if not isinstance(optimizer, JointOptimizer):
         _check_type("optimizer", optimizer, Optimizer)
     if rng is not None:  # naming the class imports its package, which takes time and memory

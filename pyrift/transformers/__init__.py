@@ -4,6 +4,7 @@ from typing import TypeVar, Unpack
 
 from transformers import Trainer
 
+from pyrift.errors import InvalidArgumentError
 from pyrift.torch._settings import Extras
 from pyrift.transformers._activations import ActivationFusion
 from pyrift.transformers._head import HeadFusion
@@ -31,6 +32,8 @@ def prepare(
     bad one gives NaN, and so a skipped step. With `muon=True` the hidden matrices are
     stepped by Muon in place of AdamW, as by `muon_with_adamw`. Returns `trainer`.
     """
+    if not isinstance(trainer, Trainer):
+        raise InvalidArgumentError(f"prepare takes the Trainer, and not a {type(trainer).__name__}")
     check_keywords(optimizer_keywords)
     if stepping := installed(trainer.create_optimizer, Stepping):
         stepping.keywords.update(optimizer_keywords)

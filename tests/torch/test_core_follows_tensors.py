@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pyrift
+import pyrift.torch
 
 STALE = "modified by an inplace operation"
 
@@ -232,3 +233,11 @@ def test_a_reassigned_gradient_is_watched_too(steps):
     parameter.gradient.t_().copy_(GRID)
     optimizer.step()
     assert parameter.value.tolist() == (-GRID).tolist()
+
+
+def test_a_checkpoint_points_a_drop_in_to_its_state_dict(tmp_path):
+    weights = {"w": torch.zeros(2)}
+    optimizer = pyrift.torch.AdamW(weights.values())
+    for call in pyrift.save_checkpoint, pyrift.load_checkpoint:
+        with pytest.raises(pyrift.InvalidArgumentError, match="state_dict"):
+            call(tmp_path / "run", weights, optimizer)

@@ -50,6 +50,7 @@ def test_heads_are_known_by_name_and_a_stack_of_blocks_has_none():
         (nn.Linear(3, 3), {}, "no hidden matrix"),
         (nn.Sequential(nn.LazyLinear(3), nn.Linear(3, 3)), {}, "'0.weight'.*lazy"),
         (network(), {"also_adamw": [nn.Linear(2, 2)]}, "not in the model"),
+        (network(), {"also_adamw": ["1.weight"]}, "a str .* modules or parameters"),
     ],
 )
 def test_what_cannot_be_divided_is_refused(model, options, message):

@@ -106,6 +106,11 @@ def test_a_class_with_keywords():
     assert type(trainer.optimizer.optimizer) is pyrift.torch.Adam
 
 
+def test_a_model_in_place_of_the_trainer_is_refused():
+    with pytest.raises(InvalidArgumentError, match="takes the Trainer"):
+        prepare(tiny())
+
+
 def test_keywords_that_cannot_work_are_refused():
     with pytest.raises(TypeError, match=r"'lr'.*TrainingArguments"):
         prepare(trainer_of(tiny()), lr=1)

@@ -32,7 +32,10 @@ def roles_in(model: nn.Module, tables: Iterable[nn.Module | Tensor] = ()) -> dic
     for table in (*tables, *_modules_of_kind(model, _EMBEDDINGS), *heads, *complex_ones):
         for parameter in table.parameters() if isinstance(table, nn.Module) else [table]:
             if id(parameter) not in roles:
-                raise InvalidArgumentError("also_adamw has something that is not in the model")
+                raise InvalidArgumentError(
+                    f"also_adamw has a {type(table).__name__} that is not in the model; it takes "
+                    "the modules or parameters themselves"
+                )
             if roles[id(parameter)] is not Role.VECTOR:
                 roles[id(parameter)] = Role.TABLE
     return roles
