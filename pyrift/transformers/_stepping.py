@@ -54,6 +54,9 @@ class Stepping(TrainerCallback):
 
     def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
         trainer = self._trainer
+        # Last in line, to see a save or a stop that any other callback asks for.
+        trainer.remove_callback(self)
+        trainer.add_callback(self)
         is_users = trainer.optimizer is not None
         self._create_optimizer(*arguments, **options)
         theirs = trainer.optimizer

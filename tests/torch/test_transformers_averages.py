@@ -3,6 +3,7 @@
 import pytest
 import schedulefree
 import torch
+from transformers import TrainerCallback
 
 import pyrift.torch
 from pyrift.transformers import prepare
@@ -57,6 +58,17 @@ def test_after_prepare_it_is_the_average_that_is_saved_and_left_in_the_model(tmp
     loaded = type(saved.model).from_pretrained(tmp_path / "checkpoint-3")
     for found in weights(ended), loaded.state_dict():
         torch.testing.assert_close(found, weights(plain), rtol=1e-4, atol=1e-4)
+
+
+def test_a_save_that_a_later_callback_asks_for_holds_the_average_too(tmp_path):
+    class Saving(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_save = state.global_step == 2
+
+    trainer = prepare(with_optimizer(pyrift.torch.AdamWScheduleFree, folder=tmp_path))
+    trainer.add_callback(Saving())
+    trainer.train()
+    assert not torch.load(tmp_path / "checkpoint-2/optimizer.pt")["param_groups"][0]["train_mode"]
 
 
 def test_prepare_takes_an_ema_decay():
