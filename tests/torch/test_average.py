@@ -192,3 +192,13 @@ def test_groups_have_their_own_and_bad_ones_are_refused():
     saved["state"][0]["ema_count"] = -1
     with pytest.raises(InvalidArgumentError, match="ema_count"):
         optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("given", [0, 0.99])
+def test_the_attribute_shows_a_loaded_decay(given):
+    saved = train(pyrift.torch.AdamW(weights(), ema_decay=0.5), range(2)).state_dict()
+    optimizer = pyrift.torch.AdamW(weights(), ema_decay=given)
+    optimizer.load_state_dict(saved)
+    assert optimizer.ema_decay == 0.5
+    optimizer.add_param_group({"params": weights(), "ema_decay": 0.25})
+    assert optimizer.ema_decay == given

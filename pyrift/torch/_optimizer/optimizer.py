@@ -68,8 +68,10 @@ class Optimizer(Guarding):
 
     @property
     def ema_decay(self) -> float:
-        """The optimizer's own. Setting it sets that of every group."""
-        return float(self.defaults.get("ema_decay") or 0)
+        """The groups' if they agree, or else the default. Setting it sets that of every group."""
+        default = self.defaults.get("ema_decay")
+        decays = {float(group.get("ema_decay", default) or 0) for group in self.param_groups}
+        return decays.pop() if len(decays) == 1 else float(default or 0)
 
     @ema_decay.setter
     def ema_decay(self, decay: float) -> None:
