@@ -24,6 +24,7 @@ not_in_nav: /source/
 nav:
   - Start:
       - Overview: index.md
+      - install.md
       - tutorial.md
       - changelog.md
   - Guides:

@@ -23,6 +23,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 WITH_OWN_TESTS = "c.md", "rust.md", "go.md", "distributed.md"
 # These install, take minutes or start the tests again, so only what they name is checked.
 NOT_RUN = re.compile(r"pip |pytest|mkdocs |scripts/|python (benchmarks/|examples/finetune)")
+NEEDS_A_RELEASE = "install.md"  # scripts/build_wheels.sh links a program against each tarball
 
 
 def commands(page):
@@ -58,7 +59,7 @@ def test_commands_run_or_name_what_exists(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for command in commands(page):
-        if not NOT_RUN.match(command):
+        if page.name != NEEDS_A_RELEASE and not NOT_RUN.match(command):
             builds.run("sh", "-ec", command, cwd=tmp_path)
         for word in shlex.split(command):
             if re.match(r"(benchmarks|examples|scripts|tests)\b", word):
