@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import HashStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.utils.dlpack import from_dlpack
 
 import pyrift.jax
 import pyrift.torch
@@ -79,7 +80,7 @@ def full_values(bench: Bench, workload: str) -> Iterator[Result]:
         return [v.float().view(torch.int32).add_(r).view(torch.float32) for v, r in pairs]
 
     for run in ours.values():
-        check_agreement(list(map(torch.from_dlpack, run())), joined(), 0)
+        check_agreement(list(map(from_dlpack, run())), joined(), 0)
     peer = "float() + remainder"
     times = race(bench, {key: Contender(run) for key, run in (ours | {peer: joined}).items()})
     for name in ours:

@@ -102,8 +102,9 @@ class Muon(Optimizer, _OfAnyRank):
         stacked: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
-        if hasattr(ns_coefficients, "tolist"):  # a group's options are compared as plain numbers
-            ns_coefficients = tuple(ns_coefficients.tolist())
+        # A group's options are compared as plain numbers, so an array becomes a tuple.
+        if to_list := getattr(ns_coefficients, "tolist", None):
+            ns_coefficients = tuple(to_list())
         super().__init__(
             params,
             extras,

@@ -66,7 +66,7 @@ class Guarded(Guarding):
         torch.optim.Optimizer.__setstate__(self, {"defaults": shared})
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         """The optimizers' own groups, so that a change to one reaches its optimizer."""
         return [group for each in self.optimizers for group in each.param_groups]
 

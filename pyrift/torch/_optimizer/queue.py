@@ -37,6 +37,7 @@ def queue_for(
     if not any(each.is_capturable and each.gpu for each in handles):
         return None
     bindings = [part for part in plan.parts if isinstance(part, Binding)]
+    obstacle: str | None
     if len(bindings) < len(plan.parts) or not all(each.is_capturable for each in handles):
         obstacle = "an optimizer that is not capturable, or not pyrift's"
     elif len({each.gpu for each in handles}) > 1:
