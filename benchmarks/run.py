@@ -3,6 +3,8 @@
 import argparse
 import gc
 import platform
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -126,10 +128,22 @@ def main() -> None:
         if workload in (arguments.workloads or [workload])
     ]
     results: list[Result] = []
-    for suite, workload in tqdm(jobs, disable=None):
-        results += suite.run(bench, workload)
-        gc.collect()
+    failed = []
+    try:
+        for suite, workload in tqdm(jobs, disable=None):
+            try:
+                results += suite.run(bench, workload)
+            except Exception:  # one peer that cannot run should not cost the other results
+                traceback.print_exc()
+                failed.append(f"{suite.run.__name__} on {workload}")
+            gc.collect()
+    finally:
+        report(bench, results, arguments.chart)
+    if failed:
+        sys.exit("failed: " + ", ".join(failed))
 
+
+def report(bench: Bench, results: list[Result], image: Path | None) -> None:
     machine = f"{platform.machine()} ({pyrift.instruction_set()}), {pyrift.thread_count()} threads"
     if bench.device == "cuda":
         machine = torch.cuda.get_device_name()
@@ -137,8 +151,8 @@ def main() -> None:
     print(machine, end="\n\n")
     rows = [result.cells() for result in sorted(results, key=lambda result: result.margin)]
     print(tabulate(rows, COLUMNS, "github", disable_numparse=True))
-    if arguments.chart:
-        chart.draw(results, machine, arguments.chart)
+    if image:
+        chart.draw(results, machine, image)
 
 
 if __name__ == "__main__":

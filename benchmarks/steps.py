@@ -172,9 +172,9 @@ def lion(bench: Bench, workload: str) -> Iterator[Result]:
 
 def adagrad(bench: Bench, workload: str) -> Iterator[Result]:
     field = Field(bench, workload)
-    field.add_torch(
-        "torch clip + fused + zero", lambda each: torch.optim.Adagrad(each, 1e-3, fused=True)
-    )
+    way = "fused" if bench.device == "cpu" else "foreach"  # torch 2.11 fuses it only on the CPU
+    options: dict[str, Any] = {"lr": 1e-3, way: True}
+    field.add_torch(f"torch clip + {way} + zero", lambda each: torch.optim.Adagrad(each, **options))
     field.add_pyrift("Adagrad", pyrift.Adagrad, learning_rate=1e-3, maximum_gradient_norm=1)
     yield _against_fastest(field, "Adagrad")
 

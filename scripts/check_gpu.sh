@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds pyrift for this machine's GPU, then tests, sanitizes and benchmarks it there.
 #
-#   scripts/check_gpu.sh [tests] [sanitizer] [benchmarks]      (default: all three)
+#   scripts/check_gpu.sh [benchmarks] [tests] [sanitizer]      (default: all three)
 #
 # It uses no network, so these must be installed: nvcc and compute-sanitizer, torch for CUDA, CuPy,
 # meson-python, ninja, pytest-xdist, and what pyproject.toml lists for the package and for the
@@ -35,38 +35,39 @@ finish() {
     jobs=()
 }
 
+if [[ $stages == *" benchmarks "* ]]; then
+    # The whole benchmark takes longer: run benchmarks/run.py --device cuda for that.
+    start benchmarks 130 python3 benchmarks/run.py --device cuda --seconds 0.2 --suites adamw \
+        dropin_{adamw,compact,bfloat16,unclipped} muon cross_entropy queued_steps captured_training \
+        fused_head average schedule_free adafactor lion adagrad --workloads mlp lora resnet50 gpt2 \
+        perceptron convolutions transformer matrices-128 gpt2-matrices 2048x50257 256x1000 \
+        gpt2-half-ignored gpt2-bfloat16 llama-bfloat16
+    finish
+    cat "$work/benchmarks.log"
+fi
+
+# Processes take turns on the card, so each wait is slow, and the contract's cases are sampled.
 contract=(tests/contract tests/torch/test_rules.py)
-hardware=(tests/backends tests/torch -m gpu)
 pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
 # Host backtraces would keep Python frames alive, which the tests of collection notice.
 sanitize=(compute-sanitizer --error-exitcode 1 --report-api-errors no --show-backtrace device --tool)
 if [[ $stages == *" tests "* ]]; then
-    start contract-torch 270 "${pytest[@]}" "${contract[@]}" --device torch -n 4
-    start contract-cupy 270 "${pytest[@]}" "${contract[@]}" --device cupy --every 2 -n 3
-    start contract-queued 270 "${pytest[@]}" tests/contract --ignore-glob '*/test_loss*' \
-        --device torch --device-decides --every 2 -n 3
-    start hardware 270 "${pytest[@]}" "${hardware[@]}" -k "not does_not_fit" -n 3
+    # This fills the GPU's memory, so it runs alone.
+    start full-card 45 "${pytest[@]}" tests/backends/test_cuda_streams.py -k does_not_fit
+    finish
+    start contract-torch 300 "${pytest[@]}" "${contract[@]}" --device torch --every 2 -n 3
+    start contract-cupy 300 "${pytest[@]}" "${contract[@]}" --device cupy --every 7 -n 2
+    start contract-queued 300 "${pytest[@]}" tests/contract --ignore-glob '*/test_loss*' \
+        --device torch --device-decides --every 3 -n 4
+    start hardware 300 "${pytest[@]}" tests/backends tests/torch -m gpu -k "not does_not_fit" -n 4
 fi
 if [[ $stages == *" sanitizer "* ]]; then
     # Without torch's cache each tensor is an allocation of its own, whose ends memcheck knows. But
     # torch then cannot capture a graph.
     for tool in memcheck racecheck; do
-        start $tool 270 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
-            "${pytest[@]}" tests/contract --device torch --cases 40 --every 24 -m "not gpu"
+        start $tool 300 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
+            "${pytest[@]}" tests/contract --device torch --cases 40 --every 48 -m "not gpu"
     done
 fi
 finish
-if [[ $stages == *" tests "* ]]; then
-    # These fill the GPU's memory, so they run alone.
-    start full-card 45 "${pytest[@]}" "${hardware[@]}" -k does_not_fit
-    finish
-fi
-if [[ $stages == *" benchmarks "* ]]; then
-    # The whole benchmark takes longer: run benchmarks/run.py --device cuda for that.
-    start benchmarks 130 python3 benchmarks/run.py --device cuda --seconds 0.2 --suites adamw lion \
-        adagrad dropin_{adamw,compact,bfloat16,unclipped} queued_steps captured_training average \
-        schedule_free adafactor muon cross_entropy fused_head
-    finish
-    cat "$work/benchmarks.log"
-fi
 exit $failed

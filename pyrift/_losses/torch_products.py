@@ -17,6 +17,7 @@ _CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()
 # Without instructions for it, a 16-bit product takes many times as long as a float32 one.
 _HAS_BFLOAT16 = any(map(_CPU.get, ("avx512_bf16", "amx_bf16", "bf16")))
 _QUICK_ON_CPU = {"bfloat16"} if _HAS_BFLOAT16 and may_multiply_bfloat16() else set()
+_QUICK_ON_GPU = {"bfloat16", "float16"}
 # torch gives float32 products to MKL, which runs at half of oneDNN's speed on AMD's processors with
 # AVX-512, and a little faster than oneDNN on those without. Only AMD's have SSE4a.
 _PREFERS_ONEDNN = all(map(_CPU.get, ("sse4a", "avx512_f"))) and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
@@ -27,7 +28,7 @@ _LEAST_SIDE, LEAST_CONVOLVED_TERMS = 16, 1 << 24
 class TorchProducts(Products):
     def __init__(self, library: Library, device: Device, dtype: str) -> None:
         super().__init__(library, device, dtype)
-        if device != HOST or dtype in _QUICK_ON_CPU:
+        if dtype in (_QUICK_ON_CPU if device == HOST else _QUICK_ON_GPU):
             self.dtype = dtype
         self._convolves = _PREFERS_ONEDNN and device == HOST and self.dtype == "float32"
 

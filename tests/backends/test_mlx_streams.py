@@ -2,10 +2,12 @@
 
 import contextlib
 
-import mlx.core as mx
+import pytest
 
 import pyrift
 from pyrift._arrays.libraries import library_of
+
+mx = pytest.importorskip("mlx.core")
 
 
 class AsOnAMac:

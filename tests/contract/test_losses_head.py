@@ -86,7 +86,11 @@ def test_any_layout(device):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 @pytest.mark.parametrize(("classes", "width"), [(7, 3), (321, 5), (256, 4)])
-def test_a_sixteen_bit_gradient_is_summed_in_float32(device, dtype, classes, width):
+def test_a_sixteen_bit_gradient_is_summed_in_float32(device, monkeypatch, dtype, classes, width):
+    """With float32 products, since 16-bit ones round the logits: tests/torch has those."""
+    if device.name == "torch":
+        for name in ("_QUICK_ON_CPU", "_QUICK_ON_GPU"):
+            monkeypatch.setattr(f"pyrift._losses.torch_products.{name}", set())
     arrays, options = sample(CASES[0], (200,), classes, dtype, width)
     options["reduction"] = "sum"
     value, gradients = run(device, "linear_cross_entropy", *arrays, **options)

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 
@@ -214,7 +213,7 @@ def tokenizer():
 
 @pytest.mark.parametrize("method", ["SFT", "DPO"])
 def test_trl_keeps_its_own_head(method, tmp_path):
-    trl = pytest.importorskip("trl")
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     rows = [{"prompt": f"{n} 5 ", "chosen": f"{n + 1} 7 ", "rejected": "9 "} for n in range(4, 20)]
     if method == "SFT":
         rows = [{"text": row["prompt"] + row["chosen"]} for row in rows]
@@ -223,7 +222,7 @@ def test_trl_keeps_its_own_head(method, tmp_path):
         return getattr(trl, f"{method}Trainer")(
             tiny(),
             args=arguments(tmp_path, getattr(trl, f"{method}Config")),
-            train_dataset=Dataset.from_list(rows),
+            train_dataset=datasets.Dataset.from_list(rows),
             processing_class=tokenizer(),
             **({"ref_model": tiny()} if method == "DPO" else {}),
         )
