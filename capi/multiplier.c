@@ -59,8 +59,8 @@ static rt_status reserve_callers(const rt_products *products, rt_queue *queue, u
 
 rt_status rt_reserve_workspace(rt_multiplier *multiplier, rt_queue *queue, uint64_t bytes,
                                char **memory) {
-    void *found = NULL;
     if (multiplier->products.reserve) {
+        void *found = NULL;
         RT_TRY(reserve_callers(&multiplier->products, queue, bytes, &found));
         *memory = found;
         return RT_OK;
@@ -68,9 +68,7 @@ rt_status rt_reserve_workspace(rt_multiplier *multiplier, rt_queue *queue, uint6
     if (bytes > multiplier->workspace_bytes) {
         RT_TRY(rt_queue_synchronize(queue));
         rt_release_workspace(multiplier, queue);
-        RT_TRY(rt_queue_report(
-            queue, queue->backend->allocate(queue->context, RT_ON_DEVICE, bytes, &found)));
-        multiplier->workspace = found;
+        RT_TRY(rt_queue_allocate(queue, RT_ON_DEVICE, bytes, &multiplier->workspace));
         multiplier->workspace_bytes = bytes;
     }
     *memory = multiplier->workspace;
@@ -78,8 +76,7 @@ rt_status rt_reserve_workspace(rt_multiplier *multiplier, rt_queue *queue, uint6
 }
 
 void rt_release_workspace(rt_multiplier *multiplier, rt_queue *queue) {
-    if (multiplier->workspace)
-        queue->backend->release(queue->context, RT_ON_DEVICE, multiplier->workspace);
+    rt_queue_release(queue, RT_ON_DEVICE, multiplier->workspace);
     multiplier->workspace = NULL;
     multiplier->workspace_bytes = 0;
 }

@@ -98,6 +98,18 @@ rt_status rt_stream_wait(rt_device device, void *stream, void *other) {
     return status;
 }
 
+rt_status rt_queue_allocate(rt_queue *queue, rt_residence where, uint64_t bytes, void **memory) {
+    void *made = NULL;
+    RT_TRY(rt_queue_report(queue, queue->backend->allocate(queue->context, where, bytes, &made)));
+    *memory = made;
+    return RT_OK;
+}
+
+void rt_queue_release(const rt_queue *queue, rt_residence where, void *memory) {
+    if (memory)
+        queue->backend->release(queue->context, where, memory);
+}
+
 rt_status rt_queue_synchronize(rt_queue *queue) {
     RT_TRY(rt_queue_report(queue, queue->backend->finish(queue->context)));
     queue->write_in_flight = false;

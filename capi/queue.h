@@ -40,6 +40,12 @@ static inline rt_status rt_queue_borrow_host(rt_queue **queue) {
 /* Turns the outcome of a call to the queue's backend into a status and a message. */
 rt_status rt_queue_report(rt_queue *queue, rt_outcome outcome);
 
+/* Zeroed memory from the queue's backend. A failure leaves `*memory` as it was. */
+rt_status rt_queue_allocate(rt_queue *queue, rt_residence where, uint64_t bytes, void **memory);
+
+/* Does nothing for NULL. */
+void rt_queue_release(const rt_queue *queue, rt_residence where, void *memory);
+
 /* Waits for the queued work, and fails if a write was lost. */
 rt_status rt_queue_synchronize(rt_queue *queue);
 

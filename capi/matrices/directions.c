@@ -44,8 +44,7 @@ void rt_directions_release(rt_adam *optimizer) {
     rt_directions *directions = &optimizer->directions;
     rt_queue *queue = &optimizer->queue;
     rt_release_workspace(&directions->multiplier, queue);
-    if (directions->memory)
-        queue->backend->release(queue->context, RT_ON_DEVICE, directions->memory);
+    rt_queue_release(queue, RT_ON_DEVICE, directions->memory);
     free(directions->arrays);
     free(directions->extents);
     free(directions->stacks);
@@ -119,12 +118,7 @@ static rt_status allocate_once(rt_adam *optimizer) {
     uint64_t bytes = 0;
     for (uint64_t i = 0; i < optimizer->count; i++)
         bytes += padded_bytes(&optimizer->values[i]);
-    rt_queue *queue = &optimizer->queue;
-    void *memory = NULL;
-    RT_TRY(rt_queue_report(queue,
-                           queue->backend->allocate(queue->context, RT_ON_DEVICE, bytes, &memory)));
-    optimizer->directions.memory = memory;
-    return RT_OK;
+    return rt_queue_allocate(&optimizer->queue, RT_ON_DEVICE, bytes, &optimizer->directions.memory);
 }
 
 rt_status rt_find_directions(rt_step *step) {

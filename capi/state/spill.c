@@ -59,8 +59,7 @@ rt_status rt_spill_open(rt_queue *queue, const char *place, uint64_t bytes, void
                          "cpu, and \"host\" for those on a GPU",
                          place);
     if (!on_cpu)
-        return rt_queue_report(
-            queue, queue->backend->allocate(queue->context, RT_PINNED_ON_HOST, bytes, memory));
+        return rt_queue_allocate(queue, RT_PINNED_ON_HOST, bytes, memory);
     const int error = map_new_file(place, bytes, memory);
     if (error)
         return RT_FAIL(error == ENOMEM ? RT_ERROR_OUT_OF_MEMORY : RT_ERROR_INVALID_ARGUMENT,
@@ -73,7 +72,7 @@ void rt_spill_close(rt_queue *queue, void *memory, uint64_t bytes) {
     if (queue->device.backend == RT_BACKEND_CPU)
         munmap(memory, bytes);
     else
-        queue->backend->release(queue->context, RT_PINNED_ON_HOST, memory);
+        rt_queue_release(queue, RT_PINNED_ON_HOST, memory);
 }
 
 rt_status rt_spill_allocate(rt_device device, const char *place, uint64_t bytes, void **memory) {

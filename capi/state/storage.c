@@ -34,8 +34,7 @@ static rt_status allocate(const walk *walk) {
     if (walk->spill)
         RT_TRY(rt_spill_open(queue, walk->spill, bytes, allocation));
     else
-        RT_TRY(rt_queue_report(
-            queue, queue->backend->allocate(queue->context, RT_ON_DEVICE, bytes, allocation)));
+        RT_TRY(rt_queue_allocate(queue, RT_ON_DEVICE, bytes, allocation));
     storage->spilled_bytes = walk->spill ? bytes : 0;
     storage->allocation_count++;
     return RT_OK;
@@ -172,7 +171,7 @@ void rt_storage_release(rt_storage *storage, rt_queue *queue) {
         if (storage->spilled_bytes > 0)
             rt_spill_close(queue, storage->allocations[i], storage->spilled_bytes);
         else
-            queue->backend->release(queue->context, RT_ON_DEVICE, storage->allocations[i]);
+            rt_queue_release(queue, RT_ON_DEVICE, storage->allocations[i]);
     free((void *)storage->allocations);
     free(storage->pieces);
     free(storage->first_piece);

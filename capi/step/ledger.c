@@ -49,13 +49,6 @@ static void place_all(rt_host_ledger *host, cursor *at) {
     }
 }
 
-static rt_status allocate(rt_queue *queue, rt_residence where, uint64_t bytes, void **memory) {
-    void *made = NULL;
-    RT_TRY(rt_queue_report(queue, queue->backend->allocate(queue->context, where, bytes, &made)));
-    *memory = made;
-    return RT_OK;
-}
-
 static rt_status build(rt_adam *optimizer, rt_host_ledger *host) {
     const uint64_t count = optimizer->count;
     host->remote.count = host->local.count = count;
@@ -75,9 +68,10 @@ static rt_status build(rt_adam *optimizer, rt_host_ledger *host) {
         return RT_OUT_OF_MEMORY();
 
     void *remote = NULL, *report = NULL;
-    RT_TRY(allocate(&optimizer->queue, RT_ON_DEVICE, whole.offset, &remote));
+    RT_TRY(rt_queue_allocate(&optimizer->queue, RT_ON_DEVICE, whole.offset, &remote));
     place_all(host, &(cursor){remote, 0});
-    RT_TRY(allocate(&optimizer->queue, RT_PINNED_ON_HOST, rt_report_bytes(count), &report));
+    RT_TRY(
+        rt_queue_allocate(&optimizer->queue, RT_PINNED_ON_HOST, rt_report_bytes(count), &report));
     host->remote.report = report;
     return rt_publish(optimizer);
 }
@@ -102,11 +96,8 @@ void rt_ledger_close(rt_adam *optimizer) {
     rt_host_ledger *host = optimizer->ledger;
     if (!host)
         return;
-    const rt_queue *queue = &optimizer->queue;
-    if (host->remote.totals)
-        queue->backend->release(queue->context, RT_ON_DEVICE, host->remote.totals);
-    if (host->remote.report)
-        queue->backend->release(queue->context, RT_PINNED_ON_HOST, host->remote.report);
+    rt_queue_release(&optimizer->queue, RT_ON_DEVICE, host->remote.totals);
+    rt_queue_release(&optimizer->queue, RT_PINNED_ON_HOST, host->remote.report);
     free(host->local.totals);
     free(host->parcels);
     free(host->first_spans);

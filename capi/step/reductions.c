@@ -93,15 +93,13 @@ static void *take(arena *arena, uint64_t bytes) {
 }
 
 static rt_status allocate(rt_queue *queue, arena *arena, void **memory) {
-    RT_TRY(rt_queue_report(
-        queue, queue->backend->allocate(queue->context, RT_ON_DEVICE, arena->used + 1, memory)));
+    RT_TRY(rt_queue_allocate(queue, RT_ON_DEVICE, arena->used + 1, memory));
     *arena = (struct arena){*memory, 0};
     return RT_OK;
 }
 
 static void release(rt_queue *queue, void **memory) {
-    if (*memory)
-        queue->backend->release(queue->context, RT_ON_DEVICE, *memory);
+    rt_queue_release(queue, RT_ON_DEVICE, *memory);
     *memory = NULL;
 }
 

@@ -154,8 +154,7 @@ static uint64_t find_stretches(const rt_adam *optimizer, uint64_t tensor, gather
 }
 
 static void release_memory(rt_queue *queue, gathered *own) {
-    if (own->memory)
-        queue->backend->release(queue->context, RT_ON_DEVICE, own->memory);
+    rt_queue_release(queue, RT_ON_DEVICE, own->memory);
     own->memory = NULL;
     own->bytes = 0;
 }
@@ -166,8 +165,7 @@ static rt_status reserve_memory(rt_queue *queue, gathered *own, uint64_t bytes, 
         return RT_OK;
     RT_TRY(rt_queue_synchronize(queue)); /* the last step may still be reading it */
     release_memory(queue, own);
-    RT_TRY(rt_queue_report(queue, queue->backend->allocate(queue->context, RT_ON_DEVICE,
-                                                           bytes + spare + 1, &own->memory)));
+    RT_TRY(rt_queue_allocate(queue, RT_ON_DEVICE, bytes + spare + 1, &own->memory));
     own->bytes = bytes + spare + 1;
     return RT_OK;
 }
