@@ -27,10 +27,7 @@ rt_status rt_adam_step_count(rt_adam *optimizer, int64_t *count) {
 
 static rt_status copy_step_counts(const rt_adam *optimizer, int64_t *counts, uint64_t count) {
     RT_REQUIRE(counts);
-    if (count != optimizer->count)
-        return RT_REFUSE("there is room for %" PRIu64 " counts, but the optimizer has %" PRIu64
-                         " parameters",
-                         count, optimizer->count);
+    RT_TRY(rt_check_room_for_each(optimizer, count, "counts"));
     for (uint64_t i = 0; i < count; i++)
         counts[i] = optimizer->tensors[i].step_count;
     return RT_OK;

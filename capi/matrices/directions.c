@@ -98,9 +98,7 @@ static rt_status check_callers(const rt_step *step, const rt_array *arrays, rt_r
 rt_status rt_look_ahead_into(rt_step *step, const rt_array *arrays, uint64_t count) {
     rt_adam *optimizer = step->optimizer;
     RT_REQUIRE(arrays);
-    if (count != optimizer->count)
-        return RT_REFUSE("%" PRIu64 " directions were given for %" PRIu64 " parameters", count,
-                         optimizer->count);
+    RT_TRY(rt_check_one_each(optimizer, count, "directions"));
     rt_region *regions = malloc(2 * count * sizeof *regions);
     if (!regions)
         return RT_OUT_OF_MEMORY();

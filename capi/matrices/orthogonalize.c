@@ -24,9 +24,7 @@ typedef struct cursor {
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-static uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
-
-static uint64_t aligned(uint64_t bytes) { return divide_up(bytes, ALIGNMENT) * ALIGNMENT; }
+static uint64_t aligned(uint64_t bytes) { return rt_divide_up(bytes, ALIGNMENT) * ALIGNMENT; }
 
 static uint64_t workspace_bytes(const family *family) {
     return 2 * family->rectangle_bytes + family->square_count * family->square_bytes +
@@ -52,7 +50,8 @@ static void plan_family(const rt_multiplier *multiplier, const rt_stack *first, 
     const uint64_t fitting = multiplier->products.batch_bytes / workspace_bytes(family);
     const bool goes_alone = fitting == 0 || rt_panel_width(multiplier, side) < side;
     const uint64_t most = goes_alone ? 1 : least(fitting, MOST_PER_BATCH);
-    family->batch_size = divide_up(family->matrix_count, divide_up(family->matrix_count, most));
+    family->batch_size =
+        rt_divide_up(family->matrix_count, rt_divide_up(family->matrix_count, most));
     family->rectangle_bytes = aligned(family->batch_size * family->rectangle_bytes);
     family->square_bytes = aligned(family->batch_size * family->square_bytes);
     family->sums_bytes = aligned(family->batch_size * family->sums_bytes);

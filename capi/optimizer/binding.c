@@ -4,13 +4,6 @@
 
 #include "capi/optimizer/fields.h"
 
-static rt_status check_count(const rt_adam *optimizer, uint64_t count) {
-    if (count != optimizer->count)
-        return RT_REFUSE("%" PRIu64 " arrays were given for %" PRIu64 " parameters", count,
-                         optimizer->count);
-    return RT_OK;
-}
-
 static rt_status check_moved(rt_adam *optimizer, const char *role, const rt_array *arrays,
                              const rt_array *checked, bool *any_moved) {
     for (uint64_t i = 0; i < optimizer->count; i++) {
@@ -107,7 +100,7 @@ rt_status rt_hold_state(rt_adam *optimizer, const rt_piece *pieces) {
 }
 
 rt_status rt_take_passed_gradients(rt_adam *optimizer, const rt_array *gradients, uint64_t count) {
-    RT_TRY(check_count(optimizer, count));
+    RT_TRY(rt_check_one_each(optimizer, count, "arrays"));
     bool moved = false;
     RT_TRY(check_moved(optimizer, "gradient", gradients, optimizer->checked_gradients, &moved));
     if (moved) {
@@ -132,7 +125,7 @@ rt_status rt_bind(rt_adam *optimizer, const rt_array *values, const rt_array *gr
                   uint64_t count) {
     RT_REQUIRE(values);
     RT_REQUIRE(gradients);
-    RT_TRY(check_count(optimizer, count));
+    RT_TRY(rt_check_one_each(optimizer, count, "arrays"));
     RT_TRY(check_values_persist(optimizer, values));
     bool values_moved = false, gradients_moved = false;
     RT_TRY(check_moved(optimizer, "value", values, optimizer->values, &values_moved));

@@ -186,6 +186,25 @@ static inline rt_status rt_check_not_torn(const rt_adam *optimizer) {
     return RT_OK;
 }
 
+/* For a call that takes one item per parameter. `items` names them, in the plural. */
+static inline rt_status rt_check_one_each(const rt_adam *optimizer, uint64_t count,
+                                          const char *items) {
+    if (count != optimizer->count)
+        return RT_REFUSE("%" PRIu64 " %s were given for %" PRIu64 " parameters", count, items,
+                         optimizer->count);
+    return RT_OK;
+}
+
+/* The same for a call that gives one item per parameter. */
+static inline rt_status rt_check_room_for_each(const rt_adam *optimizer, uint64_t count,
+                                               const char *items) {
+    if (count != optimizer->count)
+        return RT_REFUSE("there is room for %" PRIu64 " %s, but the optimizer has %" PRIu64
+                         " parameters",
+                         count, items, optimizer->count);
+    return RT_OK;
+}
+
 /* For whatever takes the values to be those that go with the state. */
 static inline rt_status rt_check_average_is_out(const rt_adam *optimizer) {
     if (optimizer->stash.memory)

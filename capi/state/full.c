@@ -27,9 +27,7 @@ static rt_status run_copies(rt_queue *queue) {
 
 static rt_status check_destinations(rt_adam *optimizer, const rt_array *full, uint64_t count) {
     RT_REQUIRE(full);
-    if (count != optimizer->count)
-        return RT_REFUSE("%" PRIu64 " arrays were given for %" PRIu64 " parameters", count,
-                         optimizer->count);
+    RT_TRY(rt_check_one_each(optimizer, count, "arrays"));
     for (uint64_t i = 0; i < count; i++) {
         const rt_array *value = &optimizer->values[i];
         const rt_label label = rt_label_of(optimizer, "destination", i);

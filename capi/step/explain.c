@@ -222,10 +222,7 @@ rt_status rt_adam_explain_skip(rt_adam *optimizer, const char **text) {
 
 static rt_status copy_norms(const rt_adam *optimizer, double *norms, uint64_t count) {
     RT_REQUIRE(norms);
-    if (count != optimizer->count)
-        return RT_REFUSE("there is room for %" PRIu64 " norms, but the optimizer has %" PRIu64
-                         " parameters",
-                         count, optimizer->count);
+    RT_TRY(rt_check_room_for_each(optimizer, count, "norms"));
     for (uint64_t i = 0; i < count; i++)
         norms[i] = rt_is_checked(optimizer) ? optimizer->gradient_norms[i] : NAN;
     return RT_OK;
