@@ -124,11 +124,9 @@ static rt_status accumulate(const call *call) {
     const rt_constants k = {.own = {[RT_BLEND_KEEP] = keep, [RT_BLEND_GAIN] = gain}};
     for (uint64_t i = 0; i < call->set.count; i++) {
         const rt_array *addend = &call->addends[i];
-        rt_span span =
-            rt_span_of_array(&call->set.arrays[i], (held > 0 ? RT_READS_VALUE : 0) |
-                                                       (addend->data ? RT_READS_GRADIENT : 0));
-        span.operands[RT_GRADIENT] = addend->data;
-        span.formats[RT_GRADIENT] = (rt_format)addend->dtype;
+        const unsigned uses =
+            (held > 0 ? RT_READS_VALUE : 0) | (addend->data ? RT_READS_GRADIENT : 0);
+        rt_span span = rt_span_of_pair(&call->set.arrays[i], addend, uses);
         span.exact = is_lost_in_float(keep) || is_lost_in_float(gain);
         rt_queue_push(call->queue, &span);
     }

@@ -60,6 +60,14 @@ static inline rt_span rt_span_of_array(const rt_array *array, unsigned uses) {
                      .formats[RT_VALUE] = (rt_format)array->dtype};
 }
 
+/* The same, with `other` as its gradient operand, for a formula that combines two arrays. */
+static inline rt_span rt_span_of_pair(const rt_array *array, const rt_array *other, unsigned uses) {
+    rt_span span = rt_span_of_array(array, uses);
+    span.operands[RT_GRADIENT] = other->data;
+    span.formats[RT_GRADIENT] = (rt_format)other->dtype;
+    return span;
+}
+
 /* Makes room for a batch of this many spans, so that pushing them cannot fail. */
 rt_status rt_queue_reserve(rt_queue *queue, uint64_t span_count);
 

@@ -64,9 +64,7 @@ static rt_status write_average(rt_adam *optimizer) {
             if (replaced_bytes(optimizer, i) > 0) {
                 const rt_array value = rt_slice(&optimizer->values[i], piece->begin, piece->size);
                 const rt_array average = rt_field_of(optimizer, i, piece, RT_AVERAGE_FIELD);
-                rt_span span = rt_span_of_array(&value, RT_READS_GRADIENT);
-                span.operands[RT_GRADIENT] = average.data;
-                span.formats[RT_GRADIENT] = (rt_format)average.dtype;
+                const rt_span span = rt_span_of_pair(&value, &average, RT_READS_GRADIENT);
                 rt_queue_push(&optimizer->queue, &span);
             }
     return rt_queue_apply(&optimizer->queue, RT_FORMULA_BLEND,

@@ -14,10 +14,10 @@ static void push_copy(rt_queue *queue, rt_array full, rt_array value, rt_array r
     const rt_layout layout = {.value_type = value.dtype,
                               .precision = remainder.dtype == RT_INT8 ? RT_PRECISION_INT8
                                                                       : RT_PRECISION_FLOAT32};
-    rt_span span = rt_span_of_array(&full, RT_READS_GRADIENT);
-    span.operands[RT_GRADIENT] = value.data;
+    rt_span span = rt_span_of_pair(&full, &value, RT_READS_GRADIENT);
     span.extras[RT_GRADIENT] = remainder.data;
-    span.formats[RT_GRADIENT] = remainder.data ? rt_value_format(layout) : (rt_format)value.dtype;
+    if (remainder.data)
+        span.formats[RT_GRADIENT] = rt_value_format(layout);
     rt_queue_push(queue, &span);
 }
 

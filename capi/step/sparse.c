@@ -171,9 +171,7 @@ static rt_status reserve_memory(rt_queue *queue, gathered *own, uint64_t bytes, 
 }
 
 static void push_sum(rt_queue *queue, rt_array to, rt_array from, unsigned uses) {
-    rt_span span = rt_span_of_array(&to, uses);
-    span.operands[RT_GRADIENT] = from.data;
-    span.formats[RT_GRADIENT] = (rt_format)from.dtype;
+    const rt_span span = rt_span_of_pair(&to, &from, uses);
     rt_queue_push(queue, &span);
 }
 
