@@ -126,7 +126,7 @@ static rt_status admit_total_and_divisor(run *run) {
     return admit_apart(run, (rt_loss_operand)RT_OPERAND(divisor), 1, false);
 }
 
-/* The backend has the start of it, and the element after that holds a mean's divisor. */
+/* The backend uses the start of the caller's scratch. The next element holds a mean's divisor. */
 enum { DIVISOR_IN_SCRATCH = RT_JOB_SCRATCH_BYTES / sizeof(double) };
 _Static_assert((int)DIVISOR_IN_SCRATCH < (int)RT_LOSS_SCRATCH_SIZE, "the scratch is too small");
 
@@ -183,7 +183,7 @@ static rt_status run_job(run *run, rt_loss_job job, rt_loss_tally *total) {
     return rt_queue_report(queue, queue->backend->run_loss(queue->context, job, total));
 }
 
-/* The job's survey, which leaves the labels' weight at `sum` unless that is NULL. */
+/* A job that only checks the labels and adds up their weights, into `sum` unless that is NULL. */
 static rt_loss_job survey_of(rt_loss_job job, double *sum) {
     job.stage = RT_STAGE_SURVEY;
     job.total = (rt_array){sum, 1, RT_FLOAT64};

@@ -8,16 +8,16 @@
 
 #include "capi/optimizer/optimizer.h"
 
-/* Refuses a backend or a parameter that the rule cannot work on. Both do nothing for other rules.
- */
+/* Creating refuses a backend or a parameter that Muon cannot work on. For other rules, these two do
+ * nothing. */
 rt_status rt_directions_create(rt_adam *optimizer);
 void rt_directions_release(rt_adam *optimizer);
 
-/* Writes the look-aheads into the caller's arrays, which become the step's directions. The step has
- * its constants. */
+/* Writes the look-aheads into the caller's arrays, which become the step's directions. This and the
+ * next function need the step's constants, so they come after rt_step_clip. */
 rt_status rt_look_ahead_into(rt_step *step, const rt_array *arrays, uint64_t count);
 
-/* Finds the directions, unless they are the caller's. The step has its constants. */
+/* Finds the directions, unless they are the caller's. */
 rt_status rt_find_directions(rt_step *step);
 
 /* Sets the step's direction_extents, and its misfit if a direction is not finite. */

@@ -13,7 +13,7 @@ typedef struct rt_iteration {
     rt_dtype dtype;
     uint64_t count, rows, columns;
     char *x, *next_x;
-    /* Squares of the shorter side. Only a schedule with long rounds needs the last. */
+    /* Square matrices of the shorter side. Only a round of several steps needs `accumulated`. */
     char *gram, *spare, *polynomial, *accumulated;
 } rt_iteration;
 

@@ -3,7 +3,7 @@
 #include "capi/error.h"
 #include "capi/matrices/iteration.h"
 
-/* Libraries' batched products take at least this many matrices. */
+/* A batch is kept to a number of matrices that any library's batched product accepts. */
 enum { ALIGNMENT = 256, MOST_PER_BATCH = 32768 };
 
 /* Stacks that batch together, and the sizes of their batches. */

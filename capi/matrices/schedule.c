@@ -38,8 +38,8 @@ static rt_polynomial polynomial_at(const double *options, int step) {
  * a singular value, so there they are 2, 1 and 2. */
 enum { MOST_GAIN = 16, MOST_GAIN_OF_LAST_ROUND = 41, MOST_STEPS_PER_ROUND = 3 };
 
-/* In a smaller square the diagonal outweighs the rest, so its rounding errors do not average out.
- */
+/* In a Gram matrix with a shorter side than this, the diagonal outweighs the other elements, so
+ * rounding errors do not average out. */
 enum { LEAST_SIDE_TO_AVERAGE = 96 };
 
 typedef struct gains {

@@ -68,7 +68,7 @@ static rt_status hold_regions(rt_adam *optimizer, const rt_array *values, const 
     return RT_OK;
 }
 
-/* The same for more regions, without sorting again those that are held already. */
+/* Checks more regions in the same way and merges them into `held`, which is already sorted. */
 static rt_status hold_more_regions(rt_adam *optimizer, rt_region *added, uint64_t count) {
     rt_region *held = optimizer->held;
     uint64_t old = optimizer->held_count;

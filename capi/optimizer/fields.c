@@ -35,7 +35,8 @@ rt_array rt_measurable_slot(const rt_adam *optimizer, uint64_t tensor, const rt_
     return rt_measurable(rt_field_of(optimizer, tensor, piece, slot), scales);
 }
 
-/* Field by field, since gcc builds a literal elsewhere, and copying it at once stalls the CPU. */
+/* Fills the span in place. gcc would build a compound literal on the stack and copy it, and loading
+ * what was just stored stalls the CPU. */
 void rt_span_of_piece(const rt_adam *optimizer, uint64_t tensor, const rt_piece *piece,
                       rt_span *span) {
     const rt_layout layout = rt_layout_of(optimizer, tensor);

@@ -110,8 +110,9 @@ struct rt_adam {
     struct rt_reductions *reductions; /* NULL unless the rule reduces */
 };
 
-/* These three keep a ledger in step with the optimizer: see ledger.h. The first two need
- * one, and wait for the device. */
+/* For an optimizer whose GPU decides its steps: see ledger.h. rt_settle fetches the counts, bounds
+ * and guard from the device, and rt_publish sends them back. Both need a ledger, and wait.
+ * rt_tell_device passes on changed options or addresses, and does not wait. */
 rt_status rt_settle(rt_adam *optimizer);
 rt_status rt_publish(rt_adam *optimizer);
 enum { RT_NEW_OPTIONS = 1, RT_NEW_ARRAYS = 2 };
@@ -136,8 +137,8 @@ static inline rt_status rt_abandon_step(rt_adam *optimizer) {
     return RT_OK;
 }
 
-/* Returns the first failure of three calls, made with the optimizer to itself and in the IEEE mode.
- */
+/* The body of an entry point. It locks the optimizer, enters the IEEE floating-point mode, makes
+ * the three calls in order until one fails, and returns that status. */
 #define RT_RETURN_BETWEEN(optimizer, before, call, after)                                          \
     do {                                                                                           \
         RT_REQUIRE(optimizer);                                                                     \
@@ -158,7 +159,8 @@ static inline rt_status rt_abandon_step(rt_adam *optimizer) {
 #define RT_RETURN_IN_TURN(optimizer, call)                                                         \
     RT_RETURN_BETWEEN(optimizer, rt_before_reading(optimizer), call, RT_OK)
 
-/* For a call that writes, such as a part of a step, and so cannot run within a product. */
+/* For a call that writes, such as a phase of a step. It is refused from inside the callback that
+ * multiplies Muon's matrices, since a step is then under way. */
 #define RT_RETURN_STEPPING(optimizer, call)                                                        \
     RT_RETURN_BETWEEN(optimizer, rt_before_writing(optimizer), call, rt_after_writing(optimizer))
 
@@ -166,7 +168,8 @@ static inline rt_status rt_abandon_step(rt_adam *optimizer) {
 #define RT_RETURN_CHANGING(optimizer, call)                                                        \
     RT_RETURN_STEPPING(optimizer, ((optimizer)->step.phase = RT_PHASE_IDLE, (call)))
 
-/* For a call that abandons one too, but changes only options or addresses, and does not wait. */
+/* For a call that changes only options or addresses. It abandons a phased step too, but does not
+ * wait for queued ones. */
 #define RT_RETURN_TELLING(optimizer, changes, call)                                                \
     RT_RETURN_BETWEEN(optimizer, rt_abandon_step(optimizer), call,                                 \
                       rt_tell_device(optimizer, changes))
@@ -205,7 +208,7 @@ static inline rt_status rt_check_room_for_each(const rt_adam *optimizer, uint64_
     return RT_OK;
 }
 
-/* For whatever takes the values to be those that go with the state. */
+/* Refuses while the average is swapped in, since the values then do not match the state. */
 static inline rt_status rt_check_average_is_out(const rt_adam *optimizer) {
     if (optimizer->stash.memory)
         return RT_REFUSE("the average is swapped into the values; put them back first");

@@ -35,7 +35,8 @@ typedef struct rt_step {
     for (uint64_t(i) = 0; (i) < (step)->optimizer->count; (i)++)                                   \
         if ((step)->gradients[i].data)
 
-/* The constants that a group's latest tensor took, for the next one with the same past. */
+/* The row of constants that a group's latest tensor took. The group's next tensor reuses it if its
+ * step count and running numbers are the same. */
 typedef struct rt_group_plan {
     bool has_row;
     uint32_t row;

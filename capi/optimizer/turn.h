@@ -25,7 +25,7 @@ bool rt_turn_is_abandoned(const rt_turn *turn);
 /* Refuses an abandoned turn. */
 rt_status rt_turn_take(rt_turn *turn);
 
-/* For its holder: refuses a turn that was taken within another. */
+/* Refuses if the calling thread, which holds the turn, has taken it more than once. */
 rt_status rt_turn_check_outermost(const rt_turn *turn);
 
 void rt_turn_give(rt_turn *turn);

@@ -67,8 +67,8 @@ static inline const char *rt_field_name(const rt_rule_definition *rule, int fiel
     return slot->name && rt_is_scale_field(field) ? slot->scale_name : slot->name;
 }
 
-/* A bit for each slot that is stored in 8-bit blocks. The one that eval mode adds to the values
- * never is: it forgets nothing, so such coarse rounding would pile up until it outgrew the slot. */
+/* A bit for each slot that is stored in 8-bit blocks. The slot that eval mode adds to the values
+ * never is: it does not decay, so 8-bit rounding errors would pile up until they swamped it. */
 static inline unsigned rt_slots_in_blocks(rt_layout layout) {
     const int exempt = layout.rule->evaluation.slot;
     return layout.precision != RT_PRECISION_INT8 ? 0 : exempt < 0 ? ~0U : ~(1U << exempt);

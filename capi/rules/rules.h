@@ -18,8 +18,8 @@ static inline bool rt_is_for_groups(int option) {
     return option != RT_LEARNING_RATE && option != RT_MAXIMUM_GRADIENT_NORM;
 }
 
-/* The RT_USES_SLOT and RT_KEEPS_AVERAGE bits that these options need. A slot that a matrix keeps
- * as factors stands for them too. */
+/* The RT_USES_SLOT and RT_KEEPS_AVERAGE bits that these options need. Factors have no bits of
+ * their own: they go by that of the slot which they replace. */
 unsigned rt_needed_slots(const rt_rule_definition *rule, const double *options);
 
 static inline unsigned rt_all_slots(const rt_rule_definition *rule) {

@@ -1,4 +1,5 @@
-/* Copies a ledger's books between the device and the optimizer, and reads its report. */
+/* Copies a ledger's books (the counts, the bounds and the guard) between the GPU and the optimizer.
+ * Also reads the report of skips, spikes and failures that the GPU writes to host memory. */
 #include "capi/step/books.h"
 
 #include <stdatomic.h>
@@ -83,7 +84,7 @@ static void fill_books(const rt_adam *optimizer, const rt_ledger *books) {
 rt_status rt_settle(rt_adam *optimizer) {
     rt_host_ledger *host = optimizer->ledger;
     rt_queue *queue = &optimizer->queue;
-    /* After a lost write only a load helps, and that replaces the books. */
+    /* After a lost write the caller has to load a state, which replaces the books anyway. */
     if (!(host->is_behind || queue->was_captured) || queue->write_lost)
         return RT_OK;
     RT_TRY(rt_queue_synchronize(queue));

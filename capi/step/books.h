@@ -4,7 +4,7 @@
 
 #include "capi/optimizer/optimizer.h"
 
-/* Reads the device's report, and fails if that has a failed step of which no call has told. */
+/* Returns the error of a queued step that has failed on the device, unless a call already has. */
 rt_status rt_tell_of_failure(rt_adam *optimizer);
 
 #endif

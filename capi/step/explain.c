@@ -119,7 +119,7 @@ rt_status rt_explain_no_skip(const rt_settings *settings, int64_t skips, rt_stat
                    settings->guard.max_consecutive_skips, skips, rt_latest_explanation().text);
 }
 
-/* ---- A step that the host has in hand ---- */
+/* ---- A step that the host decides ---- */
 
 static rt_status fail_at_misfit(const rt_step *step) {
     rt_adam *optimizer = step->optimizer;

@@ -8,7 +8,7 @@
  * returns the status to fail with. Finding a bad element reads its gradient once more. */
 rt_status rt_explain_refusal(rt_adam *const *optimizers, uint64_t count, bool finds_element);
 
-/* Adds to the thread's message, which `cause` came with, why the bad step was not skipped. */
+/* `cause` is the thread's latest error. This adds to its message why the step was not skipped. */
 rt_status rt_explain_no_skip(const rt_settings *settings, int64_t skips, rt_status cause);
 
 /* Both of those, for a step that a GPU has skipped or failed. `norms` are its gradients'. */

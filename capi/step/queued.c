@@ -26,8 +26,9 @@ static rt_status check_numbers(rt_adam *optimizer, const rt_queued_step *request
 }
 
 static rt_status begin(rt_adam *optimizer, const rt_queued_step *request) {
-    /* Participants hear of a failure at different times. If one that has heard left the next step,
-     * that would fail for the others, who would then leave the one after, and so on for ever. */
+    /* A phased step does not report an earlier failure here. Ranks learn of one at different times,
+     * and if a rank then left out its next step, that step would fail on the others, who would
+     * leave out the one after, and so on for ever. */
     if (request->phase == RT_QUEUE_WHOLE)
         RT_TRY(rt_tell_of_failure(optimizer));
     for (uint64_t i = 0; request->gradients && i < request->count && i < optimizer->count; i++)
@@ -83,7 +84,8 @@ static rt_status send_clerk(rt_adam *optimizer) {
     return status;
 }
 
-/* The clerk's stages gather until a pass needs them done, so that neighbours share a launch. */
+/* Launches a pass over the arrays, after the stages of the clerk (the kernel that decides the step)
+ * that are pending. Stages with no pass between them thus share one launch. */
 static rt_status run_pass(rt_adam *optimizer, int pass) {
     rt_batch *batch = &optimizer->ledger->passes[pass];
     if (batch->tile_count == 0)

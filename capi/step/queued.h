@@ -4,7 +4,7 @@
 
 #include "capi/optimizer/optimizer.h"
 
-/* `request` is of our own size. */
+/* `request` has been through rt_read_struct, so it has every field of this version. */
 rt_status rt_queue_step(rt_adam *optimizer, const rt_queued_step *request);
 
 /* Has the device forget its bounds on the state. */

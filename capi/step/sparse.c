@@ -4,7 +4,7 @@
 #include "capi/optimizer/fields.h"
 #include "capi/structs.h"
 
-/* The tensor's elements from `begin` on have their gradients from `place` on. */
+/* A range of the tensor that has a gradient, which starts at `place` in the gathered array. */
 typedef struct stretch {
     uint64_t begin, size, place;
 } stretch;
@@ -159,7 +159,7 @@ static void release_memory(rt_queue *queue, gathered *own) {
     own->bytes = 0;
 }
 
-/* `spare` bytes more are taken if it has to grow, since the next batch may be a little larger. */
+/* If the memory has to grow, it gets `spare` bytes more, since the next batch may be larger. */
 static rt_status reserve_memory(rt_queue *queue, gathered *own, uint64_t bytes, uint64_t spare) {
     if (bytes < own->bytes)
         return RT_OK;
@@ -199,8 +199,8 @@ static rt_status copy_rows(rt_queue *queue, gathered *own, const rt_sparse_rows 
     return run_sums(queue);
 }
 
-/* In pairs, and then pairs of pairs: the spans of a batch run in any order, so each sum may be
- * written only once in it, and a row that is listed n times still takes only log n batches. */
+/* Adds up repeated rows in pairs, then pairs of pairs. The spans of a batch run in any order, so a
+ * batch may write each sum only once. This way a row that is listed n times takes log n batches. */
 static rt_status sum_repeats(rt_queue *queue, const gathered *own, const rt_sparse_rows *given,
                              const rt_array *all) {
     const uint64_t width = given->width;

@@ -15,7 +15,7 @@ static void push_measurement(rt_queue *queue, rt_array array, rt_measurement mea
     rt_queue_push(queue, &span);
 }
 
-/* Only what cannot change decides which spans there are, since a graph fixes their number. */
+/* A CUDA graph fixes the number of spans, so that must not depend on any option that can change. */
 static void push_spans(rt_adam *optimizer, int pass, uint64_t i) {
     rt_queue *queue = &optimizer->queue;
     const rt_settings *settings = &optimizer->settings;

@@ -237,8 +237,8 @@ FUNCTION(describe) {
     return result;
 }
 
-/* A record has a tensor's header from its storage to its keys, then the storage's own header, and
- * then the address of the first. */
+/* A record holds the words of a tensor's C++ object from `storage` to `keys`, those of its storage
+ * from `data` to `capacity`, and last the address of the tensor's object, for prefetching. */
 static size_t header_words(const header_map *map) { return map->keys + 1 - map->storage; }
 static size_t storage_words(const header_map *map) { return map->capacity + 1 - map->data; }
 static size_t record_words(const header_map *map) {
@@ -260,8 +260,8 @@ static bool matches_record(const header_map *map, PyObject *tensor, const uint64
                    8 * storage_words(map));
 }
 
-/* A header begins with pointers, among them those to its Python object and its gradient's holder.
- */
+/* A record's first words are pointers, such as those to the tensor's Python object and to its
+ * autograd data. The step is about to follow them, so they are prefetched too. */
 static void prefetch_recorded(const header_map *map, const uint64_t *record) {
     enum { POINTERS = 5 };
     prefetch_header(map, record[record_words(map) - 1], record[0]);

@@ -39,7 +39,7 @@ typedef struct viewer {
     const header_map *map;
 } viewer;
 
-/* Has the viewer take up the array's class. */
+/* Loads the `Way` of the array's class into the viewer. DECLINED if the class has none. */
 outcome choose_way(viewer *viewer, PyObject *array);
 /* VIEWED only for an array whose elements are all in memory, and are the numbers it stands for. */
 outcome view_array(viewer *viewer, PyObject *array, view *view);
