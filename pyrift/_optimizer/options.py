@@ -19,9 +19,9 @@ from pyrift._ffi.native import (
     new_struct,
     number,
     path_of,
-    query,
     shown,
 )
+from pyrift._optimizer.description import describe_rule, find_rule
 from pyrift._optimizer.parameters import Group
 from pyrift.errors import InvalidArgumentError
 
@@ -129,14 +129,12 @@ class RuleOptions:
 
     def __init__(self, name: str) -> None:
         self._c_name = encode(name, "a rule's name")
-        code = query("rt_rule", lib.rt_find_rule, self._c_name)
-        rule, info = new_struct("rt_rule_info"), new_struct("rt_option_info")
-        check(lib.rt_describe_rule(code, rule))
+        code, info = find_rule(name), new_struct("rt_option_info")
         self.name = name
         self.of_optimizer: dict[str, Option[Any]] = {}
         self.of_groups: dict[str, Option[Any]] = {}  # librift refuses those that no group may set
         self.defaults: dict[str, Any] = {}
-        for index in range(rule.option_count):
+        for index in range(describe_rule(code).option_count):
             check(lib.rt_describe_option(code, index, info))
             kind = Flag if info.is_flag else Limit if info.most == math.inf else Number
             option = self.of_groups[decode(info.name)] = kind(decode(info.name))

@@ -11,6 +11,7 @@ from pyrift._arrays.tables import Layouts
 from pyrift._arrays.views import HOST, NATIVE_TYPES, Row, View, name_of_type, numpy_type
 from pyrift._ffi.memory import spilled_bytes
 from pyrift._ffi.native import check, decode, encode, ffi, lib, name_of, new_struct, query, shown
+from pyrift._optimizer.description import FACTORS, RUNNING_NUMBERS, shape_of_factor
 from pyrift.errors import InvalidArgumentError
 
 _INTEGERS = {
@@ -21,43 +22,12 @@ _INTEGERS = {
 }
 STATE_TYPES = NATIVE_TYPES | _INTEGERS
 _LEAST_SPILLED_BYTES = 1 << 16  # a smaller copy is not worth a file
-
-
-def running_numbers_of(rule: int) -> list[str]:
-    """The names of a rule's state that is one float64 per parameter."""
-    info = new_struct("rt_rule_info")
-    check(lib.rt_describe_rule(rule, info))
-    describe = lib.rt_describe_running_number
-    return [decode(query("char*", describe, rule, index)) for index in range(info.running_count)]
-
-
-def factors_of(rule: int) -> dict[str, int]:
-    """The slots that hold means along an axis of a parameter, each with that axis."""
-    info, slot, factors = new_struct("rt_rule_info"), new_struct("rt_slot_info"), {}
-    check(lib.rt_describe_rule(rule, info))
-    for index in range(info.slot_count):
-        check(lib.rt_describe_slot(rule, index, slot))
-        if slot.averaged_axis:
-            factors[decode(slot.name)] = slot.averaged_axis
-    return factors
-
-
-def shape_of_factor(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    """An empty parameter has empty factors."""
-    lengths = list(shape)
-    lengths[axis] = min(lengths[axis], 1)
-    return tuple(lengths)
-
-
-_RULES = range(query("int32_t", lib.rt_rule_count))
 _COUNTS = {"step", "mode"}
-_RUNNING_NUMBERS = {name for rule in _RULES for name in running_numbers_of(rule)}
-FACTORS = {name: axis for rule in _RULES for name, axis in factors_of(rule).items()}
 
 
 def _is_number(key: str) -> bool:
     field = key.partition(".")[0]
-    return field in _COUNTS or field in _RUNNING_NUMBERS
+    return field in _COUNTS or field in RUNNING_NUMBERS
 
 
 def export_state(
@@ -183,7 +153,7 @@ def _checked(key: str, entry: Any, layouts: Layouts) -> np.ndarray:
         return array.astype(np.int64)
     if name not in layouts.index_of:
         raise InvalidArgumentError(f"this optimizer has no state {key!r}")
-    if field in _RUNNING_NUMBERS:
+    if field in RUNNING_NUMBERS:
         if array.dtype.kind not in "iuf" or array.shape != ():
             raise InvalidArgumentError(
                 f"the state's {key!r} must be one number, not {shown(entry)}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pyrift._arrays.views import Row
 from pyrift._ffi.native import check, ffi, lib
-from pyrift._optimizer.state import FACTORS
+from pyrift._optimizer.description import FACTORS
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle, state_arguments
 from pyrift.torch._optimizer.member import Member

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyrift._arrays.torch_private import is_flat_shard
-from pyrift._optimizer.state import FACTORS, shape_of_factor
+from pyrift._optimizer.description import FACTORS, shape_of_factor
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._callers import enclosing_deepspeed
 from pyrift.torch._tensors import is_distributed, local, memory_order

@@ -6,13 +6,14 @@ a slot, the scales of an int8 slot, or the remainder of a 16-bit value.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from pyrift._ffi.native import check, decode, encode, lib, name_of, new_struct, query
+from pyrift._ffi.native import check, decode, lib, name_of, new_struct, query
+from pyrift._optimizer.description import describe_slots, find_rule, running_numbers_of
 from pyrift._optimizer.options import CHOICES, Precision
-from pyrift._optimizer.state import STATE_TYPES, factors_of, running_numbers_of
+from pyrift._optimizer.state import STATE_TYPES
 from pyrift.torch._tensors import TYPE_CODES
 
 # An int8 slot has a key of its own, so that no code written for torch takes it for numbers. Its
@@ -27,33 +28,23 @@ class Field(NamedTuple):
     block_size: int  # the parameter's elements per element of the field
 
 
-def _code_of(rule: str) -> Any:
-    return query("rt_rule", lib.rt_find_rule, encode(rule, "a rule's name"))
-
-
 def slots_of(rule: str) -> dict[str, str | None]:
     """Each with the option that turns it on, or None if it is always kept.
 
     Factors are left out: the slot that they take the place of stands for them.
     """
-    code, slots = _code_of(rule), {}
-    info, slot = new_struct("rt_rule_info"), new_struct("rt_slot_info")
-    check(lib.rt_describe_rule(code, info))
-    for index in range(info.slot_count):
-        check(lib.rt_describe_slot(code, index, slot))
-        if not slot.averaged_axis:
-            slots[decode(slot.name)] = decode(slot.enabled_by) if slot.enabled_by else None
-    return slots
+    slots = describe_slots(find_rule(rule))
+    return {slot.name: slot.enabled_by for slot in slots if not slot.averaged_axis}
 
 
 def factors_in(rule: str) -> tuple[str, ...]:
     """The slots that a matrix keeps in place of the rule's first, if it has such."""
-    return tuple(factors_of(_code_of(rule)))
+    return tuple(slot.name for slot in describe_slots(find_rule(rule)) if slot.averaged_axis)
 
 
 def running_of(rule: str) -> list[str]:
     """The names of the state that is one number per parameter."""
-    return running_numbers_of(_code_of(rule))
+    return running_numbers_of(find_rule(rule))
 
 
 @functools.cache
@@ -61,7 +52,7 @@ def fields_of(rule: str, value_type: torch.dtype, precision: Precision) -> Mappi
     """The fields of all the rule's slots, by their keys in a parameter's state."""
     # State may be loaded for a parameter whose type the first step will refuse.
     value_code = TYPE_CODES.get(value_type, lib.RT_FLOAT32)
-    kind = _code_of(rule), value_code, CHOICES["state_precision"][precision]
+    kind = find_rule(rule), value_code, CHOICES["state_precision"][precision]
     info, fields = new_struct("rt_field_info"), {}
     for index in range(query("uint64_t", lib.rt_state_field_count, *kind)):
         check(lib.rt_describe_state_field(*kind, 0, index, info))
