@@ -135,7 +135,7 @@ class GradientTable:
             view.is_aligned and view.is_dense_in(layout.order)
         ):
             library = library_of(gradient)
-            copy = library.empty(layout, "float64" if view.item_size > 4 else "float32")
+            copy = library.empty(layout, view.wide_type)
             library.assign(copy, gradient)
             self.converted.append(Converted(gradient, copy))
             view = view_of(copy, label)

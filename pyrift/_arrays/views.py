@@ -21,6 +21,7 @@ NATIVE_TYPES = {
     "bfloat16": lib.RT_BFLOAT16,
     "float16": lib.RT_FLOAT16,
 }
+ITEM_SIZES = {"float32": 4, "float64": 8, "bfloat16": 2, "float16": 2}
 ABSENT: Row = (0, 0, 0)
 _NOWHERE = 8  # the address given to an empty array, since librift takes 0 to mean absent
 
@@ -95,6 +96,11 @@ class View:
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype
+
+    @property
+    def wide_type(self) -> str:
+        """float32, or float64 for elements that float32 cannot hold."""
+        return "float64" if self.item_size > 4 else "float32"
 
     @property
     def pointer(self) -> Any:

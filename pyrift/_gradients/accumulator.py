@@ -41,7 +41,7 @@ class GradientAccumulator:
             raise InvalidArgumentError("two parameters have the same name")
         self._libraries = [library_of(value) for value in values]
         self._makers = [
-            library.maker(value, view, "float64" if view.item_size > 4 else "float32")
+            library.maker(value, view, view.wide_type)
             for library, value, view in zip(
                 self._libraries, values, self._layouts.views, strict=True
             )

@@ -11,7 +11,7 @@ from pyrift._arrays.library import Library
 from pyrift._arrays.overlap import find_overlap
 from pyrift._arrays.reader import locate_plain
 from pyrift._arrays.streams import Ordered
-from pyrift._arrays.views import ABSENT, HOST, NATIVE_TYPES, Device, Row
+from pyrift._arrays.views import ABSENT, HOST, ITEM_SIZES, NATIVE_TYPES, Device, Row
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._ffi.native import check, choose, ffi, lib, number
 from pyrift.errors import InvalidArgumentError
@@ -31,7 +31,6 @@ _NAMES = {code: name for name, code in _CODES.items()}
 _TAKEN = {"float32": NATIVE_TYPES.keys() - {"float64"}, "float64": {"float64"}}
 _LOSS, _DOUBLE = ffi.typeof("rt_loss*"), ffi.typeof("double*")
 LOSS_SIZE = ffi.sizeof("rt_loss")
-_ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Total(NamedTuple):
@@ -283,7 +282,7 @@ def _overlap(one: Found, other: Found) -> bool:
     """Whether two arrays of the same shape share memory."""
     (array, address, shape, dtype, _), (other_array, other_address, _, other_dtype, _) = one, other
     if address and other_address and dtype == other_dtype and dtype in NATIVE_TYPES:
-        return abs(address - other_address) < math.prod(shape) * _ITEM_SIZES[dtype]
+        return abs(address - other_address) < math.prod(shape) * ITEM_SIZES[dtype]
     return find_overlap([view_of(array, "out[0]"), view_of(other_array, "out[1]")]) is not None
 
 

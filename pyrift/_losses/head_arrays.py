@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from pyrift._arrays.libraries import library_of
-from pyrift._arrays.torch import Torch
 from pyrift._arrays.views import HOST, NATIVE_TYPES
 from pyrift._losses.call import Found, Shape, find
 from pyrift._losses.cross_entropy import are_classes, write_divisor
-from pyrift._losses.products import Products
+from pyrift._losses.products import products_for
 from pyrift.errors import InvalidArgumentError
 
 
@@ -52,7 +51,7 @@ class HeadArrays:
             trained["bias"] = find("bias", bias)
             self.bias = self._take("bias", trained["bias"], (self.class_count,))
         self.types = [_float_type(name, found) for name, found in trained.items()]
-        self.products = self._products_kind()(self._library, device, dtype or self._common_type())
+        self.products = products_for(self._library, device, dtype or self._common_type())
         if device != HOST and self.products.dtype.endswith("16"):
             # Converting each tile as it is used would read the weight twice for each chunk.
             self.weight = self.products.convert(self.weight, self.products.dtype)
@@ -143,13 +142,6 @@ class HeadArrays:
     def _common_type(self) -> str:
         types = set(self.types[:2])
         return types.pop() if len(types) == 1 else "float64" if "float64" in types else "float32"
-
-    def _products_kind(self) -> type[Products]:
-        if not isinstance(self._library, Torch):
-            return Products
-        from pyrift._losses.torch_products import TorchProducts  # which imports torch
-
-        return TorchProducts
 
 
 def _detached(array: Any) -> Any:

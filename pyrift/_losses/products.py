@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyrift._arrays.library import Library
+from pyrift._arrays.torch import Torch
 from pyrift._arrays.views import HOST, Device, numpy_type
 from pyrift._ffi.memory import WORTH_HUGE_PAGES, advise_huge_pages
 from pyrift._losses.call import find
@@ -56,3 +57,11 @@ class Products:
             np.matmul(a, b, out=out)
         else:
             out[...] = a @ b
+
+
+def products_for(library: Library, device: Device, dtype: str) -> Products:
+    if not isinstance(library, Torch):
+        return Products(library, device, dtype)
+    from pyrift._losses.torch_products import TorchProducts  # which imports torch
+
+    return TorchProducts(library, device, dtype)

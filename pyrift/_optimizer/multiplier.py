@@ -8,13 +8,12 @@ import numpy as np
 from pyrift._arrays.libraries import library_of_class, view_of
 from pyrift._arrays.library import Library
 from pyrift._arrays.torch import Torch
-from pyrift._arrays.views import HOST, NATIVE_TYPES, Device
+from pyrift._arrays.views import HOST, ITEM_SIZES, NATIVE_TYPES, Device
 from pyrift._ffi.native import check, ffi, keep_error, lib, name_of, new_struct
-from pyrift._losses.products import Products
+from pyrift._losses.products import Products, products_for
 
 _MULTIPLY = ffi.typeof("int32_t(*)(void*, const rt_product*)")
 _RESERVE = ffi.typeof("int32_t(*)(void*, uint64_t, void**)")
-_ITEM_SIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 _MOST_PREPARED = 4096
 
 
@@ -47,15 +46,10 @@ class Multiplier:
 
 class _Workspace:
     def __init__(self, library: Library, device: Device) -> None:
-        self._device, self._kind = device, Products
-        if isinstance(library, Torch):
-            from pyrift._losses.torch_products import TorchProducts  # which imports torch
-
-            self._kind = TorchProducts
-        elif device == HOST:
+        if device == HOST and not isinstance(library, Torch):
             library = library_of_class(np.ndarray)
-        self._library = library
-        self._products = {name: self._kind(library, device, name) for name in NATIVE_TYPES}
+        self._library, self._device = library, device
+        self._products = {name: products_for(library, device, name) for name in NATIVE_TYPES}
         self.release()
 
     def quick_types(self) -> set[str]:
@@ -88,7 +82,7 @@ class _Workspace:
         array, origin, _ = self._held
 
         def stack_at(matrices: Any, rows: int, columns: int) -> Any:
-            offset = (matrices.data - origin) // _ITEM_SIZES[dtype]
+            offset = (matrices.data - origin) // ITEM_SIZES[dtype]
             steps = (1, matrices.leading) if matrices.is_transposed else (matrices.leading, 1)
             shape, strides = (product.count, rows, columns), (matrices.stride, *steps)
             leading = int(product.count == 1)  # a single matrix goes without its first axis
@@ -117,7 +111,6 @@ def orthogonalize(handle: Any, directions: Iterable[tuple[Any, int]]) -> None:
     views = [(view_of(array, "a direction"), group) for array, group in directions]
     rows = []
     for view, group in views:
-        strides = [stride // view.item_size for stride in view.strides]
-        axes = [ffi.new("uint64_t[]", list(each)) for each in (view.shape, strides)]
-        rows.append((view.row, group, len(strides), *axes))
+        axes = [ffi.new("uint64_t[]", list(each)) for each in (view.shape, view.element_strides)]
+        rows.append((view.row, group, len(view.shape), *axes))
     check(lib.rt_adam_orthogonalize(handle, ffi.new("rt_direction[]", rows), len(rows)))

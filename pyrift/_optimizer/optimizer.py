@@ -232,7 +232,7 @@ class Optimizer(Keywords):
             binding = self._refreshed()
             names, layouts = binding.names, binding.layouts
             copies = [
-                library_of(value).empty(view, "float64" if view.item_size > 4 else "float32")
+                library_of(value).empty(view, view.wide_type)
                 for value, view in zip(binding.values.arrays, layouts.views, strict=True)
             ]
             made = GradientTable(names, copies, binding.device, layouts, written=True)
