@@ -126,8 +126,7 @@ static void push_update(const rt_step *step, uint64_t i) {
     }
 }
 
-/* The first proof assumed that Muon's directions were zero, so it is repeated with the real ones.
- */
+/* The first proof took Muon's directions to be zero, so it is repeated with the real ones. */
 static rt_status find_and_prove_directions(rt_step *step) {
     RT_TRY(rt_find_directions(step));
     if (!rt_is_checked(step->optimizer))

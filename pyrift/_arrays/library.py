@@ -38,10 +38,12 @@ class Way(NamedTuple):
 
     dtype_of: Callable[[Any], Any] = attrgetter("dtype")
     code_of: Callable[[Any], int | None] = _code_of_numpy_type
-    # Instead, for a CUDA array: its address, item size, device ordinal, shape and byte strides.
+    # For a CUDA array, which has no buffer: gives its address, item size, device ordinal, shape and
+    # byte strides.
     attributes_of: Callable[[Any], tuple[Any, ...]] | None = None
-    # Instead of all the above: the capsule of DLPack's C exchange API. That does not say whether
-    # the memory is there or a sign is pending, so one of the last two has to.
+    # The capsule of DLPack's C exchange API, which replaces all the above. DLPack does not say
+    # whether a tensor's storage was freed or its sign is lazy. The reader finds that out through
+    # `header_map`, or by calling `is_sound` if there is no map.
     exchange: object = None
     header_map: bytes | None = None
     is_sound: Callable[[Any], bool] | None = None
@@ -114,7 +116,7 @@ class Library:
         return np.empty(shape, numpy_type(dtype))
 
     def allocate_scratch(self, size: int, device: Device) -> Any:
-        """At least so many bytes, for `strided` to make arrays of."""
+        """At least `size` bytes, for `strided` to make arrays of."""
         return self.allocate([-(-size // 8)], "float64", device)
 
     def strided(

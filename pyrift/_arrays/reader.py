@@ -23,10 +23,10 @@ class _Reader(Protocol):
     def locate(
         self, arrays: list[Any], layouts: bytes, table: Any, written: bool, /
     ) -> tuple[bytes, list[type]]:
-        """Fills in the buffer of an rt_array per array. Gives their statuses, and the classes read.
+        """Fills in `table`, an rt_array per array. Returns their statuses, and the classes read.
 
-        It reads an aligned array of floats that has its layout, and is writable if `written`. Other
-        rows are absent. An array beyond the last layout is left.
+        An array is LOCATED if it is an aligned array of floats, matches its entry in `layouts`, and
+        is writable if `written`. The others, and any past the last layout, get an absent rt_array.
         """
 
     def locate_plain(self, array: Any, /) -> tuple[Row, tuple[int, int]] | None:
@@ -76,7 +76,7 @@ def pack_any_layout(device: Device) -> bytes:
     return struct.pack("4q", *device, False, -1)
 
 
-NO_LAYOUT = pack_layout(Device(-1, 0), (), ())  # has `locate` leave the array
+NO_LAYOUT = pack_layout(Device(-1, 0), (), ())  # matches no array, so its status is LEFT
 
 
 def are_writable_as(arrays: list[Any], layouts: bytes) -> list[bool]:

@@ -9,5 +9,8 @@ from operator import gt
 
 
 def are_held(items: Iterable[object]) -> Iterator[bool]:
-    """`items` must keep no reference of its own. A view of a NumPy array refers to the array."""
+    """For each item, whether it has a reference besides that of one container.
+
+    An iterator over the container must add none. A view of a NumPy array counts as a reference.
+    """
     return map(gt, map(sys.getrefcount, items), repeat(_ONE_HOLDER))

@@ -37,7 +37,7 @@ class SparseRows:
 def row_of_sparse(indices: int, count: int, width: int, values: Row, size: int) -> tuple[Row, Any]:
     """An rt_array that stands for the rows, and the struct that it points at, to be kept alive.
 
-    `indices` is the address of so many int64s, and `size` is that of the parameter.
+    `indices` is the address of `count` int64s, and `size` is the parameter's number of elements.
     """
     listed = (count, width) if width else (0, 1)  # rows of no elements add nothing
     rows = ffi.new(_ROWS, (_ROWS_SIZE, ffi.cast("int64_t*", indices), *listed, values))
@@ -59,7 +59,7 @@ def checked_indices(indices: Any, label: str) -> np.ndarray:
 
 
 def view_of_rows(value: View, count: int, label: str) -> View:
-    """The layout that so many of the value's rows have."""
+    """The layout of an array that holds `count` of the value's rows."""
     step = math.prod(value.shape[1:]) * value.item_size
     if not value.shape or value.strides[0] not in (0, step):
         raise InvalidArgumentError(

@@ -236,12 +236,12 @@ def may_be_observed(optimizer: Any) -> bool:
 
 
 def _outside_autograd(tensors: list[Tensor]) -> list[Tensor]:
-    """`torch.no_grad()` would do too, but Ctrl-C can leave that mode on."""
+    """Detaches them. `torch.no_grad()` would do too, but Ctrl-C can leave that mode on."""
     return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """On a GPU torch's own does it in one launch."""
+    """On a GPU, torch's `_foreach_copy_` does all the copies in one launch."""
     targets, sources = _outside_autograd(targets), _outside_autograd(sources)
     if _copy_each and targets:
         _copy_each(targets, sources)

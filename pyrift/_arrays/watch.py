@@ -15,10 +15,10 @@ class Change(enum.IntEnum):
 
 
 class TensorWatch:
-    """Holds no tensor.
+    """Remembers the memory and layout of some tensors, without keeping them alive.
 
-    While not a byte of torch's headers of them has changed, nothing has. Only after that quick test
-    fails are the tensors described and compared.
+    The quick test compares the bytes of torch's C++ objects ("headers") with a copy. Only if those
+    differ are the tensors' types, shapes, strides and addresses compared.
     """
 
     __slots__ = ("_addresses", "_forms", "_headers")
@@ -28,7 +28,7 @@ class TensorWatch:
         self._headers = record_headers(tensors)
 
     def extend(self, tensors: list[Any]) -> None:
-        """These will follow the others in the list."""
+        """Watches these too. From now on they come last in the list given to `change_in`."""
         forms, addresses = _look_at(tensors)
         old, new = self._headers, record_headers(tensors)
         self._headers = None if old is None or new is None else old + new
@@ -38,7 +38,7 @@ class TensorWatch:
         )
 
     def change_in(self, tensors: list[Any]) -> Change:
-        """Since the watch began."""
+        """How the tensors have changed since the watch began."""
         if self._headers is not None and have_headers(tensors, self._headers, False):
             return Change.NONE
         forms, addresses = _look_at(tensors)

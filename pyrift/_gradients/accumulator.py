@@ -46,7 +46,8 @@ class GradientAccumulator:
                 self._libraries, values, self._layouts.views, strict=True
             )
         ]
-        # Fresh pages cost as much as the arithmetic, and other libraries have their own pools.
+        # Faulting in new NumPy arrays costs as much as the arithmetic, so the last mean's are
+        # used again once the caller has dropped them. Other libraries pool their memory themselves.
         self._reuses = all(type(value) is np.ndarray for value in values)
         self._handed_over: list[Any] = []
         self._given = 0  # a byte per parameter, which is 0 until it has had a gradient

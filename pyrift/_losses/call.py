@@ -89,7 +89,7 @@ class Call:
         self._name, self.shape, self.precision = name, shape, "float32" if is_single else "float64"
         self.terms, self.columns = (shape[:-1], shape[-1]) if by_rows else (shape, 1)
         self.rows = math.prod(self.terms)
-        self.row_stride = 0  # unless only the start of each row counts
+        self.row_stride = 0  # or the length of the rows, if they are padded beyond `columns`
         self._libraries: list[Library] = [library_of(array)]
         self._held: list[Any] = []
         self._waits = wait
@@ -228,7 +228,7 @@ class Call:
             deliver(out, written)
 
     def _new_workspace(self) -> Row:
-        """The array library's memory, since only that knows when a graph has finished with it."""
+        """Scratch from the array library, whose allocator knows when a CUDA graph still uses it."""
         array, row = self.new((lib.RT_LOSS_SCRATCH_SIZE,), "float64")
         self._held.append(array)
         return row

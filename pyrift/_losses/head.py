@@ -146,7 +146,7 @@ def _for_float16(head: HeadArrays, wanted: Scales) -> Scales:
 def _plan(head: HeadArrays) -> Plan:
     """There is always a chunk, even if it is empty, so that librift always checks the options."""
     sizes = CPU_SIZES if head.products.device == HOST else GPU_SIZES
-    if head.types[1].endswith("16"):  # the float32 sum of its gradient leaves less memory for these
+    if head.types[1].endswith("16"):  # a 16-bit weight's gradient is summed in a float32 copy
         sizes = sizes._replace(logits=sizes.logits * 7 // 8, tile=sizes.tile // 2)
     kept, classes = head.kept_rows, head.class_count
     count = head.row_count if kept is None else len(kept)

@@ -77,12 +77,12 @@ class HeadArrays:
             self.targets = self._as_rows(targets, self.class_count)
 
     def input_rows(self, rows: Any) -> Any:
-        """As a factor. Ignored rows are zeroed, or a NaN in one would spoil the gradients."""
+        """In the products' type. Ignored rows are zeroed, or a NaN would spoil the gradients."""
         inputs = self.products.convert(self.inputs[rows], self.products.dtype)
         return inputs if self._is_kept is None else self.products.where(self._is_kept[rows], inputs)
 
     def weight_tile(self, tile: slice) -> Any:
-        """Some rows of the weight, as a factor."""
+        """Some rows of the weight, in the products' type."""
         is_whole = tile.stop - tile.start == self.class_count
         rows = self.weight if is_whole else self.weight[tile]
         return self.products.convert(rows, self.products.dtype)

@@ -94,7 +94,7 @@ class JointOptimizer:
             return self._joined_state([each.state() for each in self.optimizers])
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """As `Optimizer.load_state`. It holds a copy of all states but the largest meanwhile."""
+        """As `Optimizer.load_state`. All but the largest state are copied, to undo a refusal."""
         if not isinstance(state, Mapping):
             raise InvalidArgumentError(f"the state must be a mapping, not a {type(state).__name__}")
         with self._on_stream():

@@ -184,7 +184,7 @@ class Optimizer(Keywords):
         >>> w
         array([8.])
         """
-        is_ours = True  # or any average in the values belongs to another block
+        is_ours = True  # False once this block must not swap out, as when an outer one swapped in
 
         def put_back() -> None:
             nonlocal is_ours
@@ -414,7 +414,7 @@ class Optimizer(Keywords):
         if binding.epoch is not Parameter._epoch or (
             binding.watches and not all(map(call, binding.watches))
         ):
-            if self._queue:  # a graph hears of the change at once, on the optimizer's stream
+            if self._queue:  # set the stream first: librift sends new addresses to the GPU on it
                 self._run(binding, (), lambda _: lib.RT_OK)
             binding.refresh(self._handle)
         return binding
@@ -422,7 +422,7 @@ class Optimizer(Keywords):
     def _call(self, function: Any, *arguments: Any) -> None:
         with self._lock:
             binding = self._open()
-            if self._queue:  # which makes any call use the stream
+            if self._queue:  # then any call may queue work, so the stream has to be set
                 self._run(binding, (), function, *arguments)
             else:
                 check(function(self._handle, *arguments))

@@ -98,7 +98,7 @@ class LateStats:
         self._stats: StepStats | None = None
 
     def expire(self) -> None:
-        """The GPU keeps only its latest step's."""
+        """Called at the next step, since the GPU keeps the stats of only its latest one."""
         self._optimizer = None
 
     def _read(self) -> StepStats:

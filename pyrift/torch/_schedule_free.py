@@ -128,7 +128,10 @@ class AdamWScheduleFree(Optimizer):
         self._holding_z[:] = (p for p in self._parameters() if "z" in state.get(p, ()))
 
     def _convert_z(self) -> None:
-        """This waits until the values are needed, since the model may be loaded last."""
+        """Turns the package's "z" into "z_offset", which is relative to the parameter's value.
+
+        This cannot be done at the load, since the model may be loaded after the optimizer.
+        """
         with self._lock:
             for parameter in self._holding_z:
                 entry = self.state[parameter]
@@ -153,7 +156,7 @@ def _from_package(_: object, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entry_from_package(entry: Entry, group: dict[str, Any]) -> Entry:
-    """It keeps "z", and has an offset of zeros until that is converted."""
+    """The entry keeps the package's "z", with a "z_offset" of zeros, until `_convert_z`."""
     beta1 = group["betas"][0]
     numbers = {"weight_sum": group["weight_sum"], "lr_max": max(group["lr_max"], 0)}
     numbers["x_share"] = (1 - beta1) / beta1 if beta1 else 0  # the load refuses such a beta1

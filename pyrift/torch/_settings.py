@@ -45,7 +45,7 @@ class CommonExtras(TypedDict, total=False):
 
 
 class Extras(CommonExtras, total=False):
-    """Those, for a class whose namesake in torch has no `capturable` either."""
+    """The keywords of a class whose counterpart in torch also lacks `capturable`."""
 
     capturable: bool
 

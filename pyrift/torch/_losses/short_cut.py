@@ -63,7 +63,7 @@ _KERNELS: dict[str, tuple[Any, Callable[[Options], tuple[Any, ...]]]] = {
     definitions.GAUSSIAN_KL.name: (lib.rt_loss_gaussian_kl, lambda _: ()),
 }
 _LEAST_WIDTH = 16  # a narrower head counts as this wide, which keeps a small head to 2^20 logits
-_LEAST_CHUNKED_ON_GPU = 1 << 30  # terms in a product; with fewer, a GPU outruns the general path
+_LEAST_CHUNKED_ON_GPU = 1 << 30  # terms; below it, chunking in Python takes longer than the GPU
 _attach = quick_apply(Fused)
 
 

@@ -15,7 +15,7 @@ _NORMS = nn.LayerNorm, nn.RMSNorm  # whose gains may have several axes
 
 
 def roles_in(model: nn.Module, tables: Iterable[nn.Module | Tensor] = ()) -> dict[int, Role]:
-    """By the parameters' ids. `tables` are taken for such, beside those that are recognised."""
+    """By the parameters' ids. `tables` get Role.TABLE, besides the embeddings and heads found."""
     named: dict[str, Tensor] = dict(model.named_parameters())
     for name, parameter in named.items():
         if is_lazy(parameter) or is_flat_shard(parameter):

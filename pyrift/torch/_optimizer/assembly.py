@@ -56,7 +56,11 @@ class Assembler:
             self._home = self.parameters[0].device if self.parameters else self._home
 
     def assemble(self, names: Mapping[int, str], placed: Placed) -> Assembly:
-        """Once a parameter has got its first gradient late, the others are made ready for it."""
+        """Makes handles for the parameters that have a gradient, or have had one.
+
+        If one gets its first gradient after the first step, as an expert may, more are likely to.
+        So those without one are then added too, which saves making new handles for each.
+        """
         candidates = self.listed, self.settings, self.state, names
         members = list(enlist(*candidates, self.stepped))
         if self.stepped and not all(id(member.parameter) in self.stepped for member in members):

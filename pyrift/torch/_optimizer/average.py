@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def averaged(optimizers: Sequence["Optimizer"], model: Module | None) -> Iterator[None]:
-    """The values wait in a copy, so the state is never touched and nothing is lost to rounding."""
+    """The values are restored from a copy, so the state is untouched and nothing is rounded."""
     originals: list[tuple[Tensor, Tensor]] = []
     swapped: list[Optimizer] = []
 
@@ -83,9 +83,10 @@ def _averages_of(optimizer: "Optimizer") -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _copies_for(optimizer: "Optimizer", replaced: set[int]) -> list[tuple[Tensor, Tensor]]:
-    """On the host, or in the directory that the state is spilled to, so a GPU needs no room.
+    """Copies of the values, on the host or in the spill directory, so that a GPU needs no room.
 
-    Under ZeroRedundancyOptimizer they cover the whole model: one rank may then leave alone.
+    Under ZeroRedundancyOptimizer they cover the whole model, so that a rank can restore its values
+    without the other ranks.
     """
     zero, place = optimizer._zero(), optimizer._slot_maker().place
     spill = None if place in (None, "host") else Spill(str(place))

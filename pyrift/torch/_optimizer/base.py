@@ -75,7 +75,7 @@ class Base(torch.optim.Optimizer):
             warnings.warn(self._notices.pop(0), RuntimeWarning, stacklevel=depth_of_user())
 
     def _caught_up(self) -> History:
-        """The history, with any steps that were queued, for which this waits."""
+        """The history, once the GPU has finished any queued steps and they have been entered."""
         if queue := self._history.queue():
             with self._lock:  # or a step in another thread would change its stream
                 queue.catch_up()
@@ -136,7 +136,7 @@ class Base(torch.optim.Optimizer):
         with self._lock:  # or a step in another thread would write to state that has been freed
             self._history.check_average_is_out()
             self._history.check_no_graph("the loaded state")
-            with suppress(DeviceError):  # after which only a load helps
+            with suppress(DeviceError):  # a load is the way to recover from one
                 self._caught_up()
             self._adopt_keywords()  # the groups are about to be replaced
             checker = check_keywords(self._keywords)

@@ -48,7 +48,7 @@ class Binding:
         self._noted: object = None  # the list of parameters that `stepped` last took in
         groups, state = optimizer.param_groups, state_for_step(optimizer)
         catch_up(state)
-        self.is_queued = False  # its steps are, so that nothing here may wait for the GPU
+        self.is_queued = False  # once True, the GPU decides the steps and nothing here may wait
         self._groups = [Group(rule, each, n, optimizer.defaults) for n, each in enumerate(groups)]
         settings = [group.setting for group in self._groups]
         listed = [(each, index) for index, group in enumerate(groups) for each in group["params"]]
@@ -60,7 +60,7 @@ class Binding:
         members = self._gradients.members  # the empty ones too
         self._watch_values(members)
         self.exchange: Exchange | None = None
-        self._followers = self.handles  # of the groups' options
+        self._followers = self.handles  # the handles that are told when a group's options change
         if rule.orthogonalizes and ranks.groups:
             self.exchange = Exchange(
                 self.handles, members, assembler.parameters, settings, assembler.extras, ranks
@@ -120,7 +120,7 @@ class Binding:
                 raise InvalidArgumentError("the parameters' memory changed during the step")
         for handle in self._on_gpus:
             handle.follow_stream()
-        if self._state.waiting:  # only now, or new state could get a stand-in's last address
+        if self._state.waiting:  # after the rebinding: new state may reuse a stand-in's old memory
             self._state.admit(self._latecomers())
         if self.exchange:
             self.exchange.prepare(self._gradients.statuses)

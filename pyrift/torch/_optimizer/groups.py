@@ -53,11 +53,11 @@ class Group:
         self._values = list(map(_frozen, map(group.get, self._keys)))
 
     def without_rate_on_gpu(self, group: ParamGroup) -> ParamGroup:
-        """Reading such a rate would wait, so the one that the handles have takes its place."""
+        """The group, with the last known rate in place of one on the GPU: reading that waits."""
         return group if rate_on_gpu(group) is None else {**group, "lr": self._values[0]}
 
     def changed_key(self, group: ParamGroup) -> str | None:
-        """One that the handles have not heard of."""
+        """A key of the group whose value has changed since the handles were last told."""
         if not are_identical(list(group["params"]), self._parameters):
             return "params"
         now = map(_frozen, map(self.without_rate_on_gpu(group).get, self._keys))

@@ -47,7 +47,7 @@ class Guarding(Base):
         raise NotImplementedError
 
     def _histories(self) -> list[History]:
-        """Its own first."""
+        """This optimizer's history, followed by those of any that it steps."""
         return [self._history]
 
     def _own_optimizers(self) -> Sequence[Any]:
@@ -260,7 +260,7 @@ class Guarding(Base):
         placed = place_gradients(self._parameters()) if ranks.groups else None
         try:
             if plan and plan.queue and self._queued_on:
-                self._plan = plan  # whatever fails, since it has the counts and maybe a graph
+                self._plan = plan  # kept even if this fails: it has the counts, and maybe a graph
                 plan.queue.begin_step()
             if not (plan and not plan.is_outdated and self._follow(plan, placed or {})):
                 self._drop_plan()
@@ -326,7 +326,7 @@ class Guarding(Base):
         return plan
 
     def _need_for_verdict(self) -> str | None:
-        """What there is that has to know at once whether a step was skipped."""
+        """Names whatever has to know at once if a step was skipped, and so rules out queueing."""
         if self._buffers and (name := self._buffers.find_changing(not self._queued_on)):
             return (
                 f"a model whose forward pass changes a buffer, here {name!r}, which would have to "

@@ -25,9 +25,9 @@ class History:
         # under plain SGD, only these ids tell which parameters have had one.
         self.stepped: set[int] = set()
         self.scaler_attempts = Attempts()
-        self.is_averaged = False  # the parameters hold the average, and their values wait
+        self.is_averaged = False  # the parameters hold the average in place of their values
         self.last_step: StepStats | None = None
-        self.queue: Callable[[], Queue | None] = lambda: None  # whose GPU knows of later steps
+        self.queue: Callable[[], Queue | None] = lambda: None  # set while steps are queued on a GPU
         self.has_graph = False
 
     def check_no_graph(self, change: str) -> None:

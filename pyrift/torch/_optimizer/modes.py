@@ -69,7 +69,10 @@ def _parts_of(optimizer: "Optimizer", *, trains: bool) -> Iterator["_Part"]:
 
 
 class _Part:
-    """A handle of its own, since there may be no gradients, nor any step since the last load."""
+    """Changes the mode of the parameters that share a device and a state precision.
+
+    It makes its own handle, since the optimizer has none before a step or after a load.
+    """
 
     def __init__(
         self, optimizer: "Optimizer", members: list[Member], precision: str, *, trains: bool

@@ -35,7 +35,7 @@ def most_telling(messages: Iterable[str]) -> str:
 
 
 def about_whole_model(message: str, norms: Mapping[str, float]) -> str:
-    """Has librift find the boundary again, among all parameters and in the model's order."""
+    """Rewrites where the bad gradients begin, going by all parameters in the model's order."""
     names = [encode(name, "a parameter's name") for name in norms]
     arguments = names, list(norms.values()), len(norms)
     boundary = decode(query("char*", lib.rt_explain_gradient_norms, *arguments))

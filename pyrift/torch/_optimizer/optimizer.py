@@ -64,7 +64,7 @@ class Optimizer(Guarding):
         super()._start(extras)
         self._maker = None
         self._is_being_made = False
-        self._zero: Callable[[], Any] = lambda: None  # the one that this is a rank's share of
+        self._zero: Callable[[], Any] = lambda: None  # the ZeroRedundancyOptimizer around this one
 
     @property
     def ema_decay(self) -> float:

@@ -32,7 +32,10 @@ def queue_for(
     notices: list[str],
     find_obstacle: Callable[[], str | None],
 ) -> "Queue | None":
-    """None unless the plan is capturable and on a GPU. An obstacle needs the verdict at once."""
+    """None unless the plan is capturable and on a GPU.
+
+    `find_obstacle` names anything that has to know at once if a step was skipped. That is refused.
+    """
     handles = plan.handles
     if not any(each.is_capturable and each.gpu for each in handles):
         return None
@@ -50,9 +53,10 @@ def queue_for(
 
 
 class Queue:
-    """The first history is the one that the steps count in. The others only hear of them.
+    """Queues a plan's steps, and later enters what the GPU reports of them in the `histories`.
 
-    What there is to warn of is added to `notices`.
+    The first history gets everything. The others, which belong to the optimizers inside a
+    `Guarded`, get only the step count and the stats. Warnings are added to `notices`.
     """
 
     def __init__(
@@ -63,7 +67,7 @@ class Queue:
         self._requests = [new_struct("rt_queued_step", gradient_scale=1) for _ in self._handles]
         self._is_one_call = len(self._handles) == 1 and not self._ranks.groups
         self._news = new_struct("rt_step_news")
-        # The GPU gets to this handle last, so the others have reported whatever it has.
+        # The GPU steps this handle last, so once it has reported an event, all the others have.
         self._last = self._handles[-1]
         self._failures: dict[Handle, RiftError] = {}  # heard of, and not yet raised
         self._captured_rates: list[Tensor | None] = []  # a graph reads their memory
@@ -82,7 +86,7 @@ class Queue:
             each.queue = weakref.ref(self)
 
     def _follow_stream(self) -> None:
-        """Comes before any change, of which a captured graph hears at once, on that stream."""
+        """Comes before any change to a handle, which librift may send to the GPU on its stream."""
         for handle in self._handles:
             handle.follow_stream()
 
@@ -102,7 +106,10 @@ class Queue:
             history.check_no_graph("an lr that is assigned, and not written into its tensor")
 
     def _ask(self, handle: Handle, function: Any, answer: Any) -> Any:
-        """A handle tells of a failed step once, in place of an answer. That is kept for later."""
+        """Fills in `answer`. The first call after a failed step raises instead, so it is repeated.
+
+        The error is kept for `_raise_failure`.
+        """
         try:
             check(function(handle.pointer, answer))
         except RiftError as error:
@@ -166,7 +173,11 @@ class Queue:
                 part.release()
 
     def _raise_failure_with_veto(self, scale: Tensor | None) -> None:
-        """Other ranks hear of it in their own time, and must not take this step for another."""
+        """Raises if an earlier step has failed.
+
+        Other ranks may not know that yet, and go on with this step. So a vetoed one is queued, to
+        keep the ranks' all-reduces paired.
+        """
         try:
             self._listen()
             self._raise_failure()
@@ -184,7 +195,8 @@ class Queue:
                 request.learning_rate_scales = part.rates_for(handle)
                 request.loss_scale, request.veto = map(_row_of, numbers)
             part.before_queueing()
-        # Taking a step for queued when it was not does no harm: the counts come from the GPU.
+        # After Ctrl-C this may commit a step that was never queued. That does no harm, since the
+        # counts come from the GPU.
         carry_through(self._queue_and_commit, self._commit)
 
     def _queue_and_commit(self) -> None:
@@ -213,7 +225,7 @@ class Queue:
             for handle, request in zip(self._handles, self._requests, strict=True):
                 request.phase = lib.RT_QUEUE_APPLY
                 status = lib.rt_adam_queue_step(handle.pointer, request)
-                if status != lib.RT_ERROR_INVALID_ARGUMENT:  # which says that it has been done
+                if status != lib.RT_ERROR_INVALID_ARGUMENT:  # it was applied before a Ctrl-C
                     check(status)
 
         carry_through(apply)

@@ -12,7 +12,7 @@ from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._tensors import TYPE_CODES, check_memory, is_distributed, is_laid_out, row_of
 
-# Each listed row costs about as much as so many elements of a dense gradient.
+# Each listed row costs about as much as this many elements of a dense gradient.
 _ELEMENTS_PER_ROW = 16
 
 

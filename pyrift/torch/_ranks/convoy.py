@@ -18,7 +18,7 @@ ROUND_ELEMENTS = 1 << 24
 
 
 class Matrix(NamedTuple):
-    """Or a stack of them."""
+    """A parameter that Muon steps: one matrix, or a stack of them."""
 
     member: Member
     spread: Spread
@@ -106,7 +106,10 @@ class _Mending:
 
 
 def _shares(matrices: Sequence[Matrix], copy_count: int, piece_count: int) -> list[list[Matrix]]:
-    """Each copy's matrices, the dearest first. They are enough to keep all of its ranks busy."""
+    """Divides the matrices between the replicas, each of which is cut over `piece_count` ranks.
+
+    The work is balanced over all the ranks. Each replica's share has its costliest matrix first.
+    """
     hands = deal([matrix.cost for matrix in matrices], copy_count * piece_count)
     shares = (
         [matrices[n] for hand in hands[c::copy_count] for n in hand] for c in range(copy_count)

@@ -91,7 +91,7 @@ def cost_of(shape: Sequence[int], is_stacked: bool) -> int:
 
 
 def deal(costs: Sequence[int], hands: int) -> list[list[int]]:
-    """The indices that each hand gets: the dearest first, to whoever has the least so far."""
+    """Divides the indices of `costs` into `hands` lists: the costliest first, to the lightest."""
     shares: list[list[int]] = [[] for _ in range(hands)]
     loads = [0] * hands
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):

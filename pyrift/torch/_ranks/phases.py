@@ -13,7 +13,7 @@ from pyrift.torch._ranks.ranks import Ranks
 # Replicas may differ by rounding. Gradients that are nothing but rounding noise may differ by more,
 # so a difference also has to show in the whole norm. Both are shares of a squared norm.
 _REPLICA_TOLERANCE, _NEGLIGIBLE_SHARE = 2**-6, 2**-14
-# DistributedDataParallel's ranks have the same bits, but their processors may sum them otherwise.
+# DistributedDataParallel's ranks have the same bits, but CPUs may differ in how they sum them.
 _COPY_TOLERANCE = 2**-18
 
 

@@ -44,7 +44,7 @@ class Ranks:
         shard_group: dist.ProcessGroup | None,
         model: Module | None = None,
     ) -> None:
-        """With neither, they are those of a DistributedDataParallel in `model`, as replicas."""
+        """With no mesh or `shard_group`, it takes those of a DistributedDataParallel in `model`."""
         self._wrapper: DistributedDataParallel | None = None
         self.replicas: dist.ProcessGroup | None = None
         meshes = dict.fromkeys(p.device_mesh for p in parameters if is_distributed(p))
@@ -75,7 +75,7 @@ class Ranks:
         self._gpu = next(iter(gpus), None)
 
     def are_all_there(self) -> bool:
-        """False once DistributedDataParallel lets a rank stop before the others."""
+        """False once DistributedDataParallel is under a `Join`, which lets a rank stop early."""
         return self._wrapper is None or not allows_uneven_inputs(self._wrapper)
 
     def is_replica(self, parameter: Tensor, name: str) -> bool:

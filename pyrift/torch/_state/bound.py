@@ -41,7 +41,7 @@ def _check_complete(rule: Rule, parameter: Tensor, entry: object, name: str) -> 
 
 
 def has_slots(entry: Entry | None, setting: Setting) -> bool:
-    """Factors stand for the only slot of their rule."""
+    """Whether the entry has the slots that the setting needs, or factors in their place."""
     entry = entry or {}
     return all(has_slot(entry, slot) for slot in setting.own_slots) or any(
         has_slot(entry, factor) for factor in FACTORS
@@ -148,7 +148,10 @@ class BoundState:
         self._counters = Counters(steps, self._counts) if maker.keeps_count else None
 
     def _to_copy_back(self, entry: Entry, fields: Entry, name: str) -> list[str]:
-        """The fields that stand in for a tensor whose memory others see, and so has to stay."""
+        """The keys of fields that are copies of a shared tensor, or of a view into a larger one.
+
+        Such a tensor has to stay in the state, so the copy is written back to it after each step.
+        """
         keys, is_spilling = [], self._maker.place is not None
         for key, new in fields.items():
             old: Any = entry.get(key)
@@ -238,7 +241,7 @@ class BoundState:
         return True
 
     def _check_again(self, with_counts: bool) -> bool:
-        """Has librift check and measure the slots' numbers. It counts on by itself unless told."""
+        """Has librift check and measure the slots again, and take new counts if `with_counts`."""
         for lent in self._lent:
             if lent.arguments is None:
                 counts = self._count_rows(range(lent.begin, lent.end))
@@ -286,7 +289,7 @@ class BoundState:
         self._forget_bounds()
 
     def _forget_bounds(self) -> None:
-        """A graph would do this at every replay, so a capture does not do it twice in a row."""
+        """Has the next step measure the state. A graph does not capture a needless repeat."""
         if not (self._are_bounds_forgotten and is_capturing()):
             for lent in self._lent:
                 check(lib.rt_adam_note_state_written(lent.handle.pointer))

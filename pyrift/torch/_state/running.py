@@ -18,7 +18,7 @@ from pyrift.torch._state.watch import Entry
 
 
 def running_in(rule: Rule, entry: Entry, name: str) -> list[float]:
-    """In librift's order. An average that comes without a count has begun, and else none has."""
+    """The entry's numbers, in librift's order. A missing `ema_count` is 1 if there is an `ema`."""
     numbers = []
     for key in rule.running:
         item: Any = entry.get(key, 0)

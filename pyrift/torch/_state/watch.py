@@ -132,7 +132,7 @@ class Watch:
 
     is_within_reach = True  # the caller may have a reference into the state now
     needs_check = True  # the caller may have had one since the last check
-    catch_up: "weakref.WeakMethod[Callable[[State], None]] | None" = None  # once steps are queued
+    catch_up: "weakref.WeakMethod[Callable[[State], None]] | None" = None  # set if steps are queued
     _are_entries_kept = True  # as of the last `is_held`
 
     def __init__(

@@ -19,6 +19,7 @@ def zero_state(tensors: list[Tensor]) -> None:
     if sum(map(Tensor.numel, small)) > _TORCHS_GRAIN:
         table, nothing = (ffi.new("rt_array[]", len(small)) for _ in range(2))
         statuses, _ = locate(small, pack_any_layout(HOST), ffi.buffer(table), True)
+        # librift has no call that only zeroes arrays, but a mean of absent gradients writes zeros.
         mean_of_nothing = nothing, 1.0, ffi.new("double*")
         names = [""] * len(small)
         call_on_gradients(lib.rt_accumulate_gradients, names, table, HOST, (), *mean_of_nothing)
