@@ -11,7 +11,7 @@ import torch
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.enlisting import Listed, enlist, enlist_latecomers
 from pyrift.torch._optimizer.gradients import Gradients
-from pyrift.torch._optimizer.handle import Handle, placeholder
+from pyrift.torch._optimizer.handle import Handle, empty_handle
 from pyrift.torch._optimizer.member import Member, check_stand_ins_apart
 from pyrift.torch._ranks.ranks import Placed, Ranks
 from pyrift.torch._settings import Rule, Setting
@@ -94,9 +94,7 @@ class Assembler:
             begin += len(own)
         check_stand_ins_apart(members)
         if not handles:
-            handles = [
-                Handle([placeholder(self._home)], {0: self.settings[0]}, self.extras, [False])
-            ]
+            handles = [empty_handle([self.settings[0]], self.extras, self._home)]
         return Assembly(handles, members, state, gradients)
 
     def _new_handle(

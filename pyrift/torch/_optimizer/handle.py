@@ -25,11 +25,6 @@ _NO_GRADIENTS = ffi.new("rt_array[]", 1)
 IDLE = Setting(pyrift.SGD, (), {}, {"learning_rate_scale": 0.0})  # changes no value
 
 
-def placeholder(device: torch.device | str = "cpu") -> Member:
-    """An empty parameter, for a handle that has options to check or a tally to follow."""
-    return Member(torch.empty(0, 0, dtype=torch.float32, device=device), "", 0, 0)
-
-
 class Handle:
     def __init__(
         self,
@@ -150,11 +145,19 @@ def _native_options(settings: list[Setting], extras: Mapping[str, Any]) -> Nativ
     return options
 
 
+def empty_handle(
+    settings: Sequence[Setting], extras: Mapping[str, Any], device: torch.device | str = "cpu"
+) -> Handle:
+    """A handle with nothing to step, which can still check options and take part in a step."""
+    nothing = Member(torch.empty(0, 0, dtype=torch.float32, device=device), "", 0, 0)
+    return Handle([nothing], dict(enumerate(settings)), extras, [False])
+
+
 def check_options(settings: Sequence[Setting], extras: Mapping[str, Any]) -> None:
     """The ranges are librift's, so it is asked."""
-    Handle([placeholder()], dict(enumerate(settings)), extras, [False])
+    empty_handle(settings, extras)
 
 
 def check_keywords(extras: Mapping[str, Any]) -> Handle:
     """Gives the handle, which has nothing to step, that librift made of them."""
-    return Handle([placeholder()], {0: IDLE}, extras, [False])
+    return empty_handle([IDLE], extras)

@@ -29,9 +29,14 @@ def of_spike(
     )
 
 
+def blames_another(message: str) -> bool:
+    """Whether librift's message only says that the cause is in another handle or rank."""
+    return "another participant" in message
+
+
 def most_telling(messages: Iterable[str]) -> str:
     """Of several handles' messages about one step, that of the handle with the cause."""
-    return min(messages, key=lambda text: "another participant" in text)
+    return min(messages, key=blames_another)
 
 
 def about_whole_model(message: str, norms: Mapping[str, float]) -> str:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from pyrift._arrays.views import ABSENT
 from pyrift._ffi.native import check, ffi, lib
 from pyrift._optimizer.multiplier import orthogonalize
-from pyrift.torch._optimizer.handle import Handle, placeholder
+from pyrift.torch._optimizer.handle import Handle, empty_handle
 from pyrift.torch._optimizer.member import Member
 from pyrift.torch._ranks.convoy import Convoy, Matrix, Piece, Scratch
 from pyrift.torch._ranks.cuts import spread_of
@@ -42,7 +42,7 @@ class Exchange:
         self._numbers = _numbered_by_placement(parameters)
         # A rank may be dealt a matrix of which it has no element, and so no handle for its group.
         self.workers = {
-            device: Handle([placeholder(device)], dict(enumerate(settings)), extras, [False])
+            device: empty_handle(settings, extras, device)
             for device in {member.device for member in members}
         }
         self._members = members

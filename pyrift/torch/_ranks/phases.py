@@ -7,6 +7,7 @@ from typing import Any
 from pyrift._ffi.native import check, lib, new_struct
 from pyrift.errors import InvalidArgumentError
 from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.notices import blames_another
 from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.ranks import Ranks
 
@@ -64,7 +65,7 @@ class Phases:
     def raise_errors(self) -> None:
         """Raises an interrupt, or else the one that names the cause."""
         if errors := self._errors:
-            raise min(errors, key=lambda e: (isinstance(e, Exception), "another part" in str(e)))
+            raise min(errors, key=lambda e: (isinstance(e, Exception), blames_another(str(e))))
 
     def forget(self) -> None:
         self._agreed = None
