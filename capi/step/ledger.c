@@ -1,36 +1,26 @@
 #include "capi/step/ledger.h"
 
+#include "capi/arena.h"
 #include "capi/step/tables.h"
 
 enum { ALIGNMENT = 16 };
 
-typedef struct cursor {
-    char *base; /* NULL while only the size is wanted */
-    uint64_t offset;
-} cursor;
+#define TAKE(pointer, count) ((pointer) = rt_arena_take(at, (count) * sizeof *(pointer), ALIGNMENT))
 
-static void *take(cursor *at, uint64_t count, uint64_t size) {
-    void *place = at->base ? at->base + at->offset : NULL;
-    at->offset += (count * size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    return place;
-}
-
-#define TAKE(pointer, count) ((pointer) = take(at, (count), sizeof *(pointer)))
-
-static void place_books_and_tables(rt_host_ledger *host, rt_ledger *ledger, cursor *at) {
+static void place_books_and_tables(rt_host_ledger *host, rt_ledger *ledger, rt_arena *at) {
     TAKE(ledger->totals, 1);
     TAKE(ledger->accounts, ledger->count);
-    host->books_bytes = at->offset;
+    host->books_bytes = at->used;
     TAKE(ledger->policy, 1);
     TAKE(ledger->terms, ledger->group_count);
     TAKE(ledger->entries, ledger->count + 1);
     for (int pass = 0; pass < RT_PASS_COUNT; pass++)
         TAKE(ledger->spans[pass], host->passes[pass].span_count);
-    host->tables_bytes = at->offset - host->books_bytes;
+    host->tables_bytes = at->used - host->books_bytes;
     host->parcel_count = (host->tables_bytes / sizeof(uint64_t) - 1) / RT_PARCEL_WORDS + 1;
 }
 
-static void place_all(rt_host_ledger *host, cursor *at) {
+static void place_all(rt_host_ledger *host, rt_arena *at) {
     rt_ledger *ledger = &host->remote;
     place_books_and_tables(host, ledger, at);
     TAKE(host->delivered_versions, host->parcel_count);
@@ -55,11 +45,11 @@ static rt_status build(rt_adam *optimizer, rt_host_ledger *host) {
     host->remote.group_count = host->local.group_count = optimizer->settings.group_count;
     for (int pass = 0; pass < RT_PASS_COUNT; pass++)
         RT_TRY(rt_size_pass(optimizer, pass, &host->passes[pass]));
-    cursor whole = {0};
+    rt_arena whole = {0};
     place_all(host, &whole);
 
     char *local = calloc(1, host->books_bytes + host->tables_bytes);
-    place_books_and_tables(host, &host->local, &(cursor){local, 0});
+    place_books_and_tables(host, &host->local, &(rt_arena){local, 0});
     host->parcels = calloc(host->parcel_count, sizeof *host->parcels);
     host->first_spans = calloc(count + 1, sizeof *host->first_spans);
     host->report = calloc(1, rt_report_bytes(count));
@@ -68,8 +58,8 @@ static rt_status build(rt_adam *optimizer, rt_host_ledger *host) {
         return RT_OUT_OF_MEMORY();
 
     void *remote = NULL, *report = NULL;
-    RT_TRY(rt_queue_allocate(&optimizer->queue, RT_ON_DEVICE, whole.offset, &remote));
-    place_all(host, &(cursor){remote, 0});
+    RT_TRY(rt_queue_allocate(&optimizer->queue, RT_ON_DEVICE, whole.used, &remote));
+    place_all(host, &(rt_arena){remote, 0});
     RT_TRY(
         rt_queue_allocate(&optimizer->queue, RT_PINNED_ON_HOST, rt_report_bytes(count), &report));
     host->remote.report = report;

@@ -1,5 +1,6 @@
 #include "capi/step/reductions.h"
 
+#include "capi/arena.h"
 #include "capi/optimizer/fields.h"
 #include "capi/runtime.h"
 
@@ -80,21 +81,12 @@ static rt_tensor_job cut_tensor(const rt_adam *optimizer, uint64_t tensor) {
     return plan;
 }
 
-/* Deals out parts of one allocation. With no memory, it only counts their bytes. */
-typedef struct arena {
-    char *memory;
-    uint64_t used;
-} arena;
+/* Parts are whole cache lines long. */
+static void *take(rt_arena *arena, uint64_t bytes) { return rt_arena_take(arena, bytes, 64); }
 
-static void *take(arena *arena, uint64_t bytes) {
-    void *part = arena->memory ? arena->memory + arena->used : NULL;
-    arena->used += bytes + -bytes % 64;
-    return part;
-}
-
-static rt_status allocate(rt_queue *queue, arena *arena, void **memory) {
+static rt_status allocate(rt_queue *queue, rt_arena *arena, void **memory) {
     RT_TRY(rt_queue_allocate(queue, RT_ON_DEVICE, arena->used + 1, memory));
-    *arena = (struct arena){*memory, 0};
+    *arena = (rt_arena){*memory, 0};
     return RT_OK;
 }
 
@@ -108,7 +100,7 @@ static uint64_t factor_bytes(const rt_adam *optimizer, uint64_t tensor, const rt
     return lines->count * rt_dtype_size(type);
 }
 
-static void place_line_sums(const rt_adam *optimizer, uint64_t tensor, arena *arena) {
+static void place_line_sums(const rt_adam *optimizer, uint64_t tensor, rt_arena *arena) {
     rt_tensor_job *plan = &optimizer->reductions->of[tensor];
     for (rt_lines *lines = plan->lines; lines <= &plan->lines[RT_COLUMNS]; lines++)
         if (lines->parts > 1)
@@ -123,7 +115,7 @@ static bool takes_turns(const rt_adam *optimizer, uint64_t tensor) {
     return least > 0 && optimizer->values[tensor].size >= least;
 }
 
-static void place_sums(const rt_adam *optimizer, arena *arena) {
+static void place_sums(const rt_adam *optimizer, rt_arena *arena) {
     for (uint64_t i = 0; i < optimizer->count; i++) {
         rt_tensor_job *plan = &optimizer->reductions->of[i];
         plan->rescaled = take(arena, sizeof *plan->rescaled);
@@ -131,10 +123,10 @@ static void place_sums(const rt_adam *optimizer, arena *arena) {
         if (!takes_turns(optimizer, i))
             place_line_sums(optimizer, i, arena);
     }
-    const struct arena shared = *arena;
+    const rt_arena shared = *arena;
     for (uint64_t i = 0; i < optimizer->count; i++)
         if (takes_turns(optimizer, i)) {
-            struct arena own = shared;
+            rt_arena own = shared;
             place_line_sums(optimizer, i, &own);
             arena->used = own.used > arena->used ? own.used : arena->used;
         }
@@ -154,7 +146,7 @@ rt_status rt_reductions_create(rt_adam *optimizer) {
     made->listed = made->of + optimizer->count;
     for (uint64_t i = 0; i < optimizer->count; i++)
         made->of[i] = cut_tensor(optimizer, i);
-    arena arena = {0};
+    rt_arena arena = {0};
     place_sums(optimizer, &arena);
     RT_TRY(allocate(queue, &arena, &made->sums));
     place_sums(optimizer, &arena);
@@ -168,7 +160,7 @@ void rt_reductions_release(rt_adam *optimizer) {
 }
 
 /* Lists a reduction for each span that the step pushes. `rehearsal` is NULL for the write. */
-static void list_reductions(const rt_step *step, arena *rehearsal) {
+static void list_reductions(const rt_step *step, rt_arena *rehearsal) {
     const rt_adam *optimizer = step->optimizer;
     rt_tensor_job *next = optimizer->reductions->listed;
     uint64_t tiles[RT_REDUCTION_STAGES] = {0};
@@ -205,7 +197,7 @@ rt_status rt_push_rehearsed_reductions(const rt_step *step) {
     rt_adam *optimizer = step->optimizer;
     if (!optimizer->reductions)
         return RT_OK;
-    arena arena = {0};
+    rt_arena arena = {0};
     list_reductions(step, &arena);
     RT_TRY(allocate(&optimizer->queue, &arena, &optimizer->reductions->rehearsed_factors));
     list_reductions(step, &arena);
