@@ -70,6 +70,10 @@ class Base(torch.optim.Optimizer):
     def _parameters(self) -> list[Tensor]:
         return parameters_in(self.param_groups)
 
+    def _histories(self) -> list[History]:
+        """This optimizer's history, followed by those of any that it steps."""
+        return [self._history]
+
     def _warn(self) -> None:
         while self._notices:
             warnings.warn(self._notices.pop(0), RuntimeWarning, stacklevel=depth_of_user())
@@ -113,7 +117,8 @@ class Base(torch.optim.Optimizer):
         Until then, the optimizer refuses a loaded state, a new group or a changed keyword, and a
         step after its state tensors have been replaced: a graph would go on with the old ones.
         """
-        self._history.has_graph = False
+        for history in self._histories():
+            history.has_graph = False
 
     def _adopt_keywords(self) -> None:
         """Wrappers forward `param_groups` if nothing else, so a keyword may be set there."""

@@ -172,10 +172,6 @@ class Guarded(Guarding):
                 each._joint_step, step = step, each.step
             step()
 
-    def forget_graphs(self) -> None:
-        for history in self._histories():
-            history.has_graph = False
-
     def _histories(self) -> list[History]:
         return [self._history, *(each._history for each in self._own)]
 

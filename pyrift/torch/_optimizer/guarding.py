@@ -18,7 +18,6 @@ from pyrift.torch._optimizer import deepspeed, notices
 from pyrift.torch._optimizer.base import Base
 from pyrift.torch._optimizer.buffers import Buffers
 from pyrift.torch._optimizer.full_values import full_values
-from pyrift.torch._optimizer.history import History
 from pyrift.torch._optimizer.keywords import Keywords, has_no_keyword
 from pyrift.torch._optimizer.names import names_in_model_order
 from pyrift.torch._optimizer.plan import Part, Plan
@@ -45,10 +44,6 @@ class Guarding(Base):
         self, keywords: Keywords, ranks: Ranks, names: dict[int, str], placed: Placed
     ) -> Sequence[Part]:
         raise NotImplementedError
-
-    def _histories(self) -> list[History]:
-        """This optimizer's history, followed by those of any that it steps."""
-        return [self._history]
 
     def _own_optimizers(self) -> Sequence[Any]:
         """The optimizers of pyrift's that this one is, or steps."""

@@ -1,6 +1,6 @@
 """One rt_adam, which steps the parameters that share a device and a rule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -119,6 +119,16 @@ class Handle:
         if self.gpu is None:
             return ffi.NULL
         return ffi.cast("void*", TORCH.current_stream(self.gpu))
+
+
+def norms_by_name(
+    handles: Sequence[Handle], norms_of: Callable[[Handle], list[float]], names: Mapping[int, str]
+) -> dict[str, float]:
+    """`names` are by the parameters' ids. A parameter that no handle has gets 0."""
+    by_id: dict[int, float] = {}
+    for handle in handles:
+        by_id.update(zip(map(id, handle.parameters), norms_of(handle), strict=True))
+    return {name: by_id.get(key, 0.0) for key, name in names.items()}
 
 
 def state_arguments(rows: Mapping[str, Row]) -> tuple[Any, Any, int]:

@@ -1,13 +1,13 @@
 """Everything that one step covers, ready to be stepped again for as long as nothing changes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pyrift._ffi.native import check, decode, ffi, lib, new_struct, query
 from pyrift._optimizer.binding import step_and_finish
 from pyrift.errors import NonFiniteError
 from pyrift.torch._optimizer import notices
-from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.handle import Handle, norms_by_name
 from pyrift.torch._optimizer.keywords import Keywords
 from pyrift.torch._ranks.exchange import Exchange
 from pyrift.torch._ranks.phases import Phases
@@ -92,12 +92,7 @@ class Plan:
             part.release()
 
     def gradient_norms(self) -> dict[str, float]:
-        norms = dict(self._norms_by_id())
-        return {name: norms.get(key, 0.0) for key, name in self.names.items()}
-
-    def _norms_by_id(self) -> Iterator[tuple[int, float]]:
-        for handle in self.handles:
-            yield from zip(map(id, handle.parameters), handle.norms(), strict=True)
+        return norms_by_name(self.handles, lambda handle: handle.norms(), self.names)
 
     def explain_skip(self) -> str:
         texts = (decode(query("char*", lib.rt_adam_explain_skip, h.pointer)) for h in self.handles)

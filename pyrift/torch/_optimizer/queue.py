@@ -15,7 +15,7 @@ from pyrift._optimizer.stats import stats_of
 from pyrift.errors import InvalidArgumentError, RiftError
 from pyrift.torch._optimizer import notices
 from pyrift.torch._optimizer.binding import Binding
-from pyrift.torch._optimizer.handle import Handle
+from pyrift.torch._optimizer.handle import Handle, norms_by_name
 from pyrift.torch._optimizer.history import History
 from pyrift.torch._ranks.ranks import Ranks
 from pyrift.torch._tensors import is_capturing, row_of
@@ -145,11 +145,10 @@ class Queue:
             raise by_text.pop(notices.most_telling(by_text))
 
     def _norms(self, kind: str) -> dict[str, float]:
-        by_id: dict[int, float] = {}
-        for handle in self._handles:
-            norms = ffi.unpack(getattr(self._poll(handle), kind), handle.count)
-            by_id.update(zip(map(id, handle.parameters), norms, strict=True))
-        return {name: by_id.get(key, 0.0) for key, name in self._names.items()}
+        def reported(handle: Handle) -> list[float]:
+            return list(ffi.unpack(getattr(self._poll(handle), kind), handle.count))
+
+        return norms_by_name(self._handles, reported, self._names)
 
     def _explain_skip(self) -> str:
         texts = [decode(self._poll(handle).skip_text) for handle in self._handles]
