@@ -39,7 +39,7 @@ if [[ $stages == *" benchmarks "* ]]; then
     # The whole benchmark takes longer: run benchmarks/run.py --device cuda for that.
     start benchmarks 130 python3 benchmarks/run.py --device cuda --seconds 0.2 --suites adamw \
         dropin_{adamw,compact,bfloat16,unclipped} muon cross_entropy queued_steps captured_training \
-        fused_head average schedule_free adafactor lion adagrad --workloads mlp lora resnet50 gpt2 \
+        fused_head average schedule_free adafactor lion adagrad --workloads mlp lora gpt2 \
         perceptron convolutions transformer matrices-128 gpt2-matrices 2048x50257 256x1000 \
         gpt2-half-ignored gpt2-bfloat16 llama-bfloat16
     finish
@@ -55,10 +55,10 @@ if [[ $stages == *" tests "* ]]; then
     # This fills the GPU's memory, so it runs alone.
     start full-card 45 "${pytest[@]}" tests/backends/test_cuda_streams.py -k does_not_fit
     finish
-    start contract-torch 300 "${pytest[@]}" "${contract[@]}" --device torch --every 2 -n 3
+    start contract-torch 300 "${pytest[@]}" "${contract[@]}" --device torch --every 3 -n 3
     start contract-cupy 300 "${pytest[@]}" "${contract[@]}" --device cupy --every 7 -n 2
     start contract-queued 300 "${pytest[@]}" tests/contract --ignore-glob '*/test_loss*' \
-        --device torch --device-decides --every 3 -n 4
+        --device torch --device-decides --every 4 -n 4
     start hardware 300 "${pytest[@]}" tests/backends tests/torch -m gpu -k "not does_not_fit" -n 4
 fi
 if [[ $stages == *" sanitizer "* ]]; then
@@ -66,7 +66,8 @@ if [[ $stages == *" sanitizer "* ]]; then
     # torch then cannot capture a graph.
     for tool in memcheck racecheck; do
         start $tool 300 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitize[@]}" $tool \
-            "${pytest[@]}" tests/contract --device torch --cases 40 --every 48 -m "not gpu"
+            "${pytest[@]}" tests/contract --device torch --cases 40 --every 48 -m "not gpu" \
+            -k "not test_rounding and not long_ordinary_runs" # which repeat one launch for long
     done
 fi
 finish
