@@ -80,7 +80,11 @@ static void check_fields_of(const char *name, rt_rule rule, rt_dtype type,
             enabled[options.override_count++] =
                 for_optimizer(slot.enabled_by, strcmp(slot.name, "ema") ? 1 : 0.5);
     double value[SIZE] = {0};
-    const rt_parameter parameter = {sizeof parameter, "w", .value = {value, SIZE, type}, .rank = 2,
+    rt_rule_info info = {.struct_size = sizeof info};
+    OK(rt_describe_rule(rule, &info));
+    /* The description is that of a vector, which keeps no factors. Muon takes only matrices. */
+    const rt_parameter parameter = {sizeof parameter, "w", .value = {value, SIZE, type},
+                                    .rank = info.needs_products ? 2 : 0,
                                     .shape = (uint64_t[]){1, SIZE}};
     rt_adam *optimizer = NULL;
     OK(create_optimizer(&parameter, 1, &options, &optimizer));
@@ -88,8 +92,6 @@ static void check_fields_of(const char *name, rt_rule rule, rt_dtype type,
     uint64_t field_count = 0, entry_count = 0;
     OK(rt_state_field_count(rule, type, precision, &field_count));
     OK(rt_adam_state_entry_count(optimizer, &entry_count));
-    rt_rule_info info = {.struct_size = sizeof info};
-    OK(rt_describe_rule(rule, &info));
     const uint64_t first = 1 + (uint64_t)info.has_modes;
     CHECK(entry_count == first + field_count + info.running_count);
     rt_field_info field = {.struct_size = sizeof field};
@@ -107,11 +109,20 @@ static void check_fields_of(const char *name, rt_rule rule, rt_dtype type,
     OK(rt_adam_release(optimizer));
 }
 
+/* A rule that keeps factors takes only float32 state. */
+static rt_state_precision last_precision_of(rt_rule rule) {
+    rt_slot_info slot = {.struct_size = sizeof slot};
+    for (uint64_t i = 0; rt_describe_slot(rule, i, &slot) == RT_OK; i++)
+        if (slot.averaged_axis)
+            return RT_PRECISION_FLOAT32;
+    return RT_PRECISION_INT8;
+}
+
 TEST(described_fields_are_the_entries_of_the_state) {
     const rt_dtype types[] = {RT_FLOAT32, RT_FLOAT64, RT_BFLOAT16, RT_FLOAT16};
     FOR_EACH_RULE(rule, info)
     for (uint64_t type = 0; type < LENGTH(types); type++)
-        for (rt_state_precision precision = 0; precision <= RT_PRECISION_INT8; precision++)
+        for (rt_state_precision precision = 0; precision <= last_precision_of(rule); precision++)
             check_fields_of(info.name, rule, types[type], precision);
     REFUSED(rt_state_field_count(0, RT_INT8, 0, &(uint64_t){0}), "float types");
     REFUSED(rt_state_field_count(0, RT_FLOAT32, 3, &(uint64_t){0}), "state_precision");

@@ -52,6 +52,8 @@ TEST(bad_lists_of_rows_are_refused) {
     for (rows.width = 0; rows.width <= 2; rows.width += 2)
         REFUSED(step_with_rows(&m, &rows), "do not divide");
     rows.width = W_SIZE;
+    rows.count = 1;
+    rows.values = arrays_of(&m.gradients).of[0];
     REFUSED(step_with_rows(&m, &rows), "index 0 of the gradient of 'w' is 30");
     rows = rows_of_w();
     rows.count--;
