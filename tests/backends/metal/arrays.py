@@ -89,6 +89,9 @@ class MetalArray:
         synchronize()
         return self._elements.copy()
 
+    def item(self):
+        return self.get().item()
+
     def set(self, data):
         source = data._elements if isinstance(data, MetalArray) else np.array(data)
         _queued.append((self._elements, source))
