@@ -38,8 +38,10 @@ static rt_status allocate_tables(rt_adam *optimizer, uint64_t count) {
 }
 
 static void destroy(rt_adam *optimizer) {
-    if (optimizer->queue.context)
+    if (optimizer->queue.context) {
+        rt_queue_set_stream(&optimizer->queue, NULL); /* the caller may have destroyed its own */
         (void)optimizer->queue.backend->finish(optimizer->queue.context);
+    }
     rt_release_stash(optimizer);
     rt_release_sparse(optimizer);
     rt_directions_release(optimizer);

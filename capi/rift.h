@@ -364,7 +364,7 @@ typedef struct rt_adam rt_adam;
 rt_status rt_adam_create(const rt_parameter_list *parameters, const rt_adam_options *options,
                          rt_adam **optimizer);
 
-/* Waits for the optimizer's work on the device, then frees it. */
+/* Waits for the optimizer's work on the device, then frees it. Its stream need no longer exist. */
 rt_status rt_adam_release(rt_adam *optimizer);
 
 typedef struct rt_step_stats {

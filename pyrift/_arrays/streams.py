@@ -59,5 +59,6 @@ class Ordered:
         except DeviceError:
             # The optimizer's own error is the better one: it says if a write was cut short.
             if self._optimizer:
+                check(lib.rt_adam_set_stream(self._optimizer, self._stream))
                 check(lib.rt_adam_synchronize(self._optimizer))
             raise

@@ -4,7 +4,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import call
 from typing import Any, ClassVar, NoReturn, Self, cast
@@ -270,7 +270,8 @@ class Optimizer(Keywords):
         in_mid_call = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:
             if self._binding and not in_mid_call:  # it may be inside `averaged_parameters`
-                lib.rt_adam_swap_out_average(self._handle)
+                with suppress(RiftError):  # a lost device must not keep it open
+                    self._run(self._binding, (), lib.rt_adam_swap_out_average)
             self._binding, self._handle = None, ffi.NULL
             if not in_mid_call:
                 self._release()

@@ -189,6 +189,30 @@ def test_collecting_another_optimizer_leaves_a_capture_whole(capturable):
     assert not differences(run.snapshot(), expected)
 
 
+USES = {
+    "close": pyrift.Adam.close,
+    "step": pyrift.Adam.step,
+    "state": lambda optimizer: optimizer.load_state(optimizer.state()),
+    "zero": pyrift.Adam.zero_gradients,
+    "stats": lambda optimizer: (optimizer.last_step, optimizer.gradient_norms()),
+    "counts": lambda optimizer: (optimizer.step_count, optimizer.skipped_step_count),
+    "option": lambda optimizer: setattr(optimizer, "learning_rate", 0.5),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("way", ["waiting", "queued", "captured"])
+def test_the_stream_of_an_earlier_call_is_never_touched(way, use):
+    """CuPy may have destroyed it, and CUDA crashes even when it is only asked about one."""
+    run = Run(capturable=way != "waiting").step(1)
+    run.optimizer.stream = 0xC0
+    run.capture() if way == "captured" else run.step(2)
+    run.optimizer.stream = None
+    with tracing() as trace:
+        USES[use](run.optimizer)
+    assert [call.name for call in trace if call.stream == 0xC0] == []
+
+
 def test_a_capture_that_something_else_has_spoiled_does_no_harm():
     run, expected = Run().step(1), Run(capturable=False).step(1).step(2).snapshot()
     with pytest.raises(CaptureError), capturing():
