@@ -7,7 +7,7 @@
 #include "kernels/step/guard.h"
 #include "kernels/step/squares.h"
 
-#define FOR_EACH_OWN_TENSOR(i) for (uint64_t i = threadIdx.x; i < ledger.count; i += blockDim.x)
+#define FOR_EACH_OWN_TENSOR(i) for (uint64_t i = threadIdx.x; (i) < ledger.count; (i) += blockDim.x)
 
 namespace {
 
@@ -207,7 +207,7 @@ RT_INLINE void decide(const rt_errand &errand) {
         ledger.draft->fate = judge_survey(errand, *ledger.draft);
     __syncthreads();
     FOR_EACH_OWN_TENSOR(i)
-    plan_tensor(errand, i);
+        plan_tensor(errand, i);
 }
 
 // ---- Review: prove again from the measured state; where that fails, the rehearsal decides ----
@@ -278,7 +278,7 @@ RT_INLINE void report(const rt_errand &errand, int event) {
     const rt_ledger &ledger = errand.ledger;
     advance_sequence(ledger);
     FOR_EACH_OWN_TENSOR(i)
-    rt_norms_in(ledger.report, event, ledger.count)[i] = ledger.accounts[i].gradient_norm;
+        rt_norms_in(ledger.report, event, ledger.count)[i] = ledger.accounts[i].gradient_norm;
     if (threadIdx.x == 0) {
         const rt_draft &draft = *ledger.draft;
         ledger.report->skipped_step_count = ledger.totals->skipped_step_count;
@@ -326,7 +326,7 @@ __global__ void __launch_bounds__(rt_cuda_block_threads)
     const rt_ledger &ledger = errand.ledger;
     if (errand.stages & RT_FORGET)
         FOR_EACH_OWN_TENSOR(i)
-    ledger.accounts[i].bounds = rt_unknown_bounds();
+            ledger.accounts[i].bounds = rt_unknown_bounds();
     if (errand.stages & RT_ADD_UP)
         add_up(errand);
     if (errand.stages & RT_DECIDE)
