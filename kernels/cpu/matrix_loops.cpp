@@ -1,5 +1,11 @@
 // The CPU's passes over matrices. The build compiles this file once per instruction set, naming its
 // one exported function through RT_RUN_MATRIX_PARTS.
+
+// `map` also gathers matrices that are not dense. Those loops divide, and cannot be vectorised.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
+
 #include "kernels/cpu/isa.h"
 #include "kernels/float_mode.h"
 #include "kernels/matrices/passes.hpp"

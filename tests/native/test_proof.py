@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses the GNU to
 def test_a_carried_bound_is_never_below_the_state():
     program = builds.build(builds.configured("release"), "tests/check_bounds")
     records = {rule: rest for rule, *rest in map(str.split, builds.run(program).splitlines())}
-    assert records.keys() == oracle.DEFAULTS.keys() | {"Muon"}
+    assert records.keys() == oracle.DEFAULTS.keys() | {"Muon", "Adafactor"}
     for rule, (finite_bounds, violations, closest) in records.items():
         assert int(violations) == 0, rule
         # The runs press hard enough that a slightly smaller bound would have been caught.

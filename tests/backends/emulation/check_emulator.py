@@ -59,10 +59,10 @@ def test_a_capture_refuses_a_read(parameter):
         parameter.value.get()
 
 
-def test_a_capture_refuses_freeing(parameter):
-    optimizer = pyrift.Adam([parameter])
-    with pytest.raises(CaptureError, match="not permitted"), capturing():
-        optimizer.close()
+def test_a_capture_refuses_a_wait_even_on_another_stream():
+    other, to, source = ffi.cast("void*", 0xD0), ffi.new("char*"), ffi.new("char*")
+    with pytest.raises(CaptureError, match="cudaStreamSynchronize: not permitted"), capturing():
+        assert lib.rt_copy((lib.RT_BACKEND_CUDA, 0), other, to, source, 1) != lib.RT_OK
 
 
 def follow(stream, other):

@@ -43,7 +43,7 @@ later_header = custom_target(
 later_library = static_library(
   'later_rift',
   later_header,
-  c_args: ['-include', later_header.full_path()],
+  c_args: ['-D_GNU_SOURCE=', '-include', later_header.full_path()], # a file's own would come late
   dependencies: [core, no_cuda_backend],
 )
 executable(

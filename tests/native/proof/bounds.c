@@ -72,11 +72,14 @@ static void check_tensor(const rt_adam *optimizer, uint64_t tensor, record *seen
     for (int slot = 0; slot < rule->slot_count; slot++) {
         if (!rt_has_field(optimizer, tensor, slot))
             continue;
-        convert((rt_stored_slot){.elements = {slots[slot], SIZE, RT_FLOAT64}},
-                (rt_stored_slot){rt_field_of(optimizer, tensor, piece, slot),
-                                 rt_field_of(optimizer, tensor, piece, RT_SCALE_FIELD + slot)});
-        for (int i = 0; i < SIZE; i++)
-            compare(seen, fabs(slots[slot][i]), bounds->of[slot]);
+        const rt_array field = rt_field_of(optimizer, tensor, piece, slot);
+        convert(
+            (rt_stored_slot){.elements = {slots[slot], field.size, RT_FLOAT64}},
+            (rt_stored_slot){field, rt_field_of(optimizer, tensor, piece, RT_SCALE_FIELD + slot)});
+        /* The first bound stands for all of a matrix's factors. */
+        const double bound = fmax(bounds->of[slot], rule->is_factored ? bounds->of[0] : 0);
+        for (uint64_t i = 0; i < field.size; i++)
+            compare(seen, fabs(slots[slot][i]), bound);
     }
     for (int i = 0; rule->first_moment >= 0 && i < SIZE; i++) {
         const double first = fabs(slots[rule->first_moment][i]);
@@ -165,7 +168,8 @@ int main(void) {
         for (int type = 0; type < 4; type++)
             for (rt_state_precision precision = 0; precision <= RT_PRECISION_INT8; precision++)
                 for (int count = 0; count < RUNS_PER_FORMAT; count++)
-                    run(rule, types[type], precision, &seen);
+                    run(rule, types[type], rule->is_factored ? RT_PRECISION_FLOAT32 : precision,
+                        &seen);
         printf("%s %ld %ld %.9f\n", rule->name, seen.finite_bounds, seen.violations, seen.closest);
     }
     return 0;
