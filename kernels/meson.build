@@ -14,7 +14,12 @@ if host_machine.cpu_family() == 'x86_64'
 endif
 
 cpu_loops = []
+cpu_flags = []
 foreach name, flags : instruction_sets
+  if name != 'baseline' and name not in get_option('instruction_sets')
+    continue
+  endif
+  cpu_flags += '-DRT_HAS_' + name.to_upper()
   cpu_loops += static_library(
     'loops_' + name,
     'cpu/loops.cpp',
@@ -61,7 +66,7 @@ cpu_backend = declare_dependency(
     'forks.c',
   ),
   link_whole: cpu_loops,
-  compile_args: has_openmp ? [] : ['-DRT_NO_OPENMP'],
+  compile_args: cpu_flags + (has_openmp ? [] : ['-DRT_NO_OPENMP']),
 )
 
 cuda_rule_sources = files('cuda/apply.cu', 'cuda/clerk.cu', 'cuda/reductions.cu')

@@ -20,7 +20,9 @@ def pytest_addoption(parser):
         help="queue the contract tests' steps as capturable=True does, and replay some from graphs",
     )
     parser.addoption("--cases", type=int, default=400, help="per all-or-nothing property test")
-    parser.addoption("--full", action="store_true", help="run tests/stress at full size")
+    parser.addoption(
+        "--full", action="store_true", help="run tests/stress at full size, and emulate every case"
+    )
     parser.addoption("--every", type=int, default=1, help="run one in so many cases of each test")
 
 
@@ -32,6 +34,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def device(request):
     return DEVICES[request.config.getoption("--device")]()
+
+
+@pytest.fixture(scope="session")
+def size(request):
+    """Chooses between a test's quick form and its full one."""
+    return lambda quick, full: full if request.config.getoption("--full") else quick
 
 
 @pytest.fixture(scope="session")

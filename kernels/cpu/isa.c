@@ -11,6 +11,8 @@ static rt_isa chosen;
     ((rt_isa){#name, rt_run_tiles_##name, rt_run_loss_tiles_##name, rt_run_matrix_parts_##name,    \
               rt_run_reduction_tiles_##name})
 
+#define SUPPORTS __builtin_cpu_supports
+
 static void offer(rt_isa isa, bool supported) {
     const char *forced = getenv("RIFT_ISA");
     if (supported && (!forced || !*forced || strcmp(forced, isa.name) == 0))
@@ -19,12 +21,12 @@ static void offer(rt_isa isa, bool supported) {
 
 static void choose(void) {
     offer(ISA(baseline), true);
-#ifdef __x86_64__
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    offer(ISA(avx2), avx2);
-    offer(ISA(avx512),
-          avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"));
+#ifdef RT_HAS_AVX2
+    offer(ISA(avx2), SUPPORTS("avx2") && SUPPORTS("fma"));
+#endif
+#ifdef RT_HAS_AVX512
+    offer(ISA(avx512), SUPPORTS("avx2") && SUPPORTS("fma") && SUPPORTS("avx512f") &&
+                           SUPPORTS("avx512vl") && SUPPORTS("avx512dq") && SUPPORTS("avx512bw"));
 #endif
 }
 

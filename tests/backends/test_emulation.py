@@ -25,9 +25,10 @@ def library():
     return str(builds.build(builds.configured("release"), LIBRARY))
 
 
-def test_the_contract_holds(library):
+def test_the_contract_holds(library, size):
     # The device's low effort is for the long runs; this leaves 100 cases per property test.
-    builds.run(*PYTEST, "tests/contract", "--device=emulated", "--cases=1000", RIFT_LIBRARY=library)
+    options = "--device=emulated", "--cases=1000", f"--every={size(3, 1)}"
+    builds.run(*PYTEST, "tests/contract", *options, RIFT_LIBRARY=library)
 
 
 def test_the_contract_holds_when_the_device_decides(library):
@@ -65,7 +66,8 @@ def copied_build(tmp_path_factory):
         shutil.copytree(builds.ROOT / name, source / name)
     for path in builds.ROOT.glob("meson.*"):
         shutil.copy(path, source)
-    return builds.configure(source, source / "build", "-Dcuda=disabled", "-Doptimization=0")
+    options = "-Dcuda=disabled", "-Doptimization=0", builds.BASELINE_ONLY
+    return builds.configure(source, source / "build", *options)
 
 
 def check_kernels_with(copied_build, pattern, replacement):

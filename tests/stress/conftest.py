@@ -3,12 +3,6 @@ import signal
 import pytest
 
 
-@pytest.fixture(scope="session")
-def size(request):
-    """Chooses between a test's quick form and its full one."""
-    return lambda quick, full: full if request.config.getoption("--full") else quick
-
-
 @pytest.fixture
 def deadline():
     """Call it now and then. The test fails, instead of hanging, if a minute passes without."""

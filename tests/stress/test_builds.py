@@ -31,7 +31,7 @@ def built(name, target, optimization, *options):
 
 def test_threads_under_thread_sanitizer(size):
     """OpenMP is off, since the sanitizer cannot see how its runtime synchronises."""
-    options = "-Db_sanitize=thread", "-Dopenmp=disabled", "-Ddebug=true"
+    options = "-Db_sanitize=thread", "-Dopenmp=disabled", "-Ddebug=true", builds.BASELINE_ONLY
     program = built("threads", "tests/native/c/c_tests", 0, *options)
     names = [name for name in C_TESTS if "thread" in name or "fork" in name]
     environment = {"TSAN_OPTIONS": "halt_on_error=1", "STRESS_ROUNDS": size("20", "2000")}
@@ -69,6 +69,7 @@ def test_a_minute_of_fuzzing(minute):
         "-Db_lundef=false",
         "-Dopenmp=disabled",
         "-Ddebug=true",
+        builds.BEST_TOO,
         "-Dc_args=-fsanitize=fuzzer-no-link",
         "-Dcpp_args=-Wno-pass-failed",  # instrumented loops do not vectorise
     )

@@ -13,15 +13,23 @@ from typing import NamedTuple
 
 import pytest
 
+import pyrift
+
 ROOT = Path(__file__).parents[2]
 
 # Finds meson and ninja in an environment that was never activated.
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
+# The CPU's loops take most of a build's time, so a build has only those that its tests run.
+BASELINE_ONLY = "-Dinstruction_sets=baseline"
+BEST_TOO = f"-Dinstruction_sets={pyrift.instruction_set()}"
 OPTIONS = {
     "release": ["-Dcuda=disabled"],
-    "sanitized": ["-Dcuda=disabled", "-Db_sanitize=address,undefined", "-Dbuildtype=debug"],
-    "cuda": ["-Dgpu_architectures=75", "-Doptimization=0"],
+    "sanitized": [
+        *("-Dcuda=disabled", "-Db_sanitize=address,undefined", "-Dbuildtype=debug", BEST_TOO),
+        "-Dcpp_args=-g1",  # line numbers, without the costly places of variables
+    ],
+    "cuda": ["-Dgpu_architectures=75", "-Doptimization=0", BASELINE_ONLY],
 }
 
 
