@@ -55,7 +55,7 @@ def write(path: Path, contents: Contents) -> None:
     tensors = contents.tensors
     header = {name: _to_json(name, value) for name, value in contents.fields.items()}
     checksums = _checksums_of(tensors)
-    header |= {"format": FORMAT, "format_version": str(VERSION), "checksums": json.dumps(checksums)}
+    header |= {"format": FORMAT, "format_version": str(VERSION), "checksums": _json(checksums)}
     header["header_checksum"] = _checksum_of_header(header, tensors)
     # safetensors ends the process if it cannot allocate, so first see that the memory is there.
     mmap.mmap(-1, _WRITER_BYTES + _WRITER_BYTES_PER_TENSOR * len(tensors), mmap.MAP_PRIVATE).close()
@@ -167,7 +167,7 @@ def _first_mismatch(tensors: Tensors, expected: Mapping[str, str]) -> str | None
 
 def _to_json(name: str, value: Any) -> str:
     try:
-        text = json.dumps(_plain(value), ensure_ascii=False)
+        text = _json(_plain(value), ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"{name} cannot be stored as JSON: {error}") from error
     # Lone surrogates, which file names can hold, have no UTF-8; this writes JSON's escape for them.
@@ -185,3 +185,8 @@ def _plain(value: Any) -> Any:
                 raise TypeError(f"the key {key!r} is not a string")
         return {key: _plain(item) for key, item in value.items()}
     return value
+
+
+def _json(value: object, *, ensure_ascii: bool = True) -> str:
+    """Without spaces, since the size of the header limits the number of parameters."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, separators=(",", ":"))
