@@ -75,12 +75,12 @@ static bool can_start(int32_t count) {
 }
 
 /* OpenMP ends the process if it cannot start a thread, as under a cap on memory. So before asking
- * it for more threads than ever before, check that so many can be started. */
+ * it for a larger team, check that so many more can be started. A smaller team ends the others. */
 static int32_t startable_threads(int32_t wanted) {
-    static _Thread_local int32_t tried = 1;
-    if (wanted > tried && can_start(wanted - tried))
-        tried = wanted;
-    return wanted < tried ? wanted : tried;
+    static _Thread_local int32_t running = 1;
+    if (wanted <= running || can_start(wanted - running))
+        running = wanted;
+    return running;
 }
 
 /* ---- The system's threads -------------------------------------------------------------------- */
